@@ -1,0 +1,110 @@
+"""The measuring commands, as both the command line and the Python functions call them."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from hotlap.api.result import Result
+from hotlap.api.run import Request, Run, running
+from hotlap.errors import BadInput, HotlapError
+from hotlap.knobs import registry
+from hotlap.processes.workers import OutOfTime
+from hotlap.recipe import Recipe, RecipeLike, parse_sweep
+from hotlap.results.schema import Comparison, Tuning
+from hotlap.search.ideas import Limits
+from hotlap.search.tune import tune
+from hotlap.trials.bench import ProcessBench
+from hotlap.trials.compare import compare
+from hotlap.trials.entry import Entry, Stopped
+from hotlap.trials.session import Session, opening_fields
+
+_MOST_VARIANTS = 200
+
+
+def run_compare(
+    request: Request,
+    variants: Sequence[RecipeLike],
+    sweeps: Sequence[str],
+    pairs: int,
+    budget: float,
+    tolerance: float,
+) -> Result:
+    base = request.base_recipe()
+    recipes = [registry.resolve(variant) for variant in variants]
+    swept = [[registry.resolve(each) for each in parse_sweep(sweep)] for sweep in sweeps]
+    everything = [*recipes, *(each for sweep in swept for each in sweep)]
+    if not everything:
+        raise BadInput("give at least one variant, such as channels_last=on, or a --sweep")
+    if len(everything) > _MOST_VARIANTS:
+        raise BadInput(f"{len(everything)} variants are more than the limit of {_MOST_VARIANTS}")
+    if pairs < 1:
+        raise BadInput(f"--pairs must be at least 1, not {pairs}")
+    _check_settings(budget, tolerance)
+    approximate = any(
+        "approximate" in registry.risks({**base, **each}, base, request.spec.mode)
+        for each in everything
+    )
+    with running(request) as run:
+        bench = _begin(run, request, base, tolerance, approximate, max(budget, 60) / 2)
+        record = Comparison(**opening_fields(bench))
+        session = Session(bench, record, request.began, request.say, run.keep)
+        session.save()
+        compare(session, recipes, swept, pairs, budget)
+        return run.finish(record, request.began)
+
+
+def run_tune(
+    request: Request,
+    budget: float,
+    tolerance: float,
+    exact: bool,
+    skip: Iterable[str],
+    allow: Iterable[str],
+) -> Result:
+    base = request.base_recipe()
+    limits = Limits(_knob_names(skip), _knob_names(allow), exact)
+    _check_settings(budget, tolerance)
+    approximate = not exact and any(
+        knob.risk(value, request.spec.mode) == "approximate"
+        for knob in registry.all_knobs().values()
+        if knob.name not in (*limits.skip, "device")
+        for value in knob.choices
+    )
+    with running(request) as run:
+        run.workers.deadline = request.began + budget
+        try:
+            bench = _begin(run, request, base, tolerance, approximate, budget / 4)
+        except OutOfTime:
+            raise HotlapError(
+                f"the budget of {budget:g} s ran out before the baseline was measured: "
+                "give tune a larger --budget"
+            ) from None
+        record = Tuning(**opening_fields(bench), budget_seconds=budget)
+        session = Session(bench, record, request.began, request.say, run.keep)
+        session.save()
+        tune(session, limits, run.staging)
+        return run.finish(record, request.began)
+
+
+def _begin(
+    run: Run, request: Request, base: Recipe, tolerance: float, approximate: bool, scoring: float
+) -> ProcessBench:
+    baseline = Entry("baseline", dict(base))
+    bench = ProcessBench(run.workers, run.parcel, baseline, tolerance, request.timeout, request.say)
+    try:
+        bench.begin(approximate, scoring)
+    except Stopped as stop:
+        raise HotlapError(f"the baseline can't run: {stop.reason}") from None
+    return bench
+
+
+def _check_settings(budget: float, tolerance: float) -> None:
+    if not 0 < budget < math.inf:
+        raise BadInput(f"--budget must be a number of seconds above zero, not {budget}")
+    if not 0 <= tolerance < 1:
+        raise BadInput(f"--tolerance is a fraction, such as 0.01 or 1%, not {tolerance}")
+
+
+def _knob_names(names: Iterable[str]) -> list[str]:
+    listed = [names] if isinstance(names, str) else names
+    parts = (part for each in listed for part in each.split(",") if part.strip())
+    return [registry.find_knob(part).name for part in parts]

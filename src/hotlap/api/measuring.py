@@ -1,0 +1,114 @@
+"""The public functions that measure. Each works on copies, in other processes."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from hotlap import defaults
+from hotlap.api.commands import run_compare, run_tune
+from hotlap.api.result import Result
+from hotlap.api.run import Request
+from hotlap.errors import BadInput
+from hotlap.recipe import Mode, RecipeLike
+from hotlap.report.progress import Progress
+from hotlap.targets.spec import TargetSpec
+from hotlap.workload import Workload
+
+
+def compare(
+    workload: Workload | str,
+    variants: Sequence[RecipeLike] | RecipeLike = (),
+    *,
+    mode: Mode = "train",
+    sweep: str | Mapping[str, Iterable[object]] | None = None,
+    recipe: RecipeLike | None = None,
+    pairs: int = defaults.PAIRS,
+    budget: float = defaults.COMPARE_BUDGET,
+    tolerance: float = defaults.TOLERANCE,
+    timeout: float | None = None,
+    max_memory: int | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Time each variant against the baseline, and check that it gives the same results.
+
+    Args:
+        workload: A `Workload`, or a target as on the command line, such as "file.py:function".
+        variants: Recipes: dicts, "knob=value[,knob=value]" strings, or paths of recipe files.
+        sweep: More variants, as "batch_size=16,32,64" or {"batch_size": [16, 32, 64]}.
+        recipe: Settings for the baseline. Variants apply on top of them.
+        pairs: How many times to measure in fresh processes.
+        budget: Seconds after which no further pair is started. The first always finishes.
+        tolerance: How far an approximate knob may move the held-out metric, relative to it.
+        timeout: Seconds after which a silent worker counts as hung. By default it is estimated.
+        max_memory: Bytes that all workers together may hold, if less than what is free.
+        out: A run folder, written as results arrive. Without it nothing is written.
+    """
+    if isinstance(variants, str | Mapping | os.PathLike):
+        variants = [variants]
+    if isinstance(sweep, Mapping):
+        sweeps = [f"{knob}={','.join(map(str, values))}" for knob, values in sweep.items()]
+    else:
+        sweeps = [sweep] if sweep else []
+    with Progress(progress) as say:
+        request = _request(
+            workload,
+            mode,
+            seed,
+            recipe=recipe,
+            out=out,
+            timeout=timeout,
+            max_memory=max_memory,
+            say=say,
+        )
+        return run_compare(request, variants, sweeps, pairs, budget, tolerance)
+
+
+def tune(
+    workload: Workload | str,
+    *,
+    mode: Mode = "train",
+    budget: float = defaults.TUNE_BUDGET,
+    exact: bool = False,
+    skip: Iterable[str] = (),
+    allow: Iterable[str] = (),
+    recipe: RecipeLike | None = None,
+    tolerance: float = defaults.TOLERANCE,
+    timeout: float | None = None,
+    max_memory: int | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Find the fastest recipe that passes its checks, within `budget` seconds.
+
+    Args:
+        exact: Leave out the approximate knobs, such as amp.
+        skip: Knobs not to try.
+        allow: Knobs that change the job itself and may be tried anyway, such as batch_size.
+
+    The other arguments are those of `compare`.
+    """
+    with Progress(progress) as say:
+        request = _request(
+            workload,
+            mode,
+            seed,
+            recipe=recipe,
+            out=out,
+            timeout=timeout,
+            max_memory=max_memory,
+            say=say,
+        )
+        return run_tune(request, budget, tolerance, exact, skip, allow)
+
+
+def _request(workload: Workload | str, mode: Mode, seed: int, **options: Any) -> Request:
+    if isinstance(workload, str):
+        return Request(TargetSpec(workload, mode, seed=seed), **options)
+    if not isinstance(workload, Workload):
+        raise BadInput(
+            f"expected a hotlap.Workload(model, data) or a target, not {type(workload).__name__}"
+        )
+    return Request(TargetSpec(workload._origin.target, mode, seed=seed), workload, **options)

@@ -1,0 +1,96 @@
+"""The result of a command, as Python users hold it."""
+
+import html
+import io
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rich.console import Console
+
+from hotlap.files import replacing
+from hotlap.recipe import Recipe
+from hotlap.report import outputs, terminal
+from hotlap.report.html import to_html
+from hotlap.results import folder as folders
+from hotlap.results.schema import AnyRecord, Comparison, Measured, Tuning, Variant
+from hotlap.stats.speedup import Speedup
+
+R = TypeVar("R")
+
+
+class Result:
+    """What `compare` or `tune` found. Printing it gives the tables; a notebook shows the report."""
+
+    def __init__(self, record: AnyRecord, home: Path | tempfile.TemporaryDirectory[str]) -> None:
+        self._record, self._home = record, home
+        #: The run folder, once there is one.
+        self.folder = home if isinstance(home, Path) else None
+
+    @property
+    def baseline(self) -> Measured:
+        return self._as(Comparison).baseline
+
+    @property
+    def variants(self) -> list[Variant]:
+        return self._as(Comparison).variants
+
+    @property
+    def recipe(self) -> Recipe:
+        """Of `tune`: the winning recipe, which is the baseline's if nothing was faster."""
+        return Recipe(self._best().recipe).for_mode(self._record.job.mode)
+
+    @property
+    def speedup(self) -> Speedup | None:
+        """Of `tune`: `.value`, `.low` and `.high`; None if nothing was faster."""
+        return self._best().speedup
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of `result.json`."""
+        content: dict[str, Any] = json.loads(folders.to_json(self._record))
+        return content
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a run folder. One that already holds another run is refused."""
+        path = Path(folder).expanduser()
+        if self.folder and path.resolve() == self.folder.resolve() and path.exists():
+            return path
+        made = self._record.made_files()
+        folders.claim(path, [*outputs.FILE_NAMES, *made])
+        try:
+            home = self._home if isinstance(self._home, Path) else Path(self._home.name)
+            for name in made:
+                with replacing(path / name) as partial:
+                    shutil.copyfile(home / name, partial)
+            outputs.write_outputs(path, self._record)
+        finally:
+            folders.release(path)
+        self.folder = path
+        return path
+
+    def __str__(self) -> str:
+        buffer = io.StringIO()
+        console = Console(file=buffer, width=110, force_jupyter=False, color_system=None)
+        terminal.show(outputs.document_of(self._record), console)
+        return buffer.getvalue()
+
+    def __repr__(self) -> str:
+        document = outputs.document_of(self._record)
+        return f"<{document.title}: {document.answer}>"
+
+    def _repr_html_(self) -> str:
+        page = html.escape(to_html(outputs.document_of(self._record)))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:700px;border:0"></iframe>'
+
+    def _as(self, kind: type[R]) -> R:
+        if not isinstance(self._record, kind):
+            raise AttributeError(f"the result of {self._record.kind} has no such attribute")
+        return self._record
+
+    def _best(self) -> Variant:
+        best = self._as(Tuning).best
+        assert best, "tune always ends with a best recipe"
+        return best

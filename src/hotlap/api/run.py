@@ -1,0 +1,98 @@
+"""The life of one run: its folder, its workers, and keeping what was measured however it ends."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hotlap.api.result import Result
+from hotlap.errors import BadInput
+from hotlap.files import replacing
+from hotlap.knobs.registry import resolve
+from hotlap.processes.workers import Workers
+from hotlap.recipe import Recipe, RecipeLike
+from hotlap.report import outputs
+from hotlap.results import folder as folders
+from hotlap.results.schema import AnyRecord, Status
+from hotlap.runners.artifact import FILE_NAMES as MODEL_FILES
+from hotlap.targets.build import check_target
+from hotlap.targets.parcel import Parcel, pack
+from hotlap.targets.spec import TargetSpec
+from hotlap.workload import Workload
+
+_PRELOADED = ["hotlap.trials.trial"]
+
+
+@dataclass
+class Request:
+    """What every measuring command is given."""
+
+    spec: TargetSpec
+    workload: Workload | None = None
+    recipe: RecipeLike | None = None
+    out: str | os.PathLike[str] | None = None
+    timeout: float | None = None
+    max_memory: int | None = None
+    say: Callable[[str], None] = lambda _: None
+    began: float = field(default_factory=time.monotonic)
+
+    def base_recipe(self) -> Recipe:
+        return resolve(self.recipe or {})
+
+
+class Run:
+    def __init__(self, workers: Workers, parcel: Parcel, out: Path | None) -> None:
+        self.workers, self.parcel = workers, parcel
+        # Where workers write models and traces, so that a half-written one is never in the run.
+        self.staging = workers.scratch / "made"
+        self.staging.mkdir()
+        self._out = out
+        self._record: AnyRecord | None = None
+
+    def keep(self, record: AnyRecord) -> None:
+        self._record = record
+        if self._out:
+            outputs.write_outputs(self._out, record)
+
+    def finish(self, record: AnyRecord, began: float) -> Result:
+        home = self._out or tempfile.TemporaryDirectory(prefix="hotlap-result-")
+        folder = home if isinstance(home, Path) else Path(home.name)
+        for name in record.made_files():
+            with replacing(folder / name) as partial:
+                shutil.move(self.staging / name, partial)
+        record.status, record.elapsed_seconds = "complete", time.monotonic() - began
+        self.keep(record)
+        return Result(record, home)
+
+    def abandon(self, status: Status) -> None:
+        if self._record:
+            self._record.status = status
+            with suppress(OSError):  # the first error is the one to report
+                self.keep(self._record)
+
+
+@contextmanager
+def running(request: Request) -> Iterator[Run]:
+    if request.workload is None:
+        check_target(request.spec)
+    if request.timeout is not None and not request.timeout > 0:
+        raise BadInput(f"--timeout must be above zero, not {request.timeout}")
+    out = None if request.out is None else Path(request.out).expanduser().absolute()
+    with ExitStack() as stack:
+        if out:
+            folders.claim(out, [*outputs.FILE_NAMES, *MODEL_FILES.values()])
+            stack.callback(folders.release, out)
+        workers = stack.enter_context(Workers(_PRELOADED, request.max_memory))
+        run = Run(workers, pack(request.spec, request.workload, workers.scratch), out)
+        try:
+            yield run
+        except KeyboardInterrupt:
+            run.abandon("interrupted")
+            raise
+        except Exception:
+            run.abandon("failed")
+            raise

@@ -1,0 +1,111 @@
+"""The public functions that hand a result back for real use."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.errors import BadInput, unknown
+from hotlap.knobs import registry
+from hotlap.recipe import MODES, Mode, Recipe, RecipeLike
+from hotlap.results.folder import RESULT, read_record
+from hotlap.results.schema import Tuning
+from hotlap.runners.predictor import Predictor
+from hotlap.runners.runner import Runner
+from hotlap.targets.build import build_workload
+from hotlap.targets.spec import TargetSpec
+from hotlap.workload import Workload
+
+
+class Applied:
+    """A workload with a recipe applied: the parts for a loop of your own, or its whole step."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.model: nn.Module = runner.model
+        self.data: Iterable[Any] = runner.data
+        #: None for inference.
+        self.optimizer: torch.optim.Optimizer | None = runner.optimizer
+        #: Does nothing unless the recipe has amp=fp16.
+        self.scaler: torch.amp.GradScaler = runner.context.scaler
+        self.device: torch.device = runner.device
+
+    def step(self, batch: Any) -> Any:
+        """The step that was measured: one update, giving the loss, or one inference."""
+        return self._runner.step(batch)
+
+
+def apply(recipe: RecipeLike, workload: Workload, *, mode: Mode | None = None) -> Applied:
+    """Apply a recipe for real. This changes the workload's model, and the process's settings.
+
+    `mode` defaults to the one that the recipe was tuned for. For a recipe of your own it is
+    "infer" if a knob is for inference only, and otherwise "train".
+    """
+    if not isinstance(workload, Workload):
+        raise BadInput(f"expected a hotlap.Workload, not {type(workload).__name__}")
+    resolved = registry.resolve(recipe)
+    mode = mode or _mode_of(resolved)
+    if mode not in MODES:
+        raise unknown("mode", mode, MODES)
+    exports = Path(tempfile.mkdtemp(prefix="hotlap-export-"))
+    # It lasts as long as the model, which may export again at any call.
+    weakref.finalize(workload.model, shutil.rmtree, exports, ignore_errors=True)
+    return Applied(Runner(workload, resolved, mode, exports))
+
+
+def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
+    """The model that `tune --mode infer` saved in a run folder: tensors in, tensors out."""
+    folder = Path(run).expanduser()
+    folder = folder.parent if folder.name == RESULT else folder
+    record = read_record(folder)
+    if not isinstance(record, Tuning) or record.job.mode != "infer":
+        raise BadInput(
+            f"{folder} holds no model: only tune --mode infer saves one. "
+            "Use a training recipe with hotlap.apply(recipe, workload)."
+        )
+    if record.artifact is None:
+        why = "the run didn't finish." if record.status != "complete" else record.notes[-1]
+        raise BadInput(f"{folder} holds no model: {why}")
+    return Predictor(record.artifact, folder)
+
+
+def load_workload(
+    target: str,
+    *,
+    mode: Mode = "train",
+    data: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    batch_size: int | None = None,
+    image_size: int | None = None,
+    num_classes: int | None = None,
+    normalize: str | None = None,
+    input_shape: Sequence[int] | None = None,
+    device: str | None = None,
+    seed: int = 0,
+) -> Workload:
+    """The workload that the command line builds from a target and these options."""
+    spec = TargetSpec(
+        target=target,
+        mode=mode,
+        data=data,
+        weights=weights,
+        batch_size=batch_size,
+        image_size=image_size,
+        num_classes=num_classes,
+        normalize=normalize,
+        input_shape=None if input_shape is None else tuple(input_shape),
+        device=device,
+        seed=seed,
+    )
+    return build_workload(spec)
+
+
+def _mode_of(recipe: Recipe) -> Mode:
+    inference_only = any("train" not in knob.modes for knob in registry.switched_on(recipe))
+    return recipe.mode or ("infer" if inference_only else "train")

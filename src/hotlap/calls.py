@@ -1,0 +1,74 @@
+"""Changing what `model(...)` does, in place, without touching its class or its state_dict.
+
+This uses the slot that `nn.Module.compile` uses. PyTorch leaves that slot out of pickles and deep
+copies, so a saved or copied model is the plain one.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+Forward: TypeAlias = Callable[..., Any]
+
+_SLOT = "_compiled_call_impl"
+
+
+def get_call(model: nn.Module) -> Forward:
+    return vars(model).get(_SLOT) or model._call_impl
+
+
+def set_call(model: nn.Module, call: Forward | None) -> None:
+    vars(model)[_SLOT] = call
+    if call is None:  # TorchScript fails on the slot even when it is empty
+        del vars(model)[_SLOT]
+
+
+@contextmanager
+def calling(model: nn.Module, call: Forward | None) -> Iterator[None]:
+    """Within the block `model(...)` runs `call`, or the model's own code for None."""
+    before = vars(model).get(_SLOT)
+    set_call(model, call)
+    try:
+        yield
+    finally:
+        set_call(model, before)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module has its own flag back."""
+    flags = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in flags:
+            module.training = training
+
+
+@contextmanager
+def rehearsing(model: nn.Module) -> Iterator[None]:
+    """Run the model's own code, as tracers do, leaving its buffers and the RNG as they were."""
+    buffers = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+    gpus = sorted({p.device.index for p in model.parameters() if p.is_cuda})
+    grad = torch.is_grad_enabled()
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+            torch.random.fork_rng(gpus),
+            calling(model, None),
+        ):
+            yield
+    finally:
+        for module, name, buffer, saved in buffers:
+            buffer.data.copy_(saved)
+            module._buffers[name] = buffer

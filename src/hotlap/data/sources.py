@@ -1,0 +1,125 @@
+"""Every form of `data` as something that can be iterated again and again, at any batch size."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
+
+from hotlap.data import batches
+from hotlap.errors import BadInput, Unavailable
+
+DEFAULT_BATCH_SIZE = 32
+_REPLAYED_BATCHES = 32
+
+
+class Replayable:
+    """A one-shot iterator whose first batches are kept, so that reading them loses nothing."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._rest = batches
+        self._head: list[Any] = []
+
+    def head(self) -> list[Any]:
+        self._head += itertools.islice(self._rest, _REPLAYED_BATCHES - len(self._head))
+        return self._head
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain(self.head(), self._rest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replayable, (iter(self.head()),)
+
+
+class StandIns(list[Any]):
+    """Batches that only stand in for real data, so their samples may be repeated to any size."""
+
+
+def as_batches(data: Any, *, shuffle: bool, batch_size: int | None = None) -> Iterable[Any]:
+    if is_one_batch(data):
+        data = StandIns([data])
+    elif is_dataset(data):
+        shuffle = shuffle and not isinstance(data, IterableDataset)
+        return DataLoader(data, batch_size=batch_size or DEFAULT_BATCH_SIZE, shuffle=shuffle)
+    source: Iterable[Any] = data
+    return source if batch_size is None else with_batch_size(source, batch_size)
+
+
+def is_dataset(data: Any) -> bool:
+    indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    return isinstance(data, Dataset) or (indexed and not isinstance(data, Iterable))
+
+
+def is_one_batch(data: Any) -> bool:
+    if isinstance(data, torch.Tensor | Mapping):
+        return True
+    if isinstance(data, tuple):
+        return any(isinstance(item, torch.Tensor) for item in data)
+    if isinstance(data, list) and len(data) == 2:
+        # `next(iter(loader))` gives [inputs, target], which two bare batches would not look like.
+        first, second = data
+        if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+            return (first.shape[1:], first.dtype) != (second.shape[1:], second.dtype)
+        return isinstance(second, torch.Tensor)
+    return False
+
+
+def with_batch_size(source: Iterable[Any], size: int) -> Iterable[Any]:
+    if isinstance(source, DataLoader):
+        if type(source.batch_sampler) is not BatchSampler:
+            raise Unavailable("the loader makes its own batches, so their size can't be changed")
+        # Not len() of an iterable data set's sampler, which is endless.
+        counted = source.dataset if isinstance(source.dataset, IterableDataset) else source.sampler
+        if isinstance(counted, Sized):
+            _require_samples(len(counted), size)
+        sampler = copy.copy(source.batch_sampler)
+        sampler.batch_size = size
+        return reconfigured(source, batch_size=size, batch_sampler=sampler)
+    if isinstance(source, StandIns):
+        return StandIns(batches.repeated(batch, size) for batch in source)
+    if isinstance(source, list | tuple):
+        everything = batches.joined(source)
+        _require_samples(batches.count_samples(everything), size)
+        return list(batches.pieces(everything, size))
+    raise Unavailable("the data is an iterable of ready-made batches, whose size is fixed")
+
+
+def reconfigured(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+    """A copy of `loader`, of the same class, with other settings."""
+    changed = copy.copy(loader)
+    # DataLoader forbids assigning some of these, and a subclass may have any constructor.
+    vars(changed).update(settings, _iterator=None)
+    if changed.num_workers == 0:
+        changed.prefetch_factor, changed.persistent_workers, changed.timeout = None, False, 0
+    elif changed.prefetch_factor is None:
+        changed.prefetch_factor = 2
+    return changed
+
+
+def endless(source: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        empty = True
+        for batch in source:
+            empty = False
+            yield batch
+        if empty:
+            raise BadInput("the data gives no batches")
+
+
+def epoch_length(source: Iterable[Any]) -> int | None:
+    try:
+        return len(source)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def queue_depth(source: Iterable[Any]) -> int:
+    """How many batches the source may have ready before they are asked for."""
+    return getattr(source, "num_workers", 0) * (getattr(source, "prefetch_factor", None) or 0)
+
+
+def _require_samples(count: int, size: int) -> None:
+    if count < size:
+        raise Unavailable(f"the data has only {count} samples")

@@ -1,0 +1,34 @@
+"""Exporting with the batch size, and any other size that varies, left open."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+Tensors: TypeAlias = Sequence[torch.Tensor]
+Axes: TypeAlias = tuple[tuple[int, ...], ...]  # for each input, the dimensions to leave open
+
+T = TypeVar("T")
+
+
+def open_axes(shapes: Sequence[Sequence[torch.Size]]) -> Axes:
+    """The first dimension of each input, and those that differ between these calls."""
+    return tuple(
+        tuple(d for d, sizes in enumerate(zip(*seen, strict=False)) if d == 0 or len({*sizes}) > 1)
+        for seen in zip(*shapes, strict=True)
+    )
+
+
+def export_open(export: Callable[[Tensors, Any], T], tensors: Tensors, axes: Axes) -> T:
+    """Call `export(examples, dynamic_shapes)`, with fixed shapes if open ones don't work."""
+    examples = []
+    for tensor, dims in zip(tensors, axes, strict=True):
+        for dim in dims:
+            if tensor.shape[dim] == 1:  # torch.export would take a size of 1 for a constant
+                tensor = torch.cat([tensor, tensor], dim)
+        examples.append(tensor.contiguous())
+    shapes = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in axes)
+    try:
+        return export(tuple(examples), (shapes,))
+    except Exception:
+        return export(tuple(tensors), None)

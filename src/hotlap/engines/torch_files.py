@@ -1,0 +1,68 @@
+"""PyTorch's own model files, which load without the model's source: TorchScript and `.pt2`."""
+
+import json
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.data.batches import Call
+from hotlap.engines.shapes import Axes, Tensors, export_open
+from hotlap.engines.signature import Flat, Signature, flat_form
+from hotlap.errors import BadInput
+
+_PLAIN_PT2_ENTRY = re.compile(
+    r"[^/]+/(archive_format|archive_version|byteorder|\.data/\w+|models/model\.json"
+    r"|data/(weights|constants)/(weight_\d+|tensor_\d+|model_\w+_config\.json))"
+)
+
+
+def to_torchscript(
+    model: nn.Module, call: Call, method: str, freeze: bool
+) -> tuple[torch.jit.ScriptModule, Signature | None]:
+    """The module, with its signature if it is flat. A scripted one is called as the model is."""
+    signature = None
+    with warnings.catch_warnings(action="ignore"):
+        if method == "script":
+            module = torch.jit.script(model)
+        else:
+            flat, tensors = flat_form(model, call)
+            module, signature = torch.jit.trace(flat, tensors, check_trace=False), flat.signature
+        return (torch.jit.freeze(module) if freeze else module), signature
+
+
+def load_torchscript(path: Path, device: torch.device) -> nn.Module:
+    with warnings.catch_warnings(action="ignore"):
+        module: nn.Module = torch.jit.load(path, map_location=device)
+    return module
+
+
+def save_pt2(model: Flat, tensors: Tensors, axes: Axes, path: Path) -> None:
+    def export(examples: Tensors, dynamic_shapes: Any) -> Any:
+        return torch.export.export(model, tuple(examples), dynamic_shapes=dynamic_shapes)
+
+    with warnings.catch_warnings(action="ignore"):
+        program = export_open(export, tensors, axes)
+        program.example_inputs = None  # they are the user's data, and would be pickled
+        torch.export.save(program, path)
+
+
+def load_pt2(path: Path) -> nn.Module:
+    """Load a file of graph and plain tensors. `torch.export.load` would unpickle anything else."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            pickled = entry.file_size and not _PLAIN_PT2_ENTRY.fullmatch(entry.filename)
+            if not pickled and entry.filename.endswith("_config.json"):
+                payloads = json.loads(archive.read(entry))["config"].values()
+                pickled = any(
+                    payload["use_pickle"] or not re.match("weight_|tensor_", payload["path_name"])
+                    for payload in payloads
+                )
+            if pickled:
+                raise BadInput(f"{path} holds more than a graph and tensors ({entry.filename})")
+    with warnings.catch_warnings(action="ignore"):
+        return torch.export.load(path).module()

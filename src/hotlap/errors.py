@@ -1,0 +1,81 @@
+"""Errors that carry their exit code, and the wording that they share."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class HotlapError(Exception):
+    """The job failed. The message is complete: the command line shows it without a traceback."""
+
+    exit_code = 1
+
+
+class BadInput(HotlapError, ValueError):
+    """An argument or a file is wrong."""
+
+    exit_code = 2
+
+
+class Unavailable(BadInput):
+    """A setting can't be used on this machine or with this workload."""
+
+
+class Rejected(HotlapError):
+    """A setting changes the results by more than it may."""
+
+
+def unknown(what: str, given: object, valid: Iterable[object]) -> BadInput:
+    """An error for a name that isn't among `valid`, pointing to the nearest one that is."""
+    names = [str(name) for name in valid]
+    message = f"unknown {what} {str(given)!r}."
+    if nearest := difflib.get_close_matches(str(given), names, n=1, cutoff=0.5):
+        message += f" Did you mean {nearest[0]!r}?"
+    if 0 < len(names) <= 24:
+        message += f" Choose from: {', '.join(names)}."
+    return BadInput(message)
+
+
+def missing_file(what: str, path: Path) -> BadInput:
+    message = f"{what} not found: {path}"
+    try:
+        siblings = [entry.name for entry in path.parent.iterdir()]
+    except OSError:
+        siblings = []
+    if nearest := difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.7):
+        message += f". Did you mean {path.parent / nearest[0]}?"
+    return BadInput(message)
+
+
+def one_line(error: BaseException) -> str:
+    """The exception's type and the gist of its message."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # Loader workers and TorchScript send a whole traceback, with the cause at its end.
+    if any(line.startswith(("Original Traceback", "Traceback of")) for line in lines):
+        lines = [next((line for line in reversed(lines) if "Error" in line), lines[-1])]
+    gist = " ".join(lines[:2])
+    if len(gist) > 300:
+        gist = gist[:300] + "..."
+    return f"{type(error).__name__}: {gist}" if gist else type(error).__name__
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback without the frames of hotlap, torch and Python; empty if none is left."""
+    own = Path(__file__).parent
+    packages, stdlib = (Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib"))
+
+    def is_users(filename: str) -> bool:
+        path = Path(filename)
+        if filename.startswith("<frozen") or path.is_relative_to(own):
+            return False
+        if path.is_relative_to(packages):
+            return not path.is_relative_to(packages / "torch")
+        return not path.is_relative_to(stdlib)
+
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    if not frames and not isinstance(error, SyntaxError) and "Original Traceback" not in str(error):
+        return ""
+    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+    return "".join(lines).rstrip()

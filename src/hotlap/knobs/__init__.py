@@ -1,0 +1,1 @@
+"""The speed-ups, one file for each family of them."""

@@ -1,0 +1,147 @@
+"""What a knob is. A new one is a subclass of `Knob` in any file of this package."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+
+from hotlap.calls import Forward
+from hotlap.errors import BadInput, unknown
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import MODES, Mode, Value
+from hotlap.results.schema import Risk
+
+NO_EFFECT = "no effect: "
+
+
+@dataclass
+class Context:
+    """What the knobs of one recipe share with each other and with the step."""
+
+    mode: Mode
+    device: torch.device
+    scratch: Path
+    # True in a process that only checks results, where random draws must match the baseline's.
+    matching_draws: bool = False
+    threads: int | None = None
+    non_blocking: bool = False
+    scaler: torch.amp.GradScaler = field(
+        default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
+    )
+
+
+class Candidate(NamedTuple):
+    """A value worth trying, and the gain expected of it, which orders the search."""
+
+    value: Value
+    gain: float
+
+
+@dataclass
+class Code:
+    """Plain PyTorch lines, by where they go in a script."""
+
+    imports: tuple[str, ...] = ()
+    process: tuple[str, ...] = ()
+    loader: dict[str, object] = field(default_factory=dict)
+    model: tuple[str, ...] = ()
+    optimizer: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    around_forward: str = ""
+    scaled: bool = False
+
+
+class Knob:
+    """One speed-up. The class describes it; an instance applies one value through its hooks."""
+
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    # The first choice is the one that leaves things alone. No choices means a whole number.
+    choices: ClassVar[tuple[str, ...]] = ("off", "on")
+    minimum: ClassVar[int] = 1
+    modes: ClassVar[tuple[str, ...]] = MODES
+    # Hooks run in this order, so a later knob wraps the call of an earlier one.
+    order: ClassVar[int] = 50
+    # "off" undoes the user's own setting, instead of just adding nothing.
+    turns_off: ClassVar[bool] = False
+    # Replaces eager execution; a recipe can have only one such knob.
+    is_backend: ClassVar[bool] = False
+    # Runs the model outside PyTorch, where the knobs with `tunes_kernels` do nothing.
+    is_foreign: ClassVar[bool] = False
+    tunes_kernels: ClassVar[bool] = False
+    # Prepares again for each new input shape.
+    fixes_shapes: ClassVar[bool] = False
+    # Gives other random numbers from the same seed, unless `Context.matching_draws` is set.
+    redraws: ClassVar[bool] = False
+    # How many of the first calls may be slow because they prepare something.
+    slow_calls: ClassVar[int] = 1
+    why_no_candidates: ClassVar[str] = "unlikely to help on this device"
+
+    def __init__(self, value: Any, context: Context) -> None:
+        self.value = value
+        self.context = context
+
+    @classmethod
+    def parse(cls, value: Value) -> Value:
+        if not cls.choices:
+            if not isinstance(value, int) or value < cls.minimum:
+                raise BadInput(f"{cls.name} takes a whole number from {cls.minimum}, not {value!r}")
+            return value
+        word = str(value).replace("_", "-")
+        word = {"0": "off", "1": "on"}.get(word, word)
+        if word not in cls.choices:
+            raise unknown(f"value for {cls.name}:", value, cls.choices)
+        return word
+
+    @classmethod
+    def is_off(cls, value: Value) -> bool:
+        return (value,) == cls.choices[:1]
+
+    @classmethod
+    def risk(cls, value: Value, mode: Mode) -> Risk:
+        return "exact"
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        """Why this value can't be used, if it can't."""
+        return None
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        """The values that `tune` should try."""
+        return []
+
+    @classmethod
+    def preparation_seconds(cls, situation: Situation) -> float:
+        """A rough guess at the time spent compiling or exporting."""
+        return 0.0
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        raise NotImplementedError
+
+    def on_process(self) -> None:
+        pass
+
+    def on_model(self, model: nn.Module) -> None:
+        pass
+
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        pass
+
+    def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        return loader
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        return forward
+
+    def compilations(self) -> int:
+        """How often it has compiled or exported, so that such steps can be timed apart."""
+        return 0
+
+    def read_back(self) -> str:
+        """What really ran, after some steps. Raises HotlapError if that was something else."""
+        raise NotImplementedError

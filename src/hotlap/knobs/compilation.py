@@ -1,0 +1,123 @@
+"""torch.compile."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.calls import Forward
+from hotlap.errors import HotlapError
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
+from hotlap.tensors import map_tensors
+
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+class Compile(Knob):
+    name = "compile"
+    summary = "torch.compile, or one of its modes; weights are frozen for inference"
+    choices = ("off", "on", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+    order = 60
+    is_backend = True
+    fixes_shapes = True
+    redraws = True
+    slow_calls = 3  # CUDA graphs warm up and record after the first call
+
+    @classmethod
+    def parse(cls, value: Value) -> Value:
+        return super().parse("on" if value == "default" else value)
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if value == "reduce-overhead" and situation.device != "cuda":
+            return "reduce-overhead uses CUDA graphs, which need a CUDA GPU"
+        if situation.device in ("cuda", "xpu"):
+            return None if importlib.util.find_spec("triton") else "compile needs Triton on a GPU"
+        usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+        compiler = os.environ.get("CXX", usual)
+        if shutil.which(compiler) is None:
+            return f"compile needs a C++ compiler, and {compiler} was not found"
+        return None
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        modes = [Candidate("reduce-overhead", 1.4), Candidate("max-autotune", 1.05)]
+        return [Candidate("on", 1.4), *(modes if situation.device == "cuda" else [])]
+
+    @classmethod
+    def preparation_seconds(cls, situation: Situation) -> float:
+        return 10 + situation.modules * (0.4 if situation.mode == "train" else 0.15)
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        mode = "" if value == "on" else f', mode="{value}"'
+        model = (f"model = torch.compile(model{mode})",)
+        if situation.mode == "train":
+            return Code(model=model)
+        freezing = ("torch._inductor.config.freezing = True",)
+        return Code(imports=("torch._inductor.config",), process=freezing, model=model)
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        from torch._inductor import config
+
+        torch._dynamo.config.suppress_errors = False  # or a failure would run eager, unseen
+        if self.context.matching_draws:
+            config.fallback_random = True
+        self._before = {key: _counter(key) for key in ("stats", "graph_break", "unimplemented")}
+        self._called = False
+
+        def call_model(*args: Any, **kwargs: Any) -> Any:
+            return forward(*args, **kwargs)
+
+        # Dynamo keeps its cache and its recompile limit per code object: give each model its own.
+        call_model.__code__ = call_model.__code__.replace()
+        compiled = torch.compile(call_model, mode=None if self.value == "on" else self.value)
+        inference = self.context.mode == "infer"
+        graphed = self.value in _CUDA_GRAPH_MODES and self.context.device.type == "cuda"
+
+        def compiled_forward(*args: Any, **kwargs: Any) -> Any:
+            self._called = True
+            if not inference:
+                return compiled(*args, **kwargs)
+            # Dynamo reads this flag while tracing, so torch.compile's `options` come too late.
+            before, config.freezing = config.freezing, True
+            try:
+                output = compiled(*args, **kwargs)
+            finally:
+                config.freezing = before
+            # The next replay of a CUDA graph overwrites its outputs.
+            return map_tensors(torch.clone, output) if graphed else output
+
+        return compiled_forward
+
+    def compilations(self) -> int:
+        return self._since("stats")["unique_graphs"]
+
+    def read_back(self) -> str:
+        if not self._called:
+            return f"{NO_EFFECT}the step never calls model(...)"
+        problems = " ".join([*self._since("unimplemented"), *self._since("graph_break")]).lower()
+        if "recompile limit" in problems or "recompile_limit" in problems:
+            raise HotlapError(
+                "torch.compile passed its recompile limit and fell back to eager. "
+                "TORCH_LOGS=recompiles shows what keeps changing"
+            )
+        if not self.compilations():
+            raise HotlapError("torch.compile captured no graph, so the model ran eager")
+        return f"graphs: {self.compilations()}, graph breaks: {self._since('graph_break').total()}"
+
+    def _since(self, key: str) -> Counter[str]:
+        return _counter(key) - self._before[key]
+
+
+def _counter(key: str) -> Counter[str]:
+    from torch._dynamo.utils import counters
+
+    return Counter(counters[key])

@@ -1,0 +1,54 @@
+"""What TorchScript and the engines share: the model is converted at its first call."""
+
+from typing import Any
+
+from torch import nn
+
+from hotlap.calls import Forward, rehearsing
+from hotlap.data.batches import Call
+from hotlap.engines.signature import Signature, WrongCall
+from hotlap.errors import HotlapError
+from hotlap.knobs.base import NO_EFFECT, Knob
+
+
+class Converted(Knob):
+    order = 60
+    is_backend = True
+
+    def convert(self, model: nn.Module, call: Call) -> tuple[Forward, Signature | None]:
+        """The converted model, with a signature if it takes and returns flat tensors."""
+        raise NotImplementedError
+
+    def described(self) -> str:
+        raise NotImplementedError
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        self.converted: Forward | None = None
+        self.signature: Signature | None = None
+        self._fell_back = ""
+        training = self.context.mode == "train"
+
+        def converted_forward(*args: Any, **kwargs: Any) -> Any:
+            # Conversion fixes the mode, so validation in a training loop runs the model itself.
+            if model.training != training:
+                return forward(*args, **kwargs)
+            if self.converted is None:
+                with rehearsing(model):
+                    self.converted, self.signature = self.convert(model, Call(args, kwargs))
+            if self.signature is None:
+                return self.converted(*args, **kwargs)
+            try:
+                tensors = self.signature.flatten(args, kwargs)
+            except WrongCall as error:
+                self._fell_back = str(error)
+                return forward(*args, **kwargs)
+            return self.signature.fill_output(self.converted(*tensors))
+
+        return converted_forward
+
+    def read_back(self) -> str:
+        if self._fell_back:
+            raise HotlapError(f"some calls differ from the first, and ran eager: {self._fell_back}")
+        if self.converted is None:
+            return f"{NO_EFFECT}the step never calls model(...)"
+        return self.described()

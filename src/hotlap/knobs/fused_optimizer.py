@@ -1,0 +1,93 @@
+"""The fused optimizer step."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.optimizer_state import keep_state_aligned, laid_out_like
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
+
+_FUSABLE = ("Adam", "AdamW", "SGD")
+
+
+class FusedOptimizer(Knob):
+    """Sets `fused` only during `step()`, so that checkpoints never carry it."""
+
+    name = "fused_optimizer"
+    summary = "Update all parameters in one kernel (Adam, AdamW, SGD)"
+    modes = ("train",)
+    turns_off = True
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if situation.optimizer not in _FUSABLE:
+            return f"{situation.optimizer} has no fused form; {', '.join(_FUSABLE)} do"
+        return None
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate("on", 1.2)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        line = (
+            f"optimizer = torch.optim.{situation.optimizer}(model.parameters(), "
+            f"fused={value == 'on'})  # with your other arguments"
+        )
+        return Code(optimizer=(line,))
+
+    def on_process(self) -> None:
+        self._own: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._changed_steps = 0
+        self._obstacle = "the optimizer never stepped"
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        keep_state_aligned(optimizer)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(lambda *_: self._restore())
+        optimizer.register_state_dict_pre_hook(lambda _: self._restore())  # after a failed step
+
+    def read_back(self) -> str:
+        if not self._changed_steps:
+            return NO_EFFECT + self._obstacle
+        return "fused kernel" if self.value == "on" else "unfused kernels"
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._restore()
+        fused = self.value == "on"
+        for group in optimizer.param_groups:
+            if bool(group.get("fused")) == fused:
+                self._obstacle = f"it was already {self.value}"
+            elif fused and (obstacle := _prepare_to_fuse(optimizer, group)):
+                self._obstacle = obstacle
+            else:
+                self._own.append((group, {key: group[key] for key in ("fused", "foreach")}))
+                group.update(fused=fused, foreach=False if fused else None)
+                self._changed_steps += 1
+
+    def _restore(self) -> None:
+        while self._own:
+            group, own = self._own.pop()
+            group.update(own)
+
+
+def _prepare_to_fuse(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
+    """Put gradients and step counts where the kernel expects them, or say what prevents it."""
+    if group.get("differentiable"):
+        return "the optimizer is differentiable"
+    with_state = set()
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse or not gradient.is_floating_point():
+            return "some gradients are sparse or complex"
+        if gradient.stride() != parameter.stride():
+            parameter.grad = laid_out_like(parameter, gradient)
+        state = optimizer.state.get(parameter, {})
+        with_state.add(state.get("momentum_buffer") is not None)
+        if "step" in state and state["step"].device != parameter.device:
+            state["step"] = state["step"].to(parameter.device, torch.float32)
+    return "a parameter got its first gradient late" if len(with_state) > 1 else None

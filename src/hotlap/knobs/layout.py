@@ -1,0 +1,94 @@
+"""The channels_last memory layout."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from hotlap.calls import Forward
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.optimizer_state import keep_state_aligned
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
+from hotlap.tensors import map_tensors
+
+
+class ChannelsLast(Knob):
+    name = "channels_last"
+    summary = "Keep images and convolution weights with channels innermost"
+    order = 70
+    tunes_kernels = True
+    redraws = True
+    why_no_candidates = "the model has no 2-D convolution"
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if situation.optimizer == "LBFGS":
+            return "LBFGS can't flatten channels_last gradients"
+        return None
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate("on", 1.25)] if situation.has_conv2d else []
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        convert = "model.to(memory_format=torch.channels_last)"
+        if situation.mode == "train":
+            convert += "  # before the optimizer has any state"
+        inputs = "inputs = inputs.contiguous(memory_format=torch.channels_last)"
+        return Code(model=(convert,), inputs=(inputs,))
+
+    def on_process(self) -> None:
+        self._converted = 0
+        if self.context.matching_draws:
+            # These fill their result in memory order, so the layout would change the draws.
+            F.dropout = _on_contiguous(F.dropout)
+            torch.randn_like = _on_contiguous(torch.randn_like)
+            torch.rand_like = _on_contiguous(torch.rand_like)
+
+    def on_model(self, model: nn.Module) -> None:
+        # Not model.to(memory_format=...), which fails on the 5-D weights of Conv3d.
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            if tensor.ndim == 4:
+                self._converted += not tensor.is_contiguous(memory_format=torch.channels_last)
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+                tensor.grad = None
+
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        keep_state_aligned(optimizer)
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        def channels_last_forward(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_tensors(_channels_last, (args, kwargs))
+            # Contiguous again, so that the caller's `.view` keeps working.
+            return map_tensors(_channels_first, forward(*args, **kwargs))
+
+        return channels_last_forward
+
+    def read_back(self) -> str:
+        if not self._converted:
+            return f"{NO_EFFECT}no 4-D weight needed converting"
+        return f"{self._converted} weights converted"
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous() if tensor.ndim == 4 else tensor
+
+
+def _on_contiguous(draw: Callable[..., torch.Tensor]) -> Any:
+    @functools.wraps(draw)
+    def contiguous_draw(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return draw(_channels_first(input), *args, **kwargs)
+
+    # TorchScript would try to compile this wrapper; give it the original.
+    contiguous_draw.__prepare_scriptable__ = lambda: draw  # type: ignore[attr-defined]
+    return contiguous_draw

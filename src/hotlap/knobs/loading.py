@@ -1,0 +1,161 @@
+"""Knobs on the data loader: batch size, workers, prefetching and pinned memory."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from hotlap.data.sharding import duplicates_samples
+from hotlap.data.sources import StandIns, reconfigured, with_batch_size
+from hotlap.errors import Rejected
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Mode, Value
+from hotlap.results.schema import Risk
+
+# Below this share of the step, even free loading would gain less than can be shown.
+_WORTH_HIDING = 0.04
+
+
+class BatchSize(Knob):
+    name = "batch_size"
+    summary = "Samples in a step; tune changes it only with --allow batch_size"
+    choices = ()
+    order = 20
+
+    @classmethod
+    def risk(cls, value: Value, mode: Mode) -> Risk:
+        return "model-changing" if mode == "train" else "exact"
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        size = situation.batch_size
+        sizes = [size * 2, size * 4, size // 2, *([size * 16] if size < 16 else [])]
+        return [Candidate(other, 1.1) for other in sizes if other >= 1]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(loader={"batch_size": value})
+
+    def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        self._repeated = isinstance(loader, StandIns)
+        return with_batch_size(loader, self.value)
+
+    def read_back(self) -> str:
+        return f"batches of {self.value}" + (", repeating the example" if self._repeated else "")
+
+
+class _LoaderSetting(Knob):
+    why_no_candidates = "the step hardly waits for data"
+
+    def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        return None if situation.has_loader else f"{cls.name} needs a DataLoader or a Dataset"
+
+    def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        self._changed = False
+        if not isinstance(loader, DataLoader):
+            return loader
+        settings = self.settings(loader)
+        changed = reconfigured(loader, **settings)
+        self._changed = any(getattr(loader, key) != getattr(changed, key) for key in settings)
+        return changed
+
+    def described(self, effect: str) -> str:
+        return effect if self._changed else f"{NO_EFFECT}the loader was already set so"
+
+
+class Workers(_LoaderSetting):
+    name = "workers"
+    summary = "Persistent processes that load batches"
+    choices = ()
+    minimum = 0
+    order = 21
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        if situation.data_share < _WORTH_HIDING:
+            return [Candidate(0, 1.01)] if situation.workers else []
+        counts = {min(situation.cores, most) for most in (2, 4, 8)} | {0, 1}
+        gain = 1 / (1 - min(situation.data_share, 0.9))
+        # The present count is kept in, because the user's own workers may not be persistent.
+        return [Candidate(n, gain) for n in sorted(counts, reverse=True) if n or situation.workers]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(loader={"num_workers": value, "persistent_workers": bool(value)})
+
+    def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        if self.value > loader.num_workers and duplicates_samples(
+            reconfigured(loader, num_workers=self.value)
+        ):
+            raise Rejected(
+                "the IterableDataset isn't sharded, so each worker would duplicate its samples. "
+                "Split it with torch.utils.data.get_worker_info()"
+            )
+        return {"num_workers": self.value, "persistent_workers": self.value > 0}
+
+    def read_back(self) -> str:
+        return self.described(f"{self.value} persistent" if self.value else "loading in the step")
+
+
+class Prefetch(_LoaderSetting):
+    name = "prefetch"
+    summary = "Batches that each worker loads ahead"
+    choices = ()
+    order = 22
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        idle = None if situation.workers else "prefetch needs loader workers: add workers=N"
+        return super().unavailable(value, situation) or idle
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate(4, 1.01)] if situation.data_share >= _WORTH_HIDING else []
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(loader={"prefetch_factor": value})
+
+    def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        return {"prefetch_factor": self.value}
+
+    def read_back(self) -> str:
+        return self.described(f"{self.value} batches ahead in each worker")
+
+
+class PinMemory(_LoaderSetting):
+    name = "pin_memory"
+    summary = "Page-locked batches, copied to the GPU without blocking"
+    order = 23
+    turns_off = True
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if situation.device != "cuda":
+            return "pin_memory needs a CUDA GPU to copy to"
+        return super().unavailable(value, situation)
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate("on", 1.1)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        if value == "off":
+            return Code(loader={"pin_memory": False})
+        copy = f'inputs = inputs.to("{situation.device}", non_blocking=True)'
+        return Code(loader={"pin_memory": True}, inputs=(copy,))
+
+    def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        self.context.non_blocking = self.value == "on"
+        return {"pin_memory": self.value == "on"}
+
+    def read_back(self) -> str:
+        if self.value == "on":
+            return "pinned batches and non-blocking copies"
+        return self.described("pageable batches")

@@ -1,0 +1,136 @@
+"""Knobs that trade precision for speed: automatic mixed precision and TF32."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from hotlap.calls import Forward, rehearsing
+from hotlap.data.batches import Call
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.situation import Situation
+from hotlap.machine import devices
+from hotlap.machine.flags import TorchFlags
+from hotlap.recipe import Mode, Value
+from hotlap.results.schema import Risk
+from hotlap.tensors import map_tensors, tensors_in
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Amp(Knob):
+    name = "amp"
+    summary = "Autocast the forward pass; fp16 trains with a GradScaler"
+    choices = ("off", "bf16", "fp16")
+    order = 80
+    why_no_candidates = "this hardware only emulates bf16 and fp16"
+    tunes_kernels = True
+
+    @classmethod
+    def risk(cls, value: Value, mode: Mode) -> Risk:
+        return "approximate"
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if value == "fp16" and situation.optimizer == "LBFGS":
+            return "fp16 needs a GradScaler, which can't run LBFGS's closure"
+        return None
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        gains = {"bf16": 1.5, "fp16": 1.05 if situation.is_native("bf16") else 1.5}
+        return [Candidate(name, gain) for name, gain in gains.items() if situation.is_native(name)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(
+            around_forward=f'torch.autocast("{situation.device}", dtype={_DTYPES[str(value)]})',
+            scaled=value == "fp16" and situation.mode == "train",
+        )
+
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.value == "fp16":
+            self.context.scaler = torch.amp.GradScaler(self.context.device.type)
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        self._model, self._dtype = model, _DTYPES[self.value]
+        self._example: Call | None = None
+        self._seen_low = False
+
+        def widened(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.dtype != self._dtype:
+                return tensor
+            self._seen_low = True
+            return tensor.float()
+
+        def autocast_forward(*args: Any, **kwargs: Any) -> Any:
+            self._example = self._example or Call(args, kwargs)
+            with self._autocast():
+                # Back to fp32, which the loss and the caller expect.
+                return map_tensors(widened, forward(*args, **kwargs))
+
+        return autocast_forward
+
+    def read_back(self) -> str:
+        if self._example is None:
+            return f"{NO_EFFECT}the step never calls model(...)"
+        if not self._seen_low:
+            with torch.no_grad(), rehearsing(self._model), self._autocast(), _Dtypes() as dtypes:
+                self._model(*self._example.args, **self._example.kwargs)
+            if self._dtype not in dtypes.seen:
+                return f"{NO_EFFECT}no operator ran in {self.value}"
+            self._seen_low = True
+        native = self.value in devices.native_precisions(self.context.device)
+        return f"ran in {self.value}" + ("" if native else ", which this hardware emulates")
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.context.device.type, self._dtype)
+
+
+class _Dtypes(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.seen: set[torch.dtype] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.seen.update(tensor.dtype for tensor in tensors_in(result))
+        return result
+
+
+class Tf32(Knob):
+    name = "tf32"
+    summary = "TensorFloat-32 for fp32 matrix products and convolutions"
+    turns_off = True
+    tunes_kernels = True
+
+    @classmethod
+    def risk(cls, value: Value, mode: Mode) -> Risk:
+        return "approximate"
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        return None if situation.is_native("tf32") else "tf32 needs a CUDA GPU, Ampere or newer"
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate("on", 1.3)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        flags = ("torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32")
+        return Code(process=tuple(f"{flag} = {value == 'on'}" for flag in flags))
+
+    def on_process(self) -> None:
+        self._before = TorchFlags.current()
+        torch.backends.cuda.matmul.allow_tf32 = self.value == "on"
+        torch.backends.cudnn.allow_tf32 = self.value == "on"
+
+    def read_back(self) -> str:
+        if self.context.device.type != "cuda":
+            return f"{NO_EFFECT}the model is not on a CUDA GPU"
+        now = TorchFlags.current()
+        before = (self._before.matmul_precision, self._before.conv_precision)
+        if all((precision == "tf32") == (self.value == "on") for precision in before):
+            return f"{NO_EFFECT}it was already {self.value}"
+        return f"matrix products: {now.matmul_precision}; convolutions: {now.conv_precision}"

@@ -1,0 +1,100 @@
+"""Finding the knobs, and the questions that concern a whole recipe."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import get_args
+
+from hotlap import recipe as recipes
+from hotlap.errors import BadInput, unknown
+from hotlap.knobs.base import Knob
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Mode, Recipe, RecipeLike, Value
+from hotlap.results.schema import Risk
+
+
+@cache
+def all_knobs() -> dict[str, type[Knob]]:
+    """Every knob by name, in the order in which they are applied."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{module.name}")
+
+    def descendants(parent: type[Knob]) -> Iterator[type[Knob]]:
+        for child in parent.__subclasses__():
+            yield child
+            yield from descendants(child)
+
+    named = [knob for knob in descendants(Knob) if "name" in vars(knob)]
+    return {knob.name: knob for knob in sorted(named, key=lambda knob: (knob.order, knob.name))}
+
+
+def find_knob(name: str) -> type[Knob]:
+    if (knob := all_knobs().get(recipes.knob_name(name))) is None:
+        raise unknown("knob", name, sorted(all_knobs()))
+    return knob
+
+
+def resolve(source: RecipeLike) -> Recipe:
+    """Read a recipe, and check its names and values."""
+    recipe = recipes.parse(source)
+    try:
+        recipe.update({name: find_knob(name).parse(value) for name, value in recipe.items()})
+    except BadInput as error:
+        raise BadInput(f"{recipe.file}: {error}" if recipe.file else str(error)) from None
+    return recipe
+
+
+def switched_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
+    knobs = all_knobs().values()
+    return [knob for knob in knobs if knob.name in recipe and not knob.is_off(recipe[knob.name])]
+
+
+def inert(recipe: Mapping[str, Value]) -> list[str]:
+    """The knobs that do nothing because the model runs outside PyTorch."""
+    knobs = switched_on(recipe)
+    if not any(knob.is_foreign for knob in knobs):
+        return []
+    return [knob.name for knob in knobs if knob.tunes_kernels]
+
+
+def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | None:
+    knobs = switched_on(recipe)
+    backends = [knob.name for knob in knobs if knob.is_backend]
+    if len(backends) > 1:
+        return f"{' and '.join(backends)} each replace eager execution: choose one"
+    situation = under(recipe, situation)
+    for knob in knobs:
+        if situation.mode not in knob.modes:
+            return f"{knob.name} is for --mode {knob.modes[0]} only"
+        if reason := knob.unavailable(recipe[knob.name], situation):
+            return reason
+    return None
+
+
+def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
+    """The situation as the recipe changes it."""
+    return replace(
+        situation,
+        device=str(recipe.get("device", situation.device)).partition(":")[0],
+        workers=int(recipe.get("workers", situation.workers)),
+        threads=int(recipe.get("threads", situation.threads)),
+    )
+
+
+def risks(recipe: Mapping[str, Value], base: Mapping[str, Value], mode: Mode) -> set[Risk]:
+    """How far the settings that differ from `base` can change the results."""
+    found: set[Risk] = {"exact"}
+    for name, value in recipe.items():
+        if base.get(name) != value:
+            knob = find_knob(name)
+            values = [v for v in (value, base.get(name)) if v is not None and not knob.is_off(v)]
+            if name not in inert(recipe) or name in base:
+                found.update(knob.risk(v, mode) for v in values)
+    return found
+
+
+def highest(found: set[Risk]) -> Risk:
+    return max(found, key=get_args(Risk).index)

@@ -1,0 +1,63 @@
+"""A recipe's knobs, applied together."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.calls import get_call, set_call
+from hotlap.knobs import registry
+from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.recipe import Value
+
+# The call that a model had before its first recipe, so that a second one replaces the first.
+_UNTUNED = "untuned_call"
+
+
+class Settings:
+    """Each hook runs those of all the knobs. They can be called whenever the object appears."""
+
+    def __init__(self, recipe: Mapping[str, Value], context: Context) -> None:
+        self.context = context
+        self._inert = registry.inert(recipe)
+        self.knobs = [
+            knob(recipe[name], context)
+            for name, knob in registry.all_knobs().items()
+            if name in recipe
+            and name not in self._inert
+            and context.mode in knob.modes
+            and (knob.turns_off or not knob.is_off(recipe[name]))
+        ]
+
+    def on_process(self) -> None:
+        for knob in self.knobs:
+            knob.on_process()
+
+    def on_model(self, model: nn.Module) -> None:
+        for knob in self.knobs:
+            knob.on_model(model)
+        present = get_call(model)
+        call = untuned = getattr(present, _UNTUNED, present)
+        for knob in self.knobs:
+            call = knob.around_forward(call, model)
+        if call is not untuned:
+            setattr(call, _UNTUNED, untuned)
+        if call is not present:
+            set_call(model, call)
+
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for knob in self.knobs:
+            knob.on_optimizer(optimizer)
+
+    def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        for knob in self.knobs:
+            loader = knob.on_loader(loader)
+        return loader
+
+    def compilations(self) -> int:
+        return sum(knob.compilations() for knob in self.knobs)
+
+    def read_back(self) -> dict[str, str]:
+        inert = dict.fromkeys(self._inert, f"{NO_EFFECT}the engine runs its own kernels")
+        return {knob.name: knob.read_back() for knob in self.knobs} | inert

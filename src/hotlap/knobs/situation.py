@@ -1,0 +1,56 @@
+"""The facts about a machine and a workload that decide which knobs are available."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from hotlap.machine import devices, limits
+from hotlap.recipe import Mode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    mode: Mode
+    device: str = "cpu"
+    device_counts: dict[str, int] = field(default_factory=lambda: {"cpu": 1})
+    precisions: dict[str, frozenset[str]] = field(default_factory=dict)
+    cores: int = 1
+    threads: int = 1
+
+    # The defaults describe a workload that suits every knob.
+    has_loader: bool = True
+    workers: int = 0
+    optimizer: str = "Adam"
+    has_conv2d: bool = True
+    modules: int = 1
+    batch_size: int = 1
+    data_share: float = 0.0
+
+    def is_native(self, precision: str) -> bool:
+        return precision in self.precisions.get(self.device, ())
+
+    @classmethod
+    def of_machine(cls, mode: Mode, device: torch.device) -> "Situation":
+        counts = devices.device_counts()
+        return cls(
+            mode=mode,
+            device=device.type,
+            device_counts=counts,
+            precisions={kind: devices.native_precisions(torch.device(kind)) for kind in counts},
+            cores=limits.usable_cores(),
+            threads=torch.get_num_threads(),
+        )
+
+    def with_workload(
+        self, model: nn.Module, data: object, optimizer: torch.optim.Optimizer | None
+    ) -> "Situation":
+        return replace(
+            self,
+            has_loader=isinstance(data, DataLoader),
+            workers=getattr(data, "num_workers", 0),
+            optimizer=type(optimizer).__name__,
+            has_conv2d=any(parameter.ndim == 4 for parameter in model.parameters()),
+            modules=sum(1 for _ in model.modules()),
+        )

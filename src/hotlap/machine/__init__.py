@@ -1,0 +1,1 @@
+"""This machine: its limits, its devices and its process-wide settings."""

@@ -1,0 +1,112 @@
+"""Devices: which exist, what they can do, and how they are synchronised and asked for memory."""
+
+import itertools
+import platform
+import re
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from hotlap.errors import BadInput, unknown
+from hotlap.machine import memory
+
+_TYPES = ("cpu", "cuda", "mps", "xpu")
+
+
+def parse_device(name: str) -> torch.device:
+    if not re.fullmatch(rf"({'|'.join(_TYPES)})(:[0-9]+)?", name):
+        raise unknown("device", name, (*_TYPES, "cuda:0"))
+    return torch.device(name)
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+def device_counts() -> dict[str, int]:
+    accelerator = default_device()
+    if accelerator.type == "cpu":
+        return {"cpu": 1}
+    return {"cpu": 1, accelerator.type: torch.accelerator.device_count()}
+
+
+def why_absent(device: torch.device, counts: dict[str, int]) -> str | None:
+    count = counts.get(device.type, 0)
+    if (device.index or 0) < count:
+        return None
+    if count:
+        return f"there is no {device}: this machine has {count} {device.type} device(s)"
+    return f"no {device.type.upper()} device is available"
+
+
+def present_device(name: str | None) -> torch.device | None:
+    """The device that a --device option names, if one is named."""
+    device = parse_device(name) if name else None
+    if device and (absent := why_absent(device, device_counts())):
+        raise BadInput(f"--device {device}: {absent}")
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return cpu_name()
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def native_precisions(device: torch.device) -> frozenset[str]:
+    """Which of bf16, fp16 and tf32 the hardware computes in, as opposed to emulating them."""
+    if device.type == "cuda":
+        ampere = torch.cuda.get_device_capability(device) >= (8, 0)
+        return frozenset({"fp16", "bf16", "tf32"} if ampere else {"fp16"})
+    if device.type != "cpu":
+        return frozenset({"fp16", "bf16"})
+    if hasattr(torch.cpu, "get_capabilities"):
+        flags = {name for name, has in torch.cpu.get_capabilities().items() if has is True}
+    else:
+        flags = set((_cpuinfo("flags") or _cpuinfo("Features")).split())
+    needs = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16"}}
+    return frozenset(precision for precision, any_of in needs.items() if flags & any_of)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def rng_state(device: torch.device) -> bytes:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    memory.reset_peak_resident()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """On CUDA the peak of tensor memory; elsewhere that of the process and its loaders."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return memory.peak_resident()
+
+
+def _cpuinfo(key: str) -> str:
+    try:
+        found = re.search(rf"^{key}\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        return ""
+    return found[1].strip() if found else ""

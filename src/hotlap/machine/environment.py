@@ -1,0 +1,33 @@
+"""The description of hardware and software that goes into every result."""
+
+import importlib.metadata
+import platform
+from contextlib import suppress
+
+import psutil
+import torch
+
+from hotlap.machine import devices, limits
+from hotlap.results.schema import Environment
+from hotlap.version import __version__
+
+_PACKAGES = ("torchvision", "triton", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu")
+
+
+def describe_environment(device: torch.device) -> Environment:
+    packages = {"torch": str(torch.__version__)}
+    for name in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name)
+    return Environment(
+        hotlap=__version__,
+        python=platform.python_version(),
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=devices.cpu_name(),
+        cores=limits.usable_cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        device=str(device),
+        device_name=devices.device_name(device),
+        threads=torch.get_num_threads(),
+        packages=packages,
+    )

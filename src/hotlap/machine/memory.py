@@ -1,0 +1,55 @@
+"""This process's host memory: its peak, and glibc's allocator."""
+
+import ctypes
+import gc
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def keep_freed_memory() -> bool:
+    """Stop glibc from handing big blocks back to the kernel. Returns whether it agreed."""
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, 2**31 - 1))
+
+
+def reset_peak_resident() -> None:
+    gc.collect()
+    if has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_resident() -> int:
+    """Peak resident bytes since the reset, plus what child processes (loaders) hold alone."""
+    process = psutil.Process()
+    try:
+        found = re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    except OSError:
+        found = None
+    info = process.memory_info()
+    peak = int(found[1]) * 1024 if found else getattr(info, "peak_wset", info.rss)
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            peak += child.memory_full_info().uss
+    return peak
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|failed to alloc"
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or re.search(signs, str(error), re.IGNORECASE) is not None
+    )

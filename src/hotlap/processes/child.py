@@ -1,0 +1,83 @@
+"""Inside a worker: run the functions that the coordinator sends, and report how they ended."""
+
+import ctypes
+import multiprocessing.util
+import os
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hotlap.errors import HotlapError, one_line, user_traceback
+from hotlap.machine.memory import is_out_of_memory
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The coordinator's view of the world, and where the worker may write."""
+
+    cwd: str
+    path: list[str]
+    environ: dict[str, str]
+    scratch: Path
+    log: Path
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception, in a form that always survives the trip."""
+
+    summary: str
+    frames: str
+    out_of_memory: bool
+    own: HotlapError | None
+
+
+def serve(connection: Connection) -> NoReturn:
+    """The first function sent builds an object, and each later one is called with it."""
+    try:
+        _settle_in(connection.recv())
+        held: list[Any] = []
+        while True:
+            function, args, kwargs = connection.recv()
+            try:
+                answer = function(*held, *args, **kwargs)
+                if not held:
+                    held, answer = [answer], None
+            except BaseException as error:
+                answer = Raised(
+                    one_line(error),
+                    user_traceback(error),
+                    is_out_of_memory(error),
+                    error if isinstance(error, HotlapError) else None,
+                )
+            connection.send(answer)
+    finally:
+        if os.name == "posix":
+            os.killpg(0, signal.SIGKILL)  # with its loader workers
+        os._exit(1)
+
+
+def _settle_in(surroundings: Surroundings) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # if the kernel must kill something, let it be a trial
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    os.chdir(surroundings.cwd)
+    sys.path[:] = surroundings.path
+    sys.argv[1:] = []
+    os.environ.clear()
+    os.environ.update(surroundings.environ)
+    log = os.open(surroundings.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    # A worker ends by SIGKILL, so multiprocessing's sockets must go where the run cleans up.
+    tempfile.tempdir = str(surroundings.scratch)
+    multiprocessing.util.get_temp_dir()
+    tempfile.tempdir = None

@@ -1,0 +1,189 @@
+"""The coordinator's side of its workers. A worker runs only while a call to it is in progress."""
+
+import itertools
+import math
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import psutil
+
+from hotlap.errors import HotlapError
+from hotlap.machine import limits
+from hotlap.processes import launchers
+from hotlap.processes.child import Raised, Surroundings
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+_POLL_SECONDS = 0.05
+# Left free for the rest of the machine, and for what a worker allocates between two polls.
+_MEMORY_RESERVE = 512 * 2**20
+
+
+class WorkerFailed(HotlapError):
+    """The worker raised, died, hung or ran out of memory."""
+
+    def __init__(self, reason: str, frames: str = "", out_of_memory: bool = False) -> None:
+        super().__init__(f"{reason}\n\n{frames}" if frames else reason)
+        self.reason, self.frames, self.out_of_memory = reason, frames, out_of_memory
+
+
+class OutOfTime(Exception):
+    """The run's deadline passed. The worker that was running has been ended."""
+
+
+class Workers:
+    """All the workers of one run, with their scratch folder, deadline and memory limit."""
+
+    def __init__(self, preloaded: Sequence[str] = (), max_memory: int | None = None) -> None:
+        self.deadline = math.inf
+        self.live: list[Worker[Any]] = []
+        self._max_memory = max_memory
+        self._reserve = min(_MEMORY_RESERVE, limits.free_memory() // 8)
+        self._numbers = itertools.count()
+        self.scratch = Path(tempfile.mkdtemp(prefix="hotlap-"))
+        self.launcher = launchers.new_launcher(preloaded, self.scratch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.launcher.close()
+        for worker in self.live:
+            worker.connection.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def start(
+        self, timeout: float, build: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> "Worker[T]":
+        """A new worker, holding what `build` returns there."""
+        while not self.launcher.is_ready(_POLL_SECONDS):
+            if time.monotonic() > self.deadline:
+                raise OutOfTime
+        ours, theirs = socket.socketpair()
+        with theirs:
+            pid = self.launcher.start(theirs)
+        log = self.scratch / f"worker-{next(self._numbers)}.log"
+        worker: Worker[T] = Worker(self, pid, Connection(ours.detach()), log)
+        self.live.append(worker)
+        path = [str(entry) for entry in sys.path]
+        worker.connection.send(
+            Surroundings(str(Path.cwd()), path, dict(os.environ), self.scratch, log)
+        )
+        try:
+            worker.request(timeout, (build, args, kwargs))
+        except HotlapError:
+            worker.close()
+            raise
+        return worker
+
+    def spare_memory(self) -> int:
+        """How much more the workers may take."""
+        spare = limits.free_memory() - self._reserve
+        if self._max_memory is not None:
+            spare = min(spare, self._max_memory - sum(worker.held_bytes() for worker in self.live))
+        return spare
+
+
+class Worker(Generic[T]):
+    def __init__(self, workers: Workers, pid: int, connection: Connection, log: Path) -> None:
+        self.pid, self.connection = pid, connection
+        self._workers, self._log = workers, log
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._workers.live
+
+    def call(
+        self,
+        timeout: float,
+        function: Callable[Concatenate[T, P], R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Resume the worker, run `function` on what it holds, and suspend it again."""
+        answer: R = self.request(timeout, (function, args, kwargs))
+        return answer
+
+    def request(self, timeout: float, message: tuple[Any, ...]) -> Any:
+        try:
+            self._set_running(True)
+            self.connection.send(message)
+            self._wait(timeout)
+            answer = self.connection.recv()
+            self._set_running(False)
+        except (EOFError, OSError):
+            raise self._death() from None
+        if not isinstance(answer, Raised):
+            return answer
+        if answer.own is not None and not answer.out_of_memory:
+            raise answer.own
+        raise WorkerFailed(answer.summary, answer.frames, answer.out_of_memory)
+
+    def close(self) -> int | None:
+        if not self.is_open:
+            return None
+        self._workers.live.remove(self)
+        code = self._workers.launcher.end(self.pid)
+        self.connection.close()
+        return code
+
+    def held_bytes(self) -> int:
+        total = 0
+        for member in launchers.family(self.pid):
+            with suppress(psutil.Error):
+                info = member.memory_info()
+                total += info.rss - getattr(info, "shared", 0)
+        return total
+
+    def _wait(self, timeout: float) -> None:
+        give_up = time.monotonic() + timeout
+        while not self.connection.poll(_POLL_SECONDS):
+            # Loader workers inherit the connection, so a crash doesn't always close it.
+            if not self._is_alive():
+                raise EOFError
+            if self._workers.spare_memory() < 0:
+                self.close()
+                raise WorkerFailed("stopped before it took all the free memory", out_of_memory=True)
+            if time.monotonic() > self._workers.deadline:
+                self.close()
+                raise OutOfTime
+            if time.monotonic() > give_up:
+                self.close()
+                raise WorkerFailed(f"hung: no answer in {timeout:.0f} s (--timeout sets the limit)")
+
+    def _is_alive(self) -> bool:
+        try:
+            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    def _set_running(self, running: bool) -> None:
+        if sys.platform != "win32":
+            os.killpg(self.pid, signal.SIGCONT if running else signal.SIGSTOP)
+            return
+        for member in launchers.family(self.pid):
+            with suppress(psutil.Error):
+                member.resume() if running else member.suspend()
+
+    def _death(self) -> WorkerFailed:
+        code = self.close()
+        how = f"exit code {code}"
+        if code is not None and code < 0:
+            how = signal.strsignal(-code) or f"signal {-code}"
+        last_words = []
+        with suppress(OSError):
+            last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:]
+        killed = code == -9  # which is how the kernel ends a process when memory runs out
+        return WorkerFailed(": ".join([f"the process died ({how})", *last_words]), "", killed)

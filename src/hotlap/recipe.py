@@ -1,0 +1,119 @@
+"""Recipes: values for some knobs, and their spellings as text and as TOML.
+
+This is syntax only. `hotlap.knobs.resolve` knows which names and values exist.
+"""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, TypeAlias, cast
+
+from hotlap.errors import BadInput, missing_file
+from hotlap.files import read_text
+
+Value: TypeAlias = str | int
+Mode: TypeAlias = Literal["train", "infer"]
+RecipeLike: TypeAlias = Mapping[str, object] | str | os.PathLike[str]
+
+MODES = ("train", "infer")
+_MODE_COMMENT = "# hotlap recipe, tuned with --mode "
+
+
+class Recipe(dict[str, Value]):
+    """A dict of knob values. One that `tune` made also remembers the mode it is for."""
+
+    mode: Mode | None = None
+    file: Path | None = None
+
+    def for_mode(self, mode: Mode | None) -> "Recipe":
+        copy = Recipe(self)
+        copy.mode = mode
+        return copy
+
+
+def label(recipe: Mapping[str, Value]) -> str:
+    return ",".join(f"{name}={value}" for name, value in recipe.items()) or "baseline"
+
+
+def to_toml(recipe: Mapping[str, Value], mode: Mode) -> str:
+    lines = [f"{name} = {json.dumps(value)}" for name, value in recipe.items()]
+    return "\n".join([_MODE_COMMENT + mode, *lines]) + "\n"
+
+
+def parse(source: RecipeLike) -> Recipe:
+    """Read a mapping, a `knob=value[,knob=value]` string, or a recipe file or run folder."""
+    if isinstance(source, Mapping):
+        return _from_pairs(list(source.items())).for_mode(getattr(source, "mode", None))
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"a recipe is a dict, 'knob=value' or a file's path, not {source!r}")
+    if isinstance(source, str) and not os.path.isfile(source):  # noqa: PTH113 (never raises)
+        if source.strip() in ("", "baseline"):
+            return Recipe()
+        if not source.endswith(".toml") and not os.path.isdir(source):  # noqa: PTH112
+            return _from_text(source)
+    return _from_file(Path(source).expanduser())
+
+
+def parse_sweep(text: str) -> list[Recipe]:
+    """Turn `knob=a,b,c` into one recipe for each value."""
+    name, _, listed = text.partition("=")
+    values = [value for value in listed.split(",") if value.strip()]
+    if not values:
+        raise BadInput(f"a sweep is written knob=a,b,c, not {text!r}")
+    return [_from_pairs([(name, value)]) for value in values]
+
+
+def knob_name(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
+
+
+def _from_text(text: str) -> Recipe:
+    pairs: list[tuple[str, object]] = []
+    for part in filter(str.strip, text.split(",")):
+        name, equals, value = part.partition("=")
+        if not equals:
+            raise BadInput(
+                f"{part.strip()!r} is neither knob=value (such as amp=bf16) nor a recipe file"
+            )
+        pairs.append((name, value))
+    return _from_pairs(pairs)
+
+
+def _from_file(path: Path) -> Recipe:
+    if path.is_dir():
+        path = path / "recipe.toml"
+    if not path.exists():
+        raise missing_file("recipe file", path)
+    try:
+        text = read_text(path)
+        recipe = _from_pairs(list(tomllib.loads(text).items()))
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f'{path} is not valid TOML: {error}. Lines read: amp = "bf16"') from None
+    except (OSError, BadInput) as error:
+        raise BadInput(f"{path}: {error}") from None
+    if noted := re.search(rf"^{_MODE_COMMENT}(train|infer)\s*$", text, re.MULTILINE):
+        recipe.mode = cast(Mode, noted[1])
+    recipe.file = path
+    return recipe
+
+
+def _from_pairs(pairs: list[tuple[str, object]]) -> Recipe:
+    recipe = Recipe()
+    for key, value in pairs:
+        name = knob_name(str(key))
+        if name in recipe:
+            raise BadInput(f"{name} is set twice")
+        recipe[name] = _value(name, value)
+    return recipe
+
+
+def _value(name: str, value: object) -> Value:
+    if not isinstance(value, str | int) and not hasattr(value, "__index__"):
+        raise BadInput(f"the value of {name} must be a word or a whole number, not {value!r}")
+    text = str(value).strip().lower()
+    if re.fullmatch(r"-?[0-9]+", text):
+        return int(text)
+    return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(text, text)

@@ -1,0 +1,1 @@
+"""Tables, charts and reports, drawn from a result alone."""

@@ -1,0 +1,41 @@
+"""What every kind of report opens and closes with."""
+
+from collections.abc import Sequence
+
+from hotlap.report import text
+from hotlap.report.document import Document, Facts, Section
+from hotlap.results.schema import Record
+
+_UNFINISHED = {
+    "running": "This run had not finished. It shows what was measured so far.",
+    "interrupted": "This run was interrupted. It shows what was measured until then.",
+    "failed": "This run failed. It shows what was measured until then.",
+}
+
+
+def framed(record: Record, answer: str, sections: Sequence[Section]) -> Document:
+    job, environment = record.job, record.environment
+    activity = "training" if job.mode == "train" else "inference"
+    machine = environment.device_name
+    if environment.device == "cpu":
+        machine += f", {environment.cores} cores"
+    notes = [_UNFINISHED[record.status]] if record.status in _UNFINISHED else []
+    if job.generated_data:
+        notes.append("The data is generated. Times hold for data of its shape; accuracy does not.")
+    packages = ", ".join(f"{name} {version}" for name, version in environment.packages.items())
+    facts = [
+        ("Machine", f"{environment.cpu}, {environment.cores} usable cores, {environment.system}"),
+        ("Memory", text.memory(environment.memory_bytes)),
+        ("Device", f"{environment.device} ({environment.device_name})"),
+        ("Threads", str(environment.threads)),
+        ("Software", f"hotlap {environment.hotlap}, Python {environment.python}, {packages}"),
+        ("Model", f"{job.parameters:,} parameters, seed {job.seed}"),
+        ("Run", f"{record.started}, {record.elapsed_seconds:.0f} s"),
+    ]
+    return Document(
+        title=f"hotlap {record.kind} {job.target}",
+        subtitle=f"{activity}, batch {job.batch_size}, on {job.data} · {machine}",
+        answer=answer,
+        notes=[*notes, *record.notes],
+        sections=[*sections, Section("Environment", [Facts(facts)], in_terminal=False)],
+    )

@@ -1,0 +1,74 @@
+"""A document in the terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from hotlap.report.document import Block, Cell, Chart, Document, Facts, Listing, Table
+from hotlap.report.text import printable
+from hotlap.results.schema import KnobListing
+
+_STYLES = {"good": "green", "bad": "red", "dim": "dim", "": ""}
+
+
+def show(document: Document, console: Console) -> None:
+    """The answer comes last, where the eye is when the command ends."""
+    console.print(plain(document.title, "bold"), plain(document.subtitle, "dim"), sep="\n")
+    for section in document.sections:
+        if section.in_terminal:
+            console.print(plain(f"\n{section.title}", "bold underline"))
+            blocks = [block for block in section.blocks if not isinstance(block, Chart)]
+            for index, block in enumerate(blocks):
+                console.print(end="\n" if index else "")
+                console.print(_renderable(block), soft_wrap=isinstance(block, Listing))
+    console.print()
+    for note in document.notes:
+        console.print(plain(note, "yellow"))
+    console.print(plain(document.answer, "bold"))
+
+
+def show_knobs(knobs: Sequence[KnobListing], console: Console) -> None:
+    rows: list[list[Cell | str]] = []
+    for knob in knobs:
+        reasons = list(dict.fromkeys(knob.unavailable.values()))
+        here = Cell("; ".join(["yes", *reasons]), "good")
+        if not knob.available:
+            here = Cell(f"unavailable: {'; '.join(reasons)}", "dim")
+        traits = [knob.risk, *(f"{mode} only" for mode in knob.modes if len(knob.modes) == 1)]
+        about = f"{knob.summary} ({', '.join(traits)})"
+        rows.append([knob.name, ", ".join(knob.values), about, here])
+    console.print(_renderable(Table(["Knob", "Values", "What it does", "Here"], "llll", rows)))
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that neither rich nor the terminal will interpret."""
+    return Text(printable(text), style)
+
+
+def _renderable(block: Block) -> RenderableType:
+    if isinstance(block, Table):
+        table = RichTable(
+            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+        )
+        for index, (header, align) in enumerate(zip(block.headers, block.align, strict=True)):
+            widest = max((len(row[index].text) for row in block.cells()), default=0)
+            table.add_column(
+                plain(header),
+                justify="right" if align == "r" else "left",
+                overflow="fold",
+                no_wrap=align == "r" or widest <= 15,
+            )
+        for row in block.cells():
+            table.add_row(*(plain(cell.text, _STYLES[cell.tone]) for cell in row))
+        return table
+    if isinstance(block, Facts):
+        grid = RichTable.grid(padding=(0, 2))
+        grid.add_column(overflow="fold", max_width=32)
+        grid.add_column(overflow="fold")
+        for name, value in block.items:
+            grid.add_row(plain(name, "cyan"), plain(value))
+        return grid
+    return plain(block.code.rstrip()) if isinstance(block, Listing) else plain(str(block), "dim")

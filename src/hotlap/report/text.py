@@ -1,0 +1,48 @@
+"""Numbers with their units, and users' text made safe to show."""
+
+import unicodedata
+
+from hotlap.stats.speedup import Speedup
+
+_DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(
+        character.encode("unicode_escape").decode()
+        if (unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t")
+        or character in _DIRECTION_OVERRIDES
+        else character
+        for character in text
+    )
+
+
+def significant(value: float) -> str:
+    """About three digits, and never an exponent."""
+    size = abs(value)
+    return f"{value:,.{0 if size >= 99.95 else 1 if size >= 9.995 else 2}f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if abs(seconds) >= scale:
+            return f"{significant(seconds / scale)} {unit}"
+    return f"{significant(seconds * 1e6)} µs" if seconds else "0"
+
+
+def memory(size: int | None) -> str:
+    if size is None:
+        return ""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{significant(size / scale)} {unit}"
+    return f"{size} B"
+
+
+def ratio(speedup: Speedup | None) -> str:
+    if speedup is None:
+        return ""
+    return f"{speedup.value:.2f}× ({speedup.low:.2f}–{speedup.high:.2f})"

@@ -1,0 +1,1 @@
+"""What a run stores: the typed, versioned result and its folder."""

@@ -1,0 +1,166 @@
+"""The contents of `result.json`. docs/formats.md describes them for readers.
+
+Stored results must open in every later release: give each new field a default, and never rename
+or reinterpret one without raising FORMAT and adding a migration.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from hotlap.recipe import Mode, Value
+from hotlap.stats.speedup import Speedup
+
+FORMAT = 1
+
+Verdict: TypeAlias = Literal[
+    "faster", "slower", "same", "unresolved", "rejected", "failed", "unavailable"
+]
+Risk: TypeAlias = Literal["exact", "approximate", "model-changing"]
+Status: TypeAlias = Literal["running", "complete", "interrupted", "failed"]
+
+
+class Environment(Struct, kw_only=True):
+    hotlap: str
+    python: str
+    system: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    device: str
+    device_name: str
+    threads: int
+    packages: dict[str, str]
+
+
+class Job(Struct, kw_only=True):
+    target: str
+    mode: Mode
+    data: str
+    generated_data: bool
+    batch_size: int
+    parameters: int
+    seed: int
+
+
+class Latency(Struct):
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+class Pair(Struct, kw_only=True):
+    """Raw times of one process, in seconds, beside those of the baseline in the same rounds."""
+
+    per_sample: list[float]
+    baseline_per_sample: list[float]
+    steps: list[float]
+    in_turns: bool = True
+
+
+class Measured(Struct, kw_only=True):
+    """What is known of one recipe. The baseline is one of these."""
+
+    recipe: dict[str, Value]
+    seconds: float | None = None
+    samples: float | None = None
+    samples_per_second: float | None = None
+    latency: Latency | None = None
+    peak_bytes: int | None = None
+    startup_seconds: float | None = None
+    recompile_seconds: float = 0.0
+    metric: float | None = None
+    effects: dict[str, str] = {}
+    timings: list[Pair] = []
+
+
+class Variant(Measured, kw_only=True):
+    name: str
+    verdict: Verdict
+    reason: str
+    speedup: Speedup | None = None
+    risk: Risk = "exact"
+    check: str = ""
+    payback_steps: int | None = None
+
+
+class Contribution(Struct, kw_only=True):
+    knob: str
+    value: Value
+    speedup: Speedup
+    method: Literal["left out", "added"]
+
+
+class Best(Variant, kw_only=True):
+    contributions: list[Contribution] = []
+    code: str = ""
+
+
+class Sweep(Struct, kw_only=True):
+    knob: str
+    variants: list[str]
+    sweet_spot: Value | None = None
+    stopped: str = ""
+
+
+class Artifact(Struct, kw_only=True):
+    """The saved inference model, and what is needed to call it."""
+
+    file: str
+    kind: Literal["onnx", "pt2", "torchscript"]
+    device: str
+    recipe: dict[str, Value]
+    signature: dict[str, Any] | None = None
+    extra_files: list[str] = []
+
+
+class Record(Struct, kw_only=True, tag_field="kind"):
+    format: int = FORMAT
+    status: Status = "running"
+    started: str
+    elapsed_seconds: float = 0.0
+    environment: Environment
+    job: Job
+    notes: list[str] = []
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def made_files(self) -> list[str]:
+        """The files in the run folder that can't be drawn from this record."""
+        return []
+
+
+class Comparison(Record, kw_only=True, tag="compare"):
+    baseline: Measured
+    variants: list[Variant] = []
+    sweeps: list[Sweep] = []
+    metric_name: str | None = None
+    metric_samples: int = 0
+    tolerance: float
+
+
+class Tuning(Comparison, kw_only=True, tag="tune"):
+    budget_seconds: float
+    best: Best | None = None
+    untried: dict[str, str] = {}
+    artifact: Artifact | None = None
+
+    def made_files(self) -> list[str]:
+        return [self.artifact.file, *self.artifact.extra_files] if self.artifact else []
+
+
+AnyRecord: TypeAlias = Comparison | Tuning
+
+
+class KnobListing(Struct, kw_only=True):
+    """One row of `hotlap knobs`. `unavailable` gives the reason for each value that is."""
+
+    name: str
+    summary: str
+    values: list[str]
+    modes: list[str]
+    risk: Risk
+    available: bool
+    unavailable: dict[str, str]

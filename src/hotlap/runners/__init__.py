@@ -1,0 +1,1 @@
+"""A workload with a recipe applied: the one training step and inference step."""

@@ -1,0 +1,131 @@
+"""The held-out metric, sample by sample."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hotlap.calls import evaluating
+from hotlap.data import batches, sources
+from hotlap.machine.flags import seeded
+from hotlap.runners.objective import predictions
+from hotlap.runners.runner import Runner
+
+# After this long, an evaluation that shows no learning is not worth finishing.
+_UNTRAINED_SECONDS = 1.0
+_IGNORED_CLASS = -100
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    scores: NDArray[np.float64]  # one for each sample, in the data's order
+    weights: NDArray[np.float64]  # each sample's number of predictions, such as tokens
+    batches: int
+    complete: bool
+    trained: bool
+
+    @property
+    def value(self) -> float:
+        return float(np.average(self.scores, weights=self.weights))
+
+
+def evaluate(
+    runner: Runner,
+    *,
+    most_batches: int | None = None,
+    seconds: float = math.inf,
+    piece_size: int | None = None,
+) -> Evaluation | None:
+    """None if the workload has no held-out data, no labels, or no metric that suits them.
+
+    `piece_size` cuts the batches down, for variants that are prepared for one batch size.
+    """
+    workload = runner.workload
+    if workload.val_data is None or workload.step:
+        return None
+    scored: list[tuple[torch.Tensor, torch.Tensor]] = []
+    classes: Counter[int] = Counter()
+    start, count, complete = time.monotonic(), 0, True
+    with seeded(0), evaluating(runner.model), torch.inference_mode():
+        for batch in itertools.islice(_held_out(runner), most_batches):
+            elapsed = time.monotonic() - start
+            hopeless = elapsed > _UNTRAINED_SECONDS and not _beats_chance(scored, classes)
+            if scored and most_batches is None and (elapsed > seconds or hopeless):
+                complete = False
+                break
+            count += 1
+            for piece in batches.pieces(batch, piece_size) if piece_size else [batch]:
+                output, target = _forward(runner, piece, piece_size)
+                if workload.metric:
+                    scored.append(_own_metric(workload.metric(output, target), piece))
+                elif (accuracy := _accuracy(output, target, classes)) is not None:
+                    scored.append(accuracy)
+                else:
+                    return None
+    if not scored:
+        return None
+    scores, weights = (torch.cat(column).numpy() for column in zip(*scored, strict=True))
+    name = "metric" if workload.metric else "accuracy"
+    return Evaluation(name, scores, weights, count, complete, _beats_chance(scored, classes))
+
+
+def _held_out(runner: Runner) -> Iterator[Any]:
+    source = sources.as_batches(runner.workload.val_data, shuffle=False)
+    if isinstance(source, torch.utils.data.DataLoader) and source.persistent_workers:
+        source = sources.reconfigured(source, persistent_workers=False)
+    return iter(source)
+
+
+def _forward(runner: Runner, batch: Any, size: int | None) -> tuple[Any, Any]:
+    count = batches.count_samples(batch)
+    if size in (None, count):
+        return runner.forward(runner.transfer(batch))
+    # Filled up, since a short batch would make the variant compile again.
+    output, target = runner.forward(runner.transfer(batches.repeated(batch, size or count)))
+    return next(batches.pieces(output, count)), next(batches.pieces(target, count))
+
+
+def _own_metric(value: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    count = batches.count_samples(batch)
+    scores = torch.as_tensor(value).cpu().double()
+    if scores.shape != (count,):
+        scores = scores.mean().expand(count)
+    return scores, torch.ones(count, dtype=torch.float64)
+
+
+def _accuracy(
+    output: Any, target: Any, classes: Counter[int]
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    scores = predictions(output)
+    if scores is None or not isinstance(target, torch.Tensor) or target.is_floating_point():
+        return None
+    if scores.ndim != target.ndim + 1 or not target.ndim:
+        return None
+    class_dim = -1 if scores.shape[:-1] == target.shape else 1
+    guesses, target = scores.argmax(class_dim).cpu(), target.cpu()
+    if guesses.shape != target.shape or scores.shape[class_dim] < 2:
+        return None
+    counted = target != _IGNORED_CLASS
+    labels, counts = target[counted].unique(return_counts=True)
+    classes.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+    right, total = (t.reshape(len(t), -1).sum(1).double() for t in (guesses == target, counted))
+    return right / total.clamp(min=1), total
+
+
+def _beats_chance(scored: list[tuple[torch.Tensor, torch.Tensor]], classes: Counter[int]) -> bool:
+    """Whether accuracy is clearly above guessing. A user's own metric is taken on trust."""
+    if not classes:
+        return True
+    total = classes.total()
+    accuracy = sum(float(scores @ weights) for scores, weights in scored) / total
+    chance = max(classes.values()) / total
+    samples = sum(len(scores) for scores, _ in scored)
+    return accuracy > 0.99 or accuracy > chance + 3 * math.sqrt(chance * (1 - chance) / samples)

@@ -1,0 +1,110 @@
+"""A saved inference model, loaded and ready to call."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.calls import Forward
+from hotlap.data.batches import LABELS, to_device
+from hotlap.engines import onnx_export, torch_files
+from hotlap.engines.onnx_runtime import Session
+from hotlap.engines.signature import Signature
+from hotlap.errors import BadInput, HotlapError, Unavailable, missing_file, one_line
+from hotlap.knobs import registry
+from hotlap.knobs.base import Context
+from hotlap.knobs.settings import Settings
+from hotlap.knobs.situation import Situation
+from hotlap.machine import devices
+from hotlap.machine.flags import TorchFlags, flags_kept
+from hotlap.results.schema import Artifact
+
+
+class Predictor:
+    """Call it as the model was called. Torch's global settings change only during a call."""
+
+    def __init__(self, artifact: Artifact, folder: Path, compiled: bool = True) -> None:
+        """`compiled=False` skips compiling, to check the file itself quickly."""
+        self._device = devices.parse_device(artifact.device)
+        if absent := devices.why_absent(self._device, devices.device_counts()):
+            raise Unavailable(f"this model was tuned for {self._device}, but {absent}")
+        recipe = registry.resolve(artifact.recipe)
+        if not compiled:
+            recipe.pop("compile", None)
+        if reason := registry.why_unavailable(recipe, Situation.of_machine("infer", self._device)):
+            raise Unavailable(reason)
+        self._signature = Signature.from_json(artifact.signature) if artifact.signature else None
+        settings = Settings(recipe, Context("infer", self._device, folder))
+        with flags_kept():
+            before = TorchFlags.current()
+            settings.on_process()
+            self._flags = {
+                name: value
+                for name, value in TorchFlags.current()._asdict().items()
+                if value != getattr(before, name) and artifact.kind != "onnx"
+            }
+            self._model = self._open(artifact, folder / Path(artifact.file).name, settings)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._device.type != "cpu":
+            args, kwargs = to_device((args, kwargs), self._device)
+        if not self._flags:
+            return self._predict(args, kwargs)
+        with flags_kept():
+            TorchFlags.current()._replace(**self._flags).install()
+            return self._predict(args, kwargs)
+
+    def _predict(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Not inference mode: its tensors would fail in the caller's later in-place operations.
+        with torch.no_grad():
+            if self._signature is None:
+                return self._model(*args, **kwargs)
+            if names := self._signature.call.kwargs:
+                args, kwargs = _by_name(args, kwargs, names, len(self._signature.call.args))
+            outputs = self._model(*self._signature.flatten(args, kwargs))
+            return self._signature.fill_output(outputs)
+
+    def _open(self, artifact: Artifact, path: Path, settings: Settings) -> Forward:
+        if not path.is_file():
+            raise missing_file("model file", path)
+        if artifact.kind == "onnx" and "onnxruntime" in onnx_export.missing_packages():
+            raise Unavailable(f"{path} needs onnxruntime: {onnx_export.INSTALL}")
+        try:
+            if artifact.kind == "onnx":
+                return Session(path, self._device, settings.context.threads)
+            if artifact.kind == "pt2":
+                model = _Holder(torch_files.load_pt2(path))
+            else:
+                model = _Holder(torch_files.load_torchscript(path, self._device))
+        except HotlapError:
+            raise
+        except Exception as error:
+            raise BadInput(f"{path} can't be loaded: {one_line(error)}") from None
+        settings.on_model(model)
+        return model
+
+
+class _Holder(nn.Module):
+    """An ordinary module around a loaded one, which knobs can hook into."""
+
+    def __init__(self, loaded: nn.Module) -> None:
+        super().__init__()
+        self.loaded = loaded
+        self.training = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.loaded(*args, **kwargs)
+
+
+def _by_name(
+    args: tuple[Any, ...], kwargs: dict[str, Any], names: Mapping[str, Any], positional: int
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """For a model tuned on dict batches, accept the batch itself, or its values in order."""
+    args, extra = args[:positional], args[positional:]
+    if len(extra) == 1 and isinstance(extra[0], Mapping):
+        kwargs = {**extra[0], **kwargs}
+    elif len(extra) <= len(names):
+        kwargs = {**dict(zip(names, extra, strict=False)), **kwargs}
+    return args, {key: value for key, value in kwargs.items() if key != LABELS or key in names}

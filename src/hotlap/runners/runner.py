@@ -1,0 +1,190 @@
+"""The one training step and inference step, for trials and for real use alike."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.calls import evaluating
+from hotlap.data import batches, sources
+from hotlap.errors import BadInput, Unavailable
+from hotlap.knobs import registry
+from hotlap.knobs.base import Context
+from hotlap.knobs.settings import Settings
+from hotlap.knobs.situation import Situation
+from hotlap.machine import devices
+from hotlap.recipe import Mode, Value
+from hotlap.runners.objective import default_loss
+from hotlap.workload import Workload, move_to
+
+
+@dataclass
+class Steps:
+    """Consecutive whole steps, loading included."""
+
+    seconds: float = 0.0
+    samples: int = 0
+    waited: float = 0.0
+    each: list[float] = field(default_factory=list)
+
+
+def _unobserved(phase: str) -> None:
+    pass
+
+
+class Runner:
+    """A workload with a recipe applied. It changes the workload's model, and the process."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        recipe: Mapping[str, Value],
+        mode: Mode,
+        scratch: Path,
+        matching_draws: bool = False,
+    ) -> None:
+        self.workload, self.model, self.mode = workload, workload.model, mode
+        # Called as each phase of a step begins: transfer, forward, backward, optimizer, other.
+        self.on_phase: Callable[[str], None] = _unobserved
+        self.data = sources.as_batches(workload.data, shuffle=mode == "train")
+        self.device = devices.device_of(self.model)
+        self._skips_labels = mode == "infer" and not _requires(self.model.forward, batches.LABELS)
+        self._materialize_lazy_modules()
+        self.optimizer = _make_optimizer(workload) if mode == "train" else None
+        self.needs_closure = _requires(getattr(self.optimizer, "step", None), "closure")
+
+        self.situation = Situation.of_machine(mode, self.device).with_workload(
+            self.model, self.data, self.optimizer
+        )
+        if reason := registry.why_unavailable(recipe, self.situation):
+            raise Unavailable(reason)
+        if "device" in recipe:
+            move_to(workload, torch.device(str(recipe["device"])))
+            self.device = devices.device_of(self.model)
+
+        self.context = Context(mode, self.device, scratch, matching_draws)
+        self.settings = Settings(recipe, self.context)
+        self.data = self.settings.on_loader(self.data)  # first, since it may still refuse
+        if mode == "infer":
+            self.model.eval()
+        elif not self.model.training:
+            self.model.train()
+        self.settings.on_process()
+        self.settings.on_model(self.model)
+        if self.optimizer:
+            self.settings.on_optimizer(self.optimizer)
+        self._stream: Iterator[Any] = sources.endless(self.data)
+
+    def next_batch(self) -> Any:
+        return next(self._stream)
+
+    def advance(self, count: int) -> Steps:
+        """Run whole steps on the workload's own data, and stop at a step boundary."""
+        steps, clock = Steps(), time.perf_counter
+        # A training loop lets the device run behind; an inference is done when its output is.
+        wait_each = self.mode == "infer" and self.device.type != "cpu"
+        devices.synchronize(self.device)
+        start = last = clock()
+        for _ in range(count):
+            batch = next(self._stream)
+            steps.waited += clock() - last
+            self.step(batch)
+            if wait_each:
+                devices.synchronize(self.device)
+            steps.samples += batches.count_samples(batch)
+            before, last = last, clock()
+            steps.each.append(last - before)
+        devices.synchronize(self.device)
+        steps.seconds = clock() - start
+        return steps
+
+    def step(self, batch: Any) -> Any:
+        """One update, giving the loss; or one inference, giving the output."""
+        self.on_phase("transfer")
+        batch = self.transfer(batch)
+        if self.optimizer:
+            result = self._train(batch, self.optimizer)
+        else:
+            self.on_phase("forward")
+            with torch.inference_mode():
+                step = self.workload.step
+                result = step(self.model, batch) if step else self.forward(batch)[0]
+        self.on_phase("other")
+        return result
+
+    def transfer(self, batch: Any) -> Any:
+        if self.device.type == "cpu" and "cuda" not in self.situation.device_counts:
+            return batch
+        # A non-blocking copy to the CPU could be read before it has arrived.
+        non_blocking = self.context.non_blocking and self.device.type != "cpu"
+        return batches.to_device(batch, self.device, non_blocking)
+
+    def forward(self, batch: Any) -> tuple[Any, Any]:
+        """The model's output for a batch that is on the device, and the batch's target."""
+        call, target = batches.split(batch)
+        if self._skips_labels:
+            call.kwargs.pop(batches.LABELS, None)
+        return self.model(*call.args, **call.kwargs), target
+
+    def loss(self, batch: Any) -> torch.Tensor:
+        if self.workload.step:
+            return self.workload.step(self.model, batch)
+        return (self.workload.loss or default_loss)(*self.forward(batch))
+
+    def _train(self, batch: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+        scaler = self.context.scaler
+
+        def gradients() -> Any:
+            self.on_phase("optimizer")
+            optimizer.zero_grad()
+            self.on_phase("forward")
+            loss = self.loss(batch)
+            self.on_phase("backward")
+            scaler.scale(loss).backward()
+            self.on_phase("optimizer")
+            return loss.detach()
+
+        loss: Any
+        with torch.enable_grad():
+            if self.needs_closure:
+                loss = optimizer.step(gradients)
+            else:
+                loss = gradients()
+                scaler.step(optimizer)
+                scaler.update()
+        return loss
+
+    def _materialize_lazy_modules(self) -> None:
+        if any(nn.parameter.is_lazy(parameter) for parameter in self.model.parameters()):
+            batch = batches.to_device(next(sources.endless(self.data)), self.device)
+            with torch.no_grad(), evaluating(self.model):
+                self.loss(batch) if self.workload.step else self.forward(batch)
+
+
+def _make_optimizer(workload: Workload) -> torch.optim.Optimizer:
+    if isinstance(workload.optimizer, torch.optim.Optimizer):
+        own = {id(parameter) for parameter in workload.model.parameters()}
+        groups = workload.optimizer.param_groups
+        if not any(id(parameter) in own for group in groups for parameter in group["params"]):
+            raise BadInput("the optimizer holds none of the model's parameters")
+        return workload.optimizer
+    trainable = [parameter for parameter in workload.model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise BadInput("the model has no parameters to train. Did you mean --mode infer?")
+    optimizer = (workload.optimizer or torch.optim.Adam)(trainable)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise BadInput(f"the optimizer function returned {type(optimizer).__name__}")
+    return optimizer
+
+
+def _requires(function: Any, name: str) -> bool:
+    try:
+        parameter = inspect.signature(function).parameters.get(name)
+    except (TypeError, ValueError):
+        return False
+    return parameter is not None and parameter.default is parameter.empty

@@ -1,0 +1,53 @@
+"""Starting a runner in a worker, and describing it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from hotlap.errors import BadInput, HotlapError, one_line
+from hotlap.knobs.situation import Situation
+from hotlap.machine.environment import describe_environment
+from hotlap.results.schema import Environment, Job
+from hotlap.runners.runner import Runner
+from hotlap.workload import Workload
+
+_SHAPE_WORDS = re.compile(
+    r"shape|size|dim|channel|expected|\b[2-5]D\b|height|unpack", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    job: Job
+    environment: Environment
+    situation: Situation
+
+
+def describe(runner: Runner, batch_size: int, seed: int) -> Description:
+    origin = runner.workload._origin
+    job = Job(
+        target=origin.target,
+        mode=runner.mode,
+        data=origin.data,
+        generated_data=origin.generated_data,
+        batch_size=batch_size,
+        parameters=sum(parameter.numel() for parameter in runner.model.parameters()),
+        seed=seed,
+    )
+    situation = replace(runner.situation, batch_size=batch_size)
+    return Description(job, describe_environment(runner.device), situation)
+
+
+@contextmanager
+def blaming_shape_option(workload: Workload) -> Iterator[None]:
+    """Around the first steps: where an option chose the input's shape, a mismatch is bad input."""
+    try:
+        yield
+    except HotlapError:
+        raise
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        option = workload._origin.shape_option
+        if option and _SHAPE_WORDS.search(str(error)) and "memory" not in str(error):
+            raise BadInput(f"the model can't take input of {option}: {one_line(error)}") from None
+        raise

@@ -1,0 +1,69 @@
+"""What is worth trying, most promising first."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from hotlap.knobs import registry
+from hotlap.knobs.base import Knob
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
+from hotlap.stats.speedup import Speedup
+
+# About what any try costs, so that the free ones are still ordered by their gain.
+_TRY_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    skip: Collection[str] = ()
+    allow: Collection[str] = ()
+    exact: bool = False
+
+
+@dataclass(eq=False)
+class Idea:
+    settings: dict[str, Value]
+    promise: float = 0.0
+    is_backend: bool = False
+    # For a combination: what each of its parts gained alone.
+    evidence: dict[str, Speedup] = field(default_factory=dict)
+
+
+def gather_ideas(
+    base: Mapping[str, Value], situation: Situation, limits: Limits
+) -> tuple[list[Idea], dict[str, str]]:
+    """The ideas, and for each knob that has none the reason."""
+    situation = registry.under(base, situation)
+    ideas, untried = [], {}
+    for name, knob in registry.all_knobs().items():
+        if situation.mode not in knob.modes or name == "device":
+            continue
+        reasons = []
+        candidates = knob.candidates(situation)
+        for value, gain in candidates:
+            if reason := _excluded(knob, value, base, situation, limits):
+                reasons.append(reason)
+            else:
+                seconds = _TRY_SECONDS + knob.preparation_seconds(situation)
+                ideas.append(Idea({name: value}, (gain - 1) / seconds, knob.is_backend))
+        if len(reasons) == len(candidates):
+            untried[name] = reasons[0] if reasons else knob.why_no_candidates
+    return sorted(ideas, key=lambda idea: (idea.is_backend, -idea.promise)), untried
+
+
+def _excluded(
+    knob: type[Knob], value: Value, base: Mapping[str, Value], situation: Situation, limits: Limits
+) -> str | None:
+    risk = knob.risk(value, situation.mode)
+    if knob.name in limits.skip:
+        return "left out by --skip"
+    if knob.name in base:
+        return "fixed by the baseline's recipe"
+    # A bigger inference batch is exact, but it answers another question than the one asked.
+    if (risk == "model-changing" or knob.name == "batch_size") and knob.name not in limits.allow:
+        return f"changes the job itself; --allow {knob.name} lets tune try it"
+    if risk == "approximate" and limits.exact:
+        return "left out by --exact"
+    # Prefetching becomes possible if workers are taken up on the way.
+    with_workers = {"workers": 1} if knob.name == "prefetch" and situation.has_loader else {}
+    return registry.why_unavailable({**with_workers, **base, knob.name: value}, situation)

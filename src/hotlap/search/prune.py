@@ -1,0 +1,98 @@
+"""Leaving each setting out in turn, to learn what it contributes and drop those that don't."""
+
+from contextlib import suppress
+
+from hotlap.defaults import PAIRS
+from hotlap.knobs import registry
+from hotlap.processes.workers import OutOfTime
+from hotlap.results.schema import Contribution, Tuning
+from hotlap.search.climb import RULE, Champion, entry_for, is_promising, is_shown
+from hotlap.search.costs import Costs
+from hotlap.stats.speedup import PAIRS_TO_TRUST, Speedup
+from hotlap.trials.entry import Entry, Stopped
+from hotlap.trials.race import Race
+from hotlap.trials.session import Session
+
+
+def prune(
+    session: Session[Tuning], costs: Costs, champion: Champion
+) -> tuple[Entry, list[Contribution]]:
+    """The recipe with only the settings whose gain is shown, and what each gains.
+
+    Where there is no time to leave a setting out, its gain from when it was added stands.
+    """
+    winner, base = champion.entry, session.bench.baseline.recipe
+    while True:
+        names = [name for name in winner.recipe if name not in base]
+        without = _affordable_omissions(session, costs, winner, names) if len(names) > 1 else {}
+        race = session.new_race([winner], list(without.values()), listed=False)
+        gains: dict[str, Speedup] = {}
+        simpler = None
+        with suppress(OutOfTime, Stopped):
+            if without:
+                session.say("Measuring what each setting contributes")
+                _measure(session, costs, race, without, gains)
+            # Only one goes at a time: two settings may each be able to stand in for the other.
+            for name in sorted(gains, key=lambda name: gains[name].value):
+                pairs = sum(without[name] in heat.blocks for heat in race.heats)
+                settled = not is_promising(gains[name]) or pairs >= PAIRS_TO_TRUST
+                if not is_shown(gains[name]) and settled and race.judge(without[name]):
+                    simpler = without[name]
+                    break
+        race.close()
+        if simpler is None:
+            return winner, [
+                Contribution(
+                    knob=name,
+                    value=winner.recipe[name],
+                    speedup=gains[name] if is_shown(gains.get(name)) else champion.evidence[name],
+                    method="left out" if is_shown(gains.get(name)) else "added",
+                )
+                for name in names
+            ]
+        winner, simpler.cut_short = simpler, False
+
+
+def _affordable_omissions(
+    session: Session[Tuning], costs: Costs, winner: Entry, names: list[str]
+) -> dict[str, Entry]:
+    base, left = session.bench.baseline.recipe, session.bench.deadline - session.bench.now()
+    left -= costs.heat([winner])
+    known = {e.name: e for race in session.races for e in race.entries if e.check and not e.stopped}
+    options = {}
+    for name in names:
+        entry = entry_for({k: v for k, v in winner.recipe.items() if k != name}, base)
+        if not registry.why_unavailable(entry.recipe, costs.situation):
+            options[name] = known.get(entry.name, entry)
+            options[name].cut_short = False
+    chosen = {}
+    for name in sorted(options, key=lambda name: costs.reopening(options[name])):
+        left -= costs.heat([options[name]])
+        if left >= 0:
+            chosen[name] = options[name]
+    return chosen
+
+
+def _measure(
+    session: Session[Tuning],
+    costs: Costs,
+    race: Race,
+    without: dict[str, Entry],
+    gains: dict[str, Speedup],
+) -> None:
+    """Fill `gains`, with more pairs for those that look real but are not yet shown."""
+    (winner,), unsure = race.anchors, list(without.values())
+    for _ in range(PAIRS):
+        race.close()
+        race.run_heat(RULE, unsure)
+        for name, entry in without.items():
+            if not entry.stopped and (loss := race.speedup(entry, winner)):
+                gains[name] = loss.inverse()
+        unsure = [
+            without[n] for n, gain in gains.items() if is_promising(gain) and not is_shown(gain)
+        ]
+        if (
+            not unsure
+            or session.bench.now() + costs.heat([winner, *unsure]) > session.bench.deadline
+        ):
+            return

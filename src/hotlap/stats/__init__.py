@@ -1,0 +1,1 @@
+"""Statistics on timings, in plain numbers."""

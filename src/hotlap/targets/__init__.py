@@ -1,0 +1,1 @@
+"""From a TARGET argument to a workload."""

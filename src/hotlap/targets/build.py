@@ -1,0 +1,60 @@
+"""Building the workload that a TARGET names."""
+
+from pathlib import Path
+
+import torch
+
+from hotlap.data.sources import as_batches
+from hotlap.errors import BadInput, Unavailable, missing_file, unknown
+from hotlap.machine import devices
+from hotlap.machine.flags import seeded
+from hotlap.targets import builtin
+from hotlap.targets.spec import TargetSpec
+from hotlap.targets.user_code import user_workload
+from hotlap.targets.weights import load_weights
+from hotlap.workload import Workload, move_to
+
+
+def check_target(spec: TargetSpec) -> None:
+    """Refuse what is plainly wrong, before any process is started."""
+    target = spec.target
+    if spec.device:
+        devices.parse_device(spec.device)
+    if spec.weights and not Path(spec.weights).expanduser().is_file():
+        raise missing_file("weights file", Path(spec.weights))
+    if builtin.is_builtin(target):
+        return
+    file = target if target.endswith(".py") else target.rpartition(":")[0]
+    if file.endswith(".py") and not Path(file).expanduser().is_file():
+        raise missing_file("target file", Path(file))
+    if target.endswith(".py"):
+        raise BadInput(f"name the function that returns the workload: {target}:FUNCTION")
+    if ":" not in target:
+        raise unknown("target", target, [*builtin.MODELS, "torchvision:NAME", "file.py:function"])
+
+
+def build_workload(spec: TargetSpec) -> Workload:
+    """The same workload, weights included, each time that it is called with the same spec."""
+    check_target(spec)
+    is_builtin = builtin.is_builtin(spec.target)
+    with seeded(spec.seed):
+        workload = builtin.builtin_workload(spec) if is_builtin else user_workload(spec)
+    return with_options(workload, spec, devices.default_device() if is_builtin else None)
+
+
+def with_options(
+    workload: Workload, spec: TargetSpec, default_device: torch.device | None = None
+) -> Workload:
+    """Apply the options that suit any workload, in place."""
+    if spec.weights:
+        load_weights(workload.model, Path(spec.weights).expanduser())
+    if spec.batch_size:
+        try:
+            workload.data = as_batches(
+                workload.data, shuffle=spec.mode == "train", batch_size=spec.batch_size
+            )
+        except Unavailable as error:
+            raise BadInput(f"--batch-size {spec.batch_size}: {error}") from None
+    if device := devices.present_device(spec.device) or default_device:
+        move_to(workload, device)
+    return workload

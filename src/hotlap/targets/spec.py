@@ -1,0 +1,32 @@
+"""A TARGET and the options that shape it."""
+
+import os
+from dataclasses import dataclass
+
+from hotlap.errors import BadInput, unknown
+from hotlap.recipe import MODES, Mode
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    target: str
+    mode: Mode = "train"
+    data: str | os.PathLike[str] | None = None
+    weights: str | os.PathLike[str] | None = None
+    batch_size: int | None = None
+    image_size: int | None = None
+    num_classes: int | None = None
+    normalize: str | None = None
+    input_shape: tuple[int, ...] | None = None
+    device: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise unknown("mode", self.mode, MODES)
+        for name in ("batch_size", "image_size", "num_classes"):
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise BadInput(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+        if self.input_shape is not None and min(self.input_shape, default=0) < 1:
+            raise BadInput(f"--input-shape needs sizes of at least 1, not {self.input_shape}")

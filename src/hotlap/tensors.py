@@ -1,0 +1,55 @@
+"""Walking the tensors in a batch or an output, however they are nested."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def tensors_in(tree: Any) -> Iterator[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, tuple | list):
+        for item in tree:
+            yield from tensors_in(item)
+    elif (fields := named_items(tree)) is not None:
+        for item in fields.values():
+            yield from tensors_in(item)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """A copy of `tree` with each tensor changed, in the order of `tensors_in`."""
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    fields = named_items(tree)
+    if fields is None:
+        return tree
+    changed = {name: map_tensors(change, item) for name, item in fields.items()}
+    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+        return changed
+    result = copy.copy(tree)
+    for name, item in changed.items():
+        if isinstance(result, MutableMapping):
+            result[name] = item
+        else:
+            object.__setattr__(result, name, item)  # also for frozen dataclasses
+    return result
+
+
+def named_items(tree: Any) -> Mapping[Any, Any] | None:
+    """The entries of a mapping or the fields of a dataclass; None for anything else."""
+    if isinstance(tree, Mapping):
+        return tree
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
+
+
+def snapshot(tree: Any) -> Any:
+    """A copy on the CPU that later steps can't change."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)

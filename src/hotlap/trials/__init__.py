@@ -1,0 +1,1 @@
+"""Comparing variants fairly, and checking their results."""

@@ -1,0 +1,252 @@
+"""The real executor: each entry in a worker process, checked against the baseline's reference."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hotlap.errors import HotlapError, Rejected, Unavailable
+from hotlap.knobs import registry
+from hotlap.processes.workers import Worker, WorkerFailed, Workers
+from hotlap.results.schema import Artifact, Risk
+from hotlap.runners.evaluation import Evaluation
+from hotlap.runners.runner import Steps
+from hotlap.runners.startup import Description
+from hotlap.targets.parcel import Parcel
+from hotlap.trials.blocks import BLOCK_SECONDS, BlockPlan
+from hotlap.trials.checks import check_metric
+from hotlap.trials.entry import Entry, Stopped
+from hotlap.trials.trial import TooSlow, Trial
+
+# Limits for calling a worker hung.
+_BASELINE_SECONDS = 900.0
+_PATIENCE_SECONDS = 30.0
+_PATIENCE_FACTOR = 30
+_MOST_RECOMPILED_BLOCKS = 12
+
+
+@dataclass
+class _Lane:
+    worker: Worker[Trial]
+    plan: BlockPlan
+
+
+class ProcessBench:
+    description: Description
+    evaluation: Evaluation | None = None
+
+    def __init__(
+        self,
+        workers: Workers,
+        parcel: Parcel,
+        baseline: Entry,
+        tolerance: float,
+        timeout: float | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self.baseline, self.tolerance = baseline, tolerance
+        self._workers, self._parcel, self._timeout, self._say = workers, parcel, timeout, say
+        self._lanes: dict[Entry, _Lane] = {}
+        self._largest_bytes = 0
+
+    @property
+    def deadline(self) -> float:
+        return self._workers.deadline
+
+    @deadline.setter
+    def deadline(self, moment: float) -> None:
+        self._workers.deadline = moment
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def begin(self, approximate: bool, evaluation_seconds: float) -> None:
+        """Start the baseline, and record all that the variants will be held to."""
+        self._say("Starting the baseline")
+        limit, scratch = _BASELINE_SECONDS, self._workers.scratch
+        worker = self._workers.start(limit, Trial, self._parcel, self.baseline.recipe, scratch)
+        self.reference, self.description = worker.call(limit, Trial.record_reference, approximate)
+        self._pace = worker.call(limit, Trial.find_pace)
+        self._warm_up(self.baseline, worker, limit)
+        block = self.run_block(self.baseline)
+        situation = replace(self.description.situation, data_share=block.waited / block.seconds)
+        self.description = replace(self.description, situation=situation)
+        self.inspect(self.baseline)
+        self._say("Scoring the baseline on held-out data")
+        self.evaluation = worker.call(
+            limit, Trial.evaluate, self.reference, None, evaluation_seconds
+        )
+        self.baseline.metric = self.evaluation.value if self.evaluation else None
+        # Timing starts in a process like every other, not in one that did all this besides.
+        self.close(self.baseline)
+        self._opening_seconds = 0.0
+        self.open(self.baseline)
+        self._opening_seconds = self.baseline.opening_seconds[-1]
+
+    @property
+    def checks_accuracy(self) -> bool:
+        return self.evaluation is not None and self.evaluation.trained
+
+    @property
+    def step_seconds(self) -> float:
+        return self._pace.steady_per_sample * self.description.job.batch_size
+
+    def risks(self, entry: Entry) -> set[Risk]:
+        return registry.risks(entry.recipe, self.baseline.recipe, self._parcel.spec.mode)
+
+    def has_room(self) -> bool:
+        # One more worker, and the working memory of whichever is running.
+        return self._workers.spare_memory() > 2 * self._largest_bytes
+
+    def is_open(self, entry: Entry) -> bool:
+        return entry in self._lanes and self._lanes[entry].worker.is_open
+
+    def open(self, entry: Entry) -> None:
+        if reason := registry.why_unavailable(entry.recipe, self.description.situation):
+            raise Stopped("unavailable", reason)
+        unchecked = entry is not self.baseline and not entry.check
+        if unchecked:
+            self._say(f"Starting and checking {entry.name}")
+        began = self.now()
+        if entry is self.baseline and not self._opening_seconds:
+            limit = _BASELINE_SECONDS
+        else:
+            limit = self._limit(entry, self._opening_seconds + 12 * self.step_seconds)
+        with self._costing_one_row(entry):
+            if unchecked and self._needs_own_check(entry):
+                with self._trial(entry, limit, matching_draws=True) as checker:
+                    self._check(entry, checker, limit)
+                    checker.close()
+            with self._trial(entry, limit) as worker:
+                if entry is not self.baseline and not entry.check:
+                    self._check(entry, worker, limit)
+                self._warm_up(entry, worker, limit)
+        entry.opening_seconds.append(self.now() - began)
+
+    def run_block(self, entry: Entry) -> Steps:
+        lane = self._lanes[entry]
+        with self._costing_one_row(entry):
+            for _ in range(_MOST_RECOMPILED_BLOCKS):
+                untimed, timed = lane.plan.untimed_steps(), lane.plan.timed_steps()
+                limit = self._limit(entry, (untimed + timed) * lane.plan.step_seconds)
+                block, compiling = lane.worker.call(limit, Trial.run_block, untimed, timed)
+                if not compiling:
+                    lane.plan.learn(block)
+                    return block
+                if len(entry.opening_seconds) <= 1:  # later processes find it cached
+                    entry.recompile_seconds += compiling
+            raise HotlapError("it compiles again in every block, so it has no steady speed")
+
+    def inspect(self, entry: Entry) -> None:
+        worker = self._lanes[entry].worker
+        with self._costing_one_row(entry):
+            peak, entry.effects = worker.call(self._limit(entry, self.step_seconds), Trial.inspect)
+        entry.peak_bytes = max(entry.peak_bytes or 0, peak)
+        on_cpu = self.description.situation.device == "cpu"
+        self._largest_bytes = max(self._largest_bytes, peak if on_cpu else worker.held_bytes())
+
+    def judge(self, entry: Entry) -> None:
+        approximate = "approximate" in self.risks(entry)
+        # In training the metric of the starting weights says nothing about an exact knob.
+        wanted = self._parcel.spec.mode == "infer" or self.risks(entry) != {"exact"}
+        if entry.judged or self.evaluation is None or not wanted:
+            return
+        self._say(f"Scoring {entry.name} on held-out data")
+        limit = self._limit(entry, len(self.evaluation.scores) * self._pace.steady_per_sample)
+        with self._costing_one_row(entry):
+            ours = self._lanes[entry].worker.call(
+                limit, Trial.evaluate, self.reference, self.evaluation.batches, math.inf
+            )
+            entry.judged, entry.metric = True, ours.value if ours else None
+            if approximate and self.checks_accuracy:
+                if ours is None:
+                    raise Rejected("its outputs no longer fit the metric")
+                entry.check += "; " + check_metric(ours, self.evaluation, self.tolerance)
+
+    def save(self, entry: Entry, folder: Path) -> Artifact:
+        limit = self._timeout or _BASELINE_SECONDS
+        with self._trial(entry, limit) as worker:
+            exact = "approximate" not in self.risks(entry)
+            artifact = worker.call(limit, Trial.save, self.reference, folder, exact)
+            worker.close()
+        return artifact
+
+    def close(self, entry: Entry) -> None:
+        if lane := self._lanes.pop(entry, None):
+            lane.worker.close()
+
+    def _needs_own_check(self, entry: Entry) -> bool:
+        """Whether checking would leave the process unfit for timing."""
+        knobs = registry.switched_on(entry.recipe)
+        resized = entry.recipe.get("batch_size") != self.baseline.recipe.get("batch_size")
+        return any(
+            (knob.redraws and self.reference.draws_random) or (knob.fixes_shapes and resized)
+            for knob in knobs
+        )
+
+    def _check(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
+        exact = "approximate" not in self.risks(entry)
+        entry.check = worker.call(
+            limit, Trial.check, self.reference, exact, self.tolerance, self.checks_accuracy
+        )
+        if not exact and not self.checks_accuracy:
+            entry.check += "; accuracy was not checked"
+
+    def _warm_up(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
+        warmed = worker.call(limit, Trial.warm_up)
+        entry.first_steps = entry.first_steps or (warmed.seconds_so_far, warmed.samples_so_far)
+        # A GPU's queue is empty when a block starts, which longer blocks make up for.
+        device = registry.under(entry.recipe, self.description.situation).device
+        seconds = BLOCK_SECONDS * (1 if device == "cpu" else 4)
+        self._lanes[entry] = _Lane(worker, BlockPlan(warmed, seconds))
+
+    @contextmanager
+    def _trial(
+        self, entry: Entry, limit: float, matching_draws: bool = False
+    ) -> Iterator[Worker[Trial]]:
+        """A new worker, which is ended if the block fails."""
+        scratch = self._workers.scratch
+        worker = self._workers.start(
+            limit, Trial, self._parcel, entry.recipe, scratch, self._pace, matching_draws
+        )
+        try:
+            yield worker
+        except HotlapError:
+            worker.close()
+            raise
+
+    def _limit(self, entry: Entry, expected_seconds: float) -> float:
+        situation = self.description.situation
+        preparing = sum(
+            k.preparation_seconds(situation) for k in registry.switched_on(entry.recipe)
+        )
+        return self._timeout or _PATIENCE_SECONDS + _PATIENCE_FACTOR * (
+            expected_seconds + preparing
+        )
+
+    @contextmanager
+    def _costing_one_row(self, entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except HotlapError as error:
+            self.close(entry)
+            out_of_memory = isinstance(error, WorkerFailed) and error.out_of_memory
+            if entry is self.baseline and not out_of_memory:
+                raise
+            raise _stopped_by(error, out_of_memory) from None
+
+
+def _stopped_by(error: HotlapError, out_of_memory: bool) -> Stopped:
+    if isinstance(error, Unavailable):
+        return Stopped("unavailable", str(error))
+    if isinstance(error, Rejected):
+        return Stopped("rejected", str(error))
+    if isinstance(error, TooSlow):
+        return Stopped("slower", str(error))
+    reason = str(error)
+    if isinstance(error, WorkerFailed):
+        places = [line.strip() for line in error.frames.splitlines() if line.startswith('  File "')]
+        reason = error.reason + (f" ({places[-1]})" if places and not out_of_memory else "")
+    return Stopped("failed", f"out of memory: {reason}" if out_of_memory else reason, out_of_memory)

@@ -1,0 +1,207 @@
+"""Whether a variant still computes what the baseline does. Each check raises Rejected if not."""
+
+import math
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from hotlap.data.batches import count_samples
+from hotlap.errors import Rejected
+from hotlap.runners.evaluation import Evaluation
+from hotlap.runners.runner import Runner
+from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
+from hotlap.trials.reference import (
+    CHECKED_BATCHES,
+    OnStep,
+    Recorded,
+    Reference,
+    distance,
+    output_error,
+    size,
+)
+
+# An exact knob may be this many times as far from the baseline as that is from float64.
+_ROUNDING_MARGIN = 20
+_WITHOUT_FLOAT64 = 1e-3
+# A single ReLU that rounds to the other side of zero moves a gradient by about a percent.
+_GRADIENT_FLOOR = 0.02
+_UPDATE_ERROR = 1e-3
+
+OUTPUT_BOUND = 0.05
+# Where the metric or the loss is the judge, this only catches what they might be blind to.
+LOOSE_OUTPUT_BOUND = 0.30
+_LOSS_BOUND = 0.05
+_MOST_SKIPPED_UPDATES = 24
+
+
+def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
+    """Outputs, and in training gradients and the update, each time from identical weights."""
+    worst, strays = 0.0, []
+    before = reference.start().weights
+    for index in range(CHECKED_BATCHES):
+        expected = reference.step(index)
+        # With the same gradients, an update that differs is the optimizer's doing. With its own,
+        # Adam would turn rounding noise around zero into whole steps.
+        seen = observe(runner, expected.batch, index, update_with=expected.seen.gradients)
+        on_step(seen.seconds, count_samples(expected.batch))
+        allowed = exact_bound(reference, expected.seen.outputs)
+        worst = max(worst, require_outputs(seen.outputs, expected.seen.outputs, allowed, index))
+        if runner.mode == "train":
+            excess, message = _worst_gradient(seen.gradients, expected.seen.gradients, reference)
+            strays += [message] if excess > 1 else []
+            if len(strays) > 1 or excess > 10:
+                raise Rejected(strays[-1])
+            _require_update(runner, before, expected, allowed)
+            before = expected.weights_after
+            set_weights(runner.model, before)
+    what = "outputs, gradients and updates" if runner.mode == "train" else "outputs"
+    return f"{what} match on {CHECKED_BATCHES} batches (output error {worst:.1e})"
+
+
+def check_approximate(
+    runner: Runner, reference: Reference, on_step: OnStep, tolerance: float, has_metric: bool
+) -> str:
+    if runner.mode == "train":
+        return _check_short_run(runner, reference, on_step, max(_LOSS_BOUND, tolerance))
+    bound = max(LOOSE_OUTPUT_BOUND if has_metric else OUTPUT_BOUND, tolerance)
+    worst = 0.0
+    for index in range(CHECKED_BATCHES):
+        expected = reference.step(index)
+        seen = observe(runner, expected.batch, index)
+        on_step(seen.seconds, count_samples(expected.batch))
+        worst = max(worst, require_outputs(seen.outputs, expected.seen.outputs, bound, index))
+    return f"output error {worst:.2%} (bound {bound:.0%})"
+
+
+def check_metric(ours: Evaluation, baseline: Evaluation, tolerance: float) -> str:
+    """The held-out metric, paired by sample."""
+    if ours.scores.shape != baseline.scores.shape:
+        raise Rejected("the held-out data gave other samples than it did for the baseline")
+    change = ours.value - baseline.value
+    relative = change / max(abs(baseline.value), 1e-12)
+    differences = ours.scores - baseline.scores
+    margin = 1.96 * float(np.std(differences)) / math.sqrt(len(differences))
+    summary = (
+        f"{ours.name} {ours.value:.4f} against {baseline.value:.4f} "
+        f"({change:+.4f} ± {margin:.4f} on {len(differences):,} held-out samples)"
+    )
+    # Which way is better is only known for accuracy.
+    loss = -relative if ours.name == "accuracy" else abs(relative)
+    if not loss <= tolerance:
+        raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
+    return summary
+
+
+def exact_bound(reference: Reference, outputs: list[torch.Tensor]) -> float:
+    eps = max((torch.finfo(t.dtype).eps for t in outputs if t.is_floating_point()), default=0.0)
+    rounding = reference.rounding
+    measured = _ROUNDING_MARGIN * rounding.outputs if rounding else _WITHOUT_FLOAT64
+    return max(measured, math.sqrt(eps) / 3)
+
+
+def require_outputs(
+    ours: list[torch.Tensor], expected: list[torch.Tensor], allowed: float, index: int
+) -> float:
+    error = output_error(ours, expected)
+    if error <= allowed:
+        return error
+    if math.isfinite(error):
+        problem = f"outputs differ by {_percent(error)} (allowed: {_percent(allowed)})"
+    elif [t.shape for t in ours] != [t.shape for t in expected]:
+        problem = "outputs have other shapes than the baseline's"
+    else:
+        bad = sum(int((~t.isfinite()).sum()) for t in ours) / sum(t.numel() for t in ours)
+        problem = f"{_percent(bad)} of the outputs are NaN or infinite, unlike the baseline's,"
+    raise Rejected(f"{problem} on batch {index + 1}")
+
+
+def _worst_gradient(ours: Named, expected: Named, reference: Reference) -> tuple[float, str]:
+    """The largest error as a multiple of what is allowed, and its description."""
+    sizes = {name: size(gradient) for name, gradient in expected.items()}
+    count = sum(gradient.numel() for gradient in expected.values())
+    typical = math.sqrt(sum(value**2 for value in sizes.values()) / max(count, 1))
+    rounding = reference.rounding.gradients if reference.rounding else {}
+    worst = (0.0, "")
+    for name, gradient in expected.items():
+        if not gradient.isfinite().all():  # an update that the GradScaler skipped
+            continue
+        gap = distance(ours.get(name, torch.zeros_like(gradient)), gradient)
+        # The last term is for gradients that are truly zero, such as a bias's before batch norm.
+        allowed = (
+            _ROUNDING_MARGIN / 2 * rounding.get(name, 0.0)
+            + _GRADIENT_FLOOR * sizes[name]
+            + 1e-3 * typical * math.sqrt(gradient.numel())
+        )
+        share = _percent(gap / max(sizes[name], 1e-30))
+        worst = max(worst, (gap / max(allowed, 1e-30), f"the gradient of {name} is off by {share}"))
+    return worst
+
+
+def _require_update(runner: Runner, before: Named, expected: Recorded, allowed: float) -> None:
+    if runner.needs_closure:  # it takes many inner steps, on gradients of its own
+        return
+    parameters = dict(runner.model.named_parameters())
+    for name, ours in weights_of(runner.model).items():
+        after = expected.weights_after.get(name)
+        if after is None:
+            continue
+        gap = distance(ours, after)
+        if name in parameters:
+            change = distance(after, before[name])
+            bound = _UPDATE_ERROR * change + 4 * torch.finfo(after.dtype).eps * size(after)
+            if gap > bound:
+                share = _percent(gap / max(change, 1e-30))
+                raise Rejected(f"the update of {name} is off by {share}")
+        elif gap > 10 * allowed * max(size(after), 1e-3):
+            share = _percent(gap / max(size(after), 1e-30))
+            raise Rejected(f"after a step, the buffer {name} is off by {share}")
+
+
+def _check_short_run(runner: Runner, reference: Reference, on_step: OnStep, bound: float) -> str:
+    ours, theirs, error = [], [], 0.0
+    for index in range(reference.steps):
+        expected = reference.step(index)
+        seen = _observe_update(runner, expected, index, on_step)
+        if index == 0:
+            loose = max(LOOSE_OUTPUT_BOUND, bound)
+            error = require_outputs(seen.outputs, expected.seen.outputs, loose, index)
+            _require_gradient_size(seen.gradients, expected.seen.gradients)
+        if math.isfinite(expected.seen.loss or 0.0):
+            if not math.isfinite(seen.loss or 0.0):
+                raise Rejected(f"the loss is {seen.loss} at step {index + 1}")
+            ours.append(seen.loss or 0.0)
+            theirs.append(expected.seen.loss or 0.0)
+    if not theirs:
+        raise Rejected("the baseline's own loss isn't finite, so there is nothing to track")
+    drift = abs(fmean(ours) - fmean(theirs)) / max(fmean(map(abs, theirs)), 1e-12)
+    summary = f"mean loss over {len(ours)} steps is {drift:.2%} from the baseline's"
+    if drift > bound:
+        raise Rejected(f"{summary} (allowed: {bound:.0%})")
+    return f"{summary} (bound {bound:.0%}); output error {error:.2%}"
+
+
+def _observe_update(runner: Runner, expected: Recorded, index: int, on_step: OnStep) -> Observed:
+    """Repeats the batch while a GradScaler is skipping updates to find its scale."""
+    for _ in range(_MOST_SKIPPED_UPDATES):
+        scale = runner.context.scaler.get_scale()
+        seen = observe(runner, expected.batch, index, gradients=index == 0)
+        on_step(seen.seconds, count_samples(expected.batch))
+        if runner.context.scaler.get_scale() >= scale or not math.isfinite(seen.loss or 0.0):
+            return seen
+    raise Rejected("the gradients overflow fp16 at every loss scale")
+
+
+def _require_gradient_size(ours: Named, expected: Named) -> None:
+    """Directions can't be compared: in a deep untrained network any rounding changes them."""
+    if not all(gradient.isfinite().all() for gradient in expected.values()):
+        return
+    if not all(gradient.isfinite().all() for gradient in ours.values()):
+        raise Rejected("some gradients are NaN or infinite")
+    found, wanted = (math.hypot(*map(size, named.values())) for named in (ours, expected))
+    if wanted and not 0.5 <= found / wanted <= 2:
+        raise Rejected(f"the gradients are {found / wanted:.2g} times the size of the baseline's")
+
+
+def _percent(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 1 else f"{100 * fraction:.2g}%"

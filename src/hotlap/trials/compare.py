@@ -1,0 +1,82 @@
+"""`compare`: the given variants against the baseline."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from hotlap.recipe import Recipe, Value, label
+from hotlap.results.schema import Comparison, Sweep, Variant
+from hotlap.trials.entry import Entry
+from hotlap.trials.race import Race, Rule
+from hotlap.trials.session import Session
+
+# The sweet spot is the smallest value that gives up no more throughput than this.
+_NEARLY_BEST = 0.95
+
+
+def run_pairs(
+    race: Race,
+    pairs: int,
+    until: float = math.inf,
+    judge: bool = False,
+    say: Callable[[str], None] = lambda _: None,
+) -> None:
+    """Measure in fresh processes, `pairs` times, or fewer if the next would end after `until`."""
+    bench, last_seconds = race.bench, 0.0
+    for number in range(1, pairs + 1):
+        began = bench.now()
+        if not any(entry.is_running for entry in race.entries):
+            return
+        if number > 1 and began + last_seconds > until:
+            return
+        say(f"Timing in turns, with fresh processes: {number} of {pairs}")
+        race.run_heat(Rule(), judge=judge)
+        race.close()
+        last_seconds = bench.now() - began
+        if number == 1:  # compiling and checking are not repeated
+            last_seconds -= sum(e.opening_seconds[0] for e in race.entries if e.opening_seconds) / 2
+
+
+def compare(
+    session: Session[Comparison],
+    variants: Sequence[Recipe],
+    sweeps: Sequence[Sequence[Recipe]],
+    pairs: int,
+    budget: float,
+) -> None:
+    base = session.bench.baseline.recipe
+    entries = [_entry(base, variant) for variant in variants]
+    swept = [[_entry(base, variant) for variant in sweep] for sweep in sweeps]
+    listed = entries + [entry for sweep in swept for entry in sweep]
+    race = session.new_race([session.bench.baseline], listed, listed=True)
+    for sweep, members in zip(sweeps, swept, strict=True):
+        if "batch_size" in sweep[0]:
+            ascending = sorted(members, key=lambda entry: int(entry.recipe["batch_size"]))
+            for smaller, larger in itertools.pairwise(ascending):
+                larger.follows = smaller
+    try:
+        run_pairs(race, pairs, session.began + budget, judge=True, say=session.say)
+    finally:
+        for sweep, members in zip(sweeps, swept, strict=True):
+            found = [row for entry in members if (row := session.row(entry, race))]
+            session.record.sweeps.append(summarize_sweep(next(iter(sweep[0])), found))
+        session.update()
+
+
+def summarize_sweep(knob: str, rows: Sequence[Variant]) -> Sweep:
+    sweep = Sweep(knob=knob, variants=[row.name for row in rows])
+    numeric = all(isinstance(row.recipe[knob], int) for row in rows)
+    if numeric:
+        rows = sorted(rows, key=lambda row: int(row.recipe[knob]))
+    if speeds := [(row.recipe[knob], row.speedup.value) for row in rows if row.speedup]:
+        enough = max(speed for _, speed in speeds) * (_NEARLY_BEST if numeric else 1)
+        sweep.sweet_spot = next(value for value, speed in speeds if speed >= enough)
+    if numeric and rows and rows[-1].speedup is None:
+        last_timed = max((i for i, row in enumerate(rows) if row.speedup), default=-1)
+        sweep.stopped = f"{rows[last_timed + 1].name}: {rows[last_timed + 1].reason}"
+    return sweep
+
+
+def _entry(base: Mapping[str, Value], variant: Recipe) -> Entry:
+    name = str(variant.file) if variant.file else label(variant)
+    return Entry(name, {**base, **variant})

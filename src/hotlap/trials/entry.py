@@ -1,0 +1,79 @@
+"""A recipe that takes part in trials, and the executor that trials run it with."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Protocol
+
+from hotlap.recipe import Value
+from hotlap.results.schema import Verdict
+from hotlap.runners.runner import Steps
+
+
+class Stopped(Exception):
+    """This variant can't go on. It costs one row, never the run."""
+
+    def __init__(self, verdict: Verdict, reason: str, out_of_memory: bool = False) -> None:
+        super().__init__(reason)
+        self.verdict, self.reason, self.out_of_memory = verdict, reason, out_of_memory
+
+
+class Company(IntEnum):
+    """Which other workers may be alive beside a variant's. It narrows when memory runs out."""
+
+    ANY = 0
+    ANCHORS = 1
+    NONE = 2
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    recipe: dict[str, Value]
+    # The next smaller size in a sweep: if that ran out of memory, this isn't tried.
+    follows: "Entry | None" = None
+    company: Company = Company.ANY
+    stopped: Stopped | None = None
+    cut_short: bool = False
+
+    check: str = ""
+    judged: bool = False
+    metric: float | None = None
+    effects: dict[str, str] = field(default_factory=dict)
+    peak_bytes: int | None = None
+    # Seconds and samples of the first process, from applying the recipe to the end of warm-up.
+    first_steps: tuple[float, int] | None = None
+    recompile_seconds: float = 0.0
+    opening_seconds: list[float] = field(default_factory=list)
+
+    @property
+    def is_running(self) -> bool:
+        return self.stopped is None and not self.cut_short
+
+
+class Bench(Protocol):
+    """Runs entries. The real one uses processes; tests use one with a fake clock.
+
+    Its methods raise Stopped for a variant that can't go on, and OutOfTime past the deadline.
+    """
+
+    deadline: float
+
+    def now(self) -> float: ...
+
+    def has_room(self) -> bool:
+        """Whether one more worker should fit in memory."""
+
+    def is_open(self, entry: Entry) -> bool: ...
+
+    def open(self, entry: Entry) -> None:
+        """Start a fresh process, check its results if that wasn't done yet, and warm it up."""
+
+    def run_block(self, entry: Entry) -> Steps: ...
+
+    def inspect(self, entry: Entry) -> None:
+        """Read back its peak memory and what really ran."""
+
+    def judge(self, entry: Entry) -> None:
+        """Measure its held-out metric, and stop it if that moved too far."""
+
+    def close(self, entry: Entry) -> None: ...

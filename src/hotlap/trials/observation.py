@@ -1,0 +1,90 @@
+"""Watching one step: its outputs, its gradients and the weights that it leaves."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.calls import calling, get_call
+from hotlap.machine import devices
+from hotlap.machine.flags import seeded
+from hotlap.runners.runner import Runner
+from hotlap.tensors import map_tensors, snapshot, tensors_in
+
+Named = dict[str, torch.Tensor]
+
+
+@dataclass
+class Observed:
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    gradients: Named = field(default_factory=dict)
+    loss: float | None = None
+    drew_random: bool = False
+    seconds: float = 0.0  # without the time spent watching
+
+
+def observe(
+    runner: Runner, batch: Any, seed: int, update_with: Named | None = None, gradients: bool = True
+) -> Observed:
+    """Run one seeded step. The optimizer gets the gradients `update_with` instead of its own."""
+    seen, inner = Observed(), get_call(runner.model)
+    phases: list[str] = []
+
+    def untimed(work: Callable[[], None]) -> None:
+        devices.synchronize(runner.device)
+        start = time.perf_counter()
+        work()
+        seen.seconds -= time.perf_counter() - start
+
+    def watched_call(*args: Any, **kwargs: Any) -> Any:
+        output = inner(*args, **kwargs)
+        if "backward" not in phases:  # a closure may run the model again
+            untimed(lambda: seen.outputs.extend(tensors_in(snapshot(output))))
+        return output
+
+    def take_gradients() -> None:
+        scale = runner.context.scaler.get_scale()
+        for name, parameter in runner.model.named_parameters():
+            if parameter.grad is not None:
+                seen.gradients[name] = parameter.grad.detach().to_dense().cpu() / scale
+                if update_with and name in update_with and not parameter.grad.is_sparse:
+                    parameter.grad.copy_(update_with[name] * scale)
+
+    def on_phase(phase: str) -> None:
+        if gradients and phases[-1:] == ["backward"] and phases.count("backward") == 1:
+            untimed(take_gradients)
+        phases.append(phase)
+
+    batch = map_tensors(torch.clone, batch)  # the model may change its input in place
+    unobserved, runner.on_phase = runner.on_phase, on_phase
+    try:
+        with seeded(seed), calling(runner.model, watched_call):
+            before, start = devices.rng_state(runner.device), time.perf_counter()
+            result = runner.step(batch)
+            devices.synchronize(runner.device)
+            seen.seconds += time.perf_counter() - start
+            seen.drew_random = devices.rng_state(runner.device) != before
+    finally:
+        runner.on_phase = unobserved
+    if runner.mode == "train":
+        seen.loss = float(result)
+    if runner.workload.step and not seen.outputs:
+        seen.outputs.extend(tensors_in(snapshot(result)))
+    return seen
+
+
+def weights_of(model: nn.Module) -> Named:
+    """Parameters and buffers, those that the state_dict leaves out included."""
+    named = itertools.chain(model.named_parameters(), model.named_buffers())
+    return {name: tensor.detach() for name, tensor in named}
+
+
+def set_weights(model: nn.Module, weights: Named) -> None:
+    """In place, so that each tensor keeps its layout and whatever refers to it."""
+    for name, tensor in weights_of(model).items():
+        if name in weights and weights[name].shape == tensor.shape and not tensor.is_inference():
+            tensor.copy_(weights[name])

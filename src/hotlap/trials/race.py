@@ -1,0 +1,209 @@
+"""Variants taking turns.
+
+A *round* is one block of each, in random order. A *heat* is some rounds among one set of
+processes. Each heat gives every variant one pair with each anchor (the baseline, the best so far).
+"""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hotlap.errors import HotlapError
+from hotlap.runners.runner import Steps
+from hotlap.stats import speedup as stats
+from hotlap.trials.entry import Bench, Company, Entry, Stopped
+
+_ROUNDS_TO_DROP = 3
+_BLOCKS_APART = 5
+
+
+@dataclass(frozen=True)
+class Rule:
+    """When a heat ends. It looks at precision, never at the result, which would bias it."""
+
+    fewest_rounds: int = 6
+    most_rounds: int = 30
+    standard_error: float = 0.012
+    seconds_per_entry: float = 2.5
+    # A variant whose whole interval lies below this speed-up over the last anchor is cut short.
+    drop_below: float = 0.25
+
+
+@dataclass(eq=False)
+class Heat:
+    blocks: dict[Entry, list[Steps]] = field(default_factory=dict)
+    in_turns: bool = True
+
+    def per_sample(self, entry: Entry) -> list[float]:
+        return [block.seconds / max(block.samples, 1) for block in self.blocks.get(entry, [])]
+
+    def log_ratios(self, entry: Entry, over: Entry) -> list[float]:
+        return stats.log_ratios(self.per_sample(over), self.per_sample(entry))
+
+
+class _Crowded(Exception):
+    """An anchor ran out of memory beside other workers."""
+
+
+class Race:
+    def __init__(
+        self,
+        bench: Bench,
+        anchors: Sequence[Entry],
+        entries: Sequence[Entry],
+        rng: random.Random,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.bench, self.entries, self.heats = bench, list(entries), list[Heat]()
+        self.anchors = list(dict.fromkeys(anchors))
+        self._rng, self._on_change = rng, on_change
+
+    def speedup(self, entry: Entry, over: Entry) -> stats.Speedup | None:
+        heats = [heat for heat in self.heats if heat.blocks.get(entry)]
+        in_turns = all(heat.in_turns for heat in heats)
+        spread = stats.PROCESS_SPREAD if in_turns else stats.DRIFT_SPREAD
+        return stats.estimate([heat.log_ratios(entry, over) for heat in heats], spread)
+
+    def run_heat(
+        self, rule: Rule, entries: Iterable[Entry] | None = None, judge: bool = False
+    ) -> None:
+        """Give each running entry one more pair, in as many groups as memory requires.
+
+        The last group's workers stay open. Call `close` first for a fresh set of processes.
+        """
+        waiting = [entry for entry in entries or self.entries if entry.is_running]
+        while waiting:
+            self.close(self.entries)
+            if any(entry.company is Company.NONE for entry in (*self.anchors, waiting[0])):
+                group = [waiting.pop(0)]
+                self._run_apart(group[0], judge)
+            else:
+                group = []
+                try:
+                    self._admit(waiting, group)
+                    self._take_turns(group, rule)
+                    for entry in [*self.anchors, *group]:
+                        self._finish(entry, judge and entry in group)
+                except _Crowded:
+                    for entry in group:
+                        if entry.stopped is None:
+                            self._stop(entry, Stopped("failed", "out of memory", True))
+            waiting[:0] = [entry for entry in group if self._gets_more_room(entry, len(group))]
+            self._on_change()
+
+    def judge(self, entry: Entry) -> bool:
+        """Whether the entry's held-out metric is acceptable."""
+        if not self.bench.is_open(entry):
+            self.close(self.entries + (self.anchors if entry.company is Company.NONE else []))
+        self._attempt(entry, self._ensure_open)
+        self._attempt(entry, self.bench.judge)
+        self._on_change()
+        return entry.stopped is None
+
+    def close(self, entries: Iterable[Entry] | None = None) -> None:
+        for entry in [*self.anchors, *self.entries] if entries is None else entries:
+            self.bench.close(entry)
+
+    def _admit(self, waiting: list[Entry], group: list[Entry]) -> None:
+        """Move entries from `waiting` to `group`, opening each, while there is room."""
+        while waiting:
+            entry = waiting[0]
+            company = [member for member in group if member.stopped is None]
+            if company and (entry.company or company[0].company or not self.bench.has_room()):
+                return
+            group.append(waiting.pop(0))
+            for anchor in self.anchors:
+                self._attempt(anchor, self._ensure_open)
+            self._attempt(entry, self._ensure_open)
+            if entry.stopped:
+                self._on_change()
+                if entry.stopped.out_of_memory:
+                    return
+
+    def _take_turns(self, group: list[Entry], rule: Rule) -> None:
+        running = [entry for entry in group if entry.is_running]
+        if not running:
+            return
+        heat = Heat({entry: [] for entry in [*self.anchors, *running]})
+        self.heats.append(heat)
+        began, allowance = self.bench.now(), rule.seconds_per_entry * len(heat.blocks)
+        for done in range(1, rule.most_rounds + 1):
+            order = [*self.anchors, *running]
+            self._rng.shuffle(order)
+            for entry in order:
+                self._attempt(entry, lambda e: heat.blocks[e].append(self.bench.run_block(e)))
+            ratios = {entry: heat.log_ratios(entry, self.anchors[-1]) for entry in running}
+            if done >= _ROUNDS_TO_DROP:
+                for entry in running:
+                    so_far = stats.estimate([ratios[entry]])
+                    entry.cut_short |= so_far is not None and so_far.high < rule.drop_below
+            running = [entry for entry in running if entry.is_running]
+            spent = self.bench.now() - began
+            if not running or (done > 1 and self.bench.now() + spent / done > self.bench.deadline):
+                return
+            precise = all(stats.standard_error(ratios[e]) <= rule.standard_error for e in running)
+            if done >= rule.fewest_rounds and (precise or spent > allowance):
+                return
+
+    def _run_apart(self, entry: Entry, judge: bool) -> None:
+        """One process at a time, for a variant that doesn't fit in memory beside the anchors."""
+        self.close()
+        entry.company = Company.NONE
+        order = [*self.anchors, entry]
+        self._rng.shuffle(order)
+        heat = Heat({member: [] for member in order}, in_turns=False)
+        for member in order:
+            try:
+                self._attempt(member, self._ensure_open)
+                for _ in range(_BLOCKS_APART):
+                    self._attempt(member, lambda e: heat.blocks[e].append(self.bench.run_block(e)))
+                self._finish(member, judge and member is entry)
+            except _Crowded:
+                raise HotlapError(f"{member.name} ran out of memory, even alone") from None
+            self.bench.close(member)
+            if entry.stopped:
+                return
+        self.heats.append(heat)
+
+    def _finish(self, entry: Entry, judge: bool) -> None:
+        if self.bench.is_open(entry):
+            self._attempt(entry, self.bench.inspect)
+        if judge:
+            self._attempt(entry, self.bench.judge)
+
+    def _ensure_open(self, entry: Entry) -> None:
+        smaller = entry.follows.stopped if entry.follows else None
+        if smaller and smaller.out_of_memory and entry.follows:
+            entry.company = Company.NONE  # no amount of room will help
+            reason = f"not tried: {entry.follows.name} already ran out of memory"
+            if smaller.verdict == "unavailable":
+                reason = smaller.reason
+            raise Stopped("unavailable", reason, out_of_memory=True)
+        if not self.bench.is_open(entry):
+            self.bench.open(entry)
+
+    def _attempt(self, entry: Entry, action: Callable[[Entry], None]) -> None:
+        if entry.stopped:
+            return
+        try:
+            action(entry)
+        except Stopped as stop:
+            if entry not in self.anchors:
+                self._stop(entry, stop)
+            elif stop.out_of_memory:
+                raise _Crowded from None
+            else:
+                entry.stopped = stop
+                raise
+
+    def _stop(self, entry: Entry, stop: Stopped) -> None:
+        entry.stopped = stop
+        self.bench.close(entry)
+
+    def _gets_more_room(self, entry: Entry, group_size: int) -> bool:
+        """Idle workers hold memory too, so running out is final only when alone."""
+        if not (entry.stopped and entry.stopped.out_of_memory) or entry.company is Company.NONE:
+            return False
+        entry.stopped = None
+        entry.company = Company.NONE if group_size == 1 else Company.ANCHORS
+        return True

@@ -1,0 +1,176 @@
+"""What the baseline computes on a few batches, stored for the variants to be checked against."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from hotlap.data.batches import count_samples
+from hotlap.runners.runner import Runner
+from hotlap.tensors import map_tensors, snapshot
+from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
+from hotlap.workload import Workload
+
+CHECKED_BATCHES = 3
+_SHORT_RUN_STEPS = 12
+_SHORT_RUN_SECONDS = 6.0
+
+# Told the seconds and samples of each step that is run.
+OnStep = Callable[[float, int], None]
+
+
+@dataclass
+class Recorded:
+    batch: Any
+    seen: Observed
+    weights_after: Named = field(default_factory=dict)
+
+
+@dataclass
+class Rounding:
+    """How far the baseline is from the same step in float64."""
+
+    outputs: float  # relative
+    gradients: dict[str, float]  # absolute, for each parameter
+
+
+@dataclass
+class Start:
+    weights: Named
+    optimizer_state: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A handle on the stored steps, small enough to pass between processes."""
+
+    folder: Path
+    steps: int
+    draws_random: bool
+    finite: bool
+    rounding: Rounding | None
+
+    def start(self) -> Start:
+        start: Start = _read(self.folder / "start.pt")
+        return start
+
+    def step(self, index: int) -> Recorded:
+        recorded: Recorded = _read(self.folder / f"step-{index}.pt")
+        return recorded
+
+    def restore(self, runner: Runner) -> None:
+        """Put the runner where the baseline began."""
+        start = self.start()
+        set_weights(runner.model, start.weights)
+        if runner.optimizer and start.optimizer_state:
+            runner.optimizer.load_state_dict(copy.deepcopy(start.optimizer_state))
+
+
+def record(runner: Runner, folder: Path, short_run: bool, on_step: OnStep) -> Reference:
+    """Run the baseline's first steps. `short_run` adds the steps that a loss is tracked over."""
+    folder.mkdir()
+    optimizer, training = runner.optimizer, runner.mode == "train"
+    state = optimizer.state_dict() if optimizer and optimizer.state else None
+    _write(Start(snapshot(weights_of(runner.model)), snapshot(state)), folder / "start.pt")
+    twin = _float64_twin(runner, folder)
+    random, finite, rounding, steps = False, True, None, 0
+    most, spent = _SHORT_RUN_STEPS if training and short_run else CHECKED_BATCHES, 0.0
+    while steps < CHECKED_BATCHES or (steps < most and spent < _SHORT_RUN_SECONDS):
+        in_full = steps < CHECKED_BATCHES
+        asked = time.perf_counter()
+        batch = runner.next_batch()
+        waited = time.perf_counter() - asked
+        batch = snapshot(batch)
+        seen = observe(runner, batch, steps, gradients=in_full)
+        on_step(waited + seen.seconds, count_samples(batch))
+        spent += seen.seconds if steps else 0.0  # the first may compile
+        if steps == 0 and twin:
+            rounding, twin = _rounding(twin, batch, seen), None
+        random |= seen.drew_random
+        finite &= math.isfinite(seen.loss or 0) and not any(t.isnan().any() for t in seen.outputs)
+        recorded = Recorded(batch, seen if in_full else Observed(loss=seen.loss))
+        if training and in_full:
+            recorded.weights_after = snapshot(weights_of(runner.model))
+        _write(recorded, folder / f"step-{steps}.pt")
+        steps += 1
+    return Reference(folder, steps, random, finite, rounding)
+
+
+def distance(ours: torch.Tensor, expected: torch.Tensor) -> float:
+    """The norm of the difference. Infinite unless NaN and infinities are in the same places."""
+    if ours.shape != expected.shape:
+        return math.inf
+    dtype = torch.promote_types(torch.promote_types(ours.dtype, expected.dtype), torch.float32)
+    ours, expected = ours.to("cpu", dtype), expected.to(dtype)
+    difference = ours - expected
+    if not math.isfinite(float(difference.norm())):
+        agree = (ours == expected) | (ours.isnan() & expected.isnan())
+        difference = difference.masked_fill(agree, 0)
+    result = float(difference.norm())
+    return result if math.isfinite(result) else math.inf
+
+
+def size(tensor: torch.Tensor) -> float:
+    tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return float(tensor.nan_to_num(0, 0, 0).norm())
+
+
+def output_error(ours: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """The largest relative error among a step's outputs."""
+    if len(ours) != len(expected):
+        return math.inf
+    pairs = zip(ours, expected, strict=True)
+    return max((distance(a, b) / max(size(b), 1e-12) for a, b in pairs), default=0.0)
+
+
+def _float64_twin(runner: Runner, scratch: Path) -> Runner | None:
+    """The plain model in float64, with an optimizer that costs nothing."""
+    workload = runner.workload
+    try:
+        model, loss = copy.deepcopy((workload.model, workload.loss))
+        twin = Workload(
+            model.double(),
+            [],
+            loss.double() if isinstance(loss, torch.nn.Module) else loss,
+            lambda parameters: torch.optim.SGD(parameters, lr=0.0),
+            step=workload.step,
+        )
+        return Runner(twin, {}, runner.mode, scratch)
+    except Exception:
+        return None
+
+
+def _rounding(twin: Runner, batch: Any, seen: Observed) -> Rounding | None:
+    try:
+        exact = observe(twin, map_tensors(_to_float64, batch), seed=0)
+    except Exception:  # not every model or device runs in float64
+        return None
+    error = output_error(seen.outputs, exact.outputs)
+    # Some random draws depend on the dtype, and then the difference isn't rounding.
+    if not math.isfinite(error) or (seen.drew_random and error > 0.02):
+        return None
+    gradients = {
+        name: distance(gradient, exact.gradients[name])
+        for name, gradient in seen.gradients.items()
+        if name in exact.gradients
+    }
+    return Rounding(error, {name: gap for name, gap in gradients.items() if math.isfinite(gap)})
+
+
+def _to_float64(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _write(content: object, path: Path) -> None:
+    torch.save(content, path, pickle_module=cloudpickle)
+
+
+def _read(path: Path) -> Any:
+    # The baseline's worker wrote this, in a folder that only this user can write to.
+    return torch.load(path, weights_only=False, mmap=True)

@@ -1,0 +1,124 @@
+"""From what was measured of an entry to its row in the result."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, geometric_mean
+from typing import Any
+
+from hotlap.knobs.base import NO_EFFECT
+from hotlap.recipe import Mode
+from hotlap.results.schema import Latency, Measured, Pair, Risk, Variant, Verdict
+from hotlap.stats.latency import percentile
+from hotlap.stats.speedup import Speedup
+from hotlap.trials.entry import Entry
+from hotlap.trials.race import Heat, Race
+
+_STEPS_KEPT_PER_BLOCK = 50
+
+
+def baseline_row(baseline: Entry, heats: Sequence[Heat], mode: Mode) -> Measured:
+    return Measured(**_measurements(baseline, baseline, heats, mode))
+
+
+def variant_row(
+    entry: Entry, baseline: Entry, race: Race, mode: Mode, risk: Risk
+) -> Variant | None:
+    """None while nothing is known of it."""
+    if entry.stopped:
+        return Variant(
+            name=entry.name,
+            recipe=dict(entry.recipe),
+            verdict=entry.stopped.verdict,
+            reason=entry.stopped.reason,
+            risk=risk,
+            metric=entry.metric,
+        )
+    speedup = race.speedup(entry, baseline)
+    if speedup is None:
+        return None
+    verdict = speedup.verdict()
+    row = Variant(
+        **_measurements(entry, baseline, race.heats, mode),
+        name=entry.name,
+        verdict=verdict,
+        reason=_reason(entry, verdict, speedup),
+        speedup=speedup,
+        risk=risk,
+        check=entry.check,
+    )
+    if verdict == "faster":
+        row.payback_steps = payback_steps(row, baseline_row(baseline, race.heats, mode))
+    return row
+
+
+def payback_steps(row: Variant, baseline: Measured) -> int | None:
+    if not (row.speedup and row.seconds and row.speedup.value > 1):
+        return None
+    extra = sum(
+        sign * ((each.startup_seconds or 0.0) + each.recompile_seconds)
+        for sign, each in ((1, row), (-1, baseline))
+    )
+    return max(0, math.ceil(extra / (row.seconds * (row.speedup.value - 1))))
+
+
+def has_no_effect(effect: str) -> bool:
+    return effect.startswith(NO_EFFECT)
+
+
+def _measurements(
+    entry: Entry, baseline: Entry, heats: Sequence[Heat], mode: Mode
+) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "recipe": dict(entry.recipe),
+        "peak_bytes": entry.peak_bytes,
+        "metric": entry.metric,
+        "effects": entry.effects,
+        "recompile_seconds": entry.recompile_seconds,
+    }
+    heats = [heat for heat in heats if heat.blocks.get(entry)]
+    if not heats:
+        return found
+    blocks = [block for heat in heats for block in heat.blocks[entry]]
+    steps = [seconds for block in blocks for seconds in block.each]
+    per_sample = math.exp(fmean(math.log(geometric_mean(h.per_sample(entry))) for h in heats))
+    samples = sum(block.samples for block in blocks) / len(steps)
+    first_seconds, first_samples = entry.first_steps or (0.0, 0)
+    return found | {
+        "seconds": per_sample * samples,
+        "samples": int(samples) if samples.is_integer() else samples,
+        "samples_per_second": 1 / per_sample,
+        "latency": Latency(*(percentile(steps, p) for p in (50, 90, 99)))
+        if mode == "infer"
+        else None,
+        "startup_seconds": max(0.0, first_seconds - first_samples * per_sample),
+        "timings": [_pair(entry, baseline, heat) for heat in heats],
+    }
+
+
+def _pair(entry: Entry, baseline: Entry, heat: Heat) -> Pair:
+    steps = [
+        round(seconds, 7)
+        for block in heat.blocks[entry]
+        for seconds in block.each[:: math.ceil(len(block.each) / _STEPS_KEPT_PER_BLOCK)]
+    ]
+    ours = heat.per_sample(entry)
+    return Pair(
+        per_sample=ours,
+        baseline_per_sample=heat.per_sample(baseline)[: len(ours)],
+        steps=steps,
+        in_turns=heat.in_turns,
+    )
+
+
+def _reason(entry: Entry, verdict: Verdict, speedup: Speedup) -> str:
+    reach = max(speedup.high - 1, 1 - speedup.low)
+    reasons = {
+        "faster": f"at least {speedup.low:.2f}× faster",
+        "slower": f"at least {1 / speedup.high:.2f}× slower",
+        "same": "the same, within ±2%",
+        "unresolved": f"no difference shown, within ±{reach:.0%}",
+    }
+    idle = [
+        f"{name} had {effect}" for name, effect in entry.effects.items() if has_no_effect(effect)
+    ]
+    return "; ".join([reasons[verdict] + (", dropped early" if entry.cut_short else ""), *idle])

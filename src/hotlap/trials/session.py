@@ -1,0 +1,89 @@
+"""What `compare` and `tune` share: the baseline, and a record that is kept up to date."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from hotlap.knobs import registry
+from hotlap.recipe import Mode
+from hotlap.results.schema import Comparison, Variant
+from hotlap.trials import rows
+from hotlap.trials.bench import ProcessBench
+from hotlap.trials.entry import Entry
+from hotlap.trials.race import Race
+
+R = TypeVar("R", bound=Comparison)
+
+
+@dataclass
+class Session(Generic[R]):
+    bench: ProcessBench
+    record: R
+    began: float
+    say: Callable[[str], None]
+    on_change: Callable[[R], None]
+
+    def __post_init__(self) -> None:
+        self._rng = random.Random()
+        self.races: list[Race] = []
+
+    @property
+    def mode(self) -> Mode:
+        return self.record.job.mode
+
+    def new_race(self, anchors: Sequence[Entry], entries: Sequence[Entry], listed: bool) -> Race:
+        """The entries of a `listed` race become rows of the result."""
+        race = Race(self.bench, anchors, entries, self._rng, self.update)
+        if listed:
+            self.races.append(race)
+        return race
+
+    def row(self, entry: Entry, race: Race) -> Variant | None:
+        risk = registry.highest(self.bench.risks(entry))
+        return rows.variant_row(entry, self.bench.baseline, race, self.mode, risk)
+
+    def update(self) -> None:
+        heats = [heat for race in self.races for heat in race.heats]
+        self.record.baseline = rows.baseline_row(self.bench.baseline, heats, self.mode)
+        found = (self.row(entry, race) for race in self.races for entry in race.entries)
+        self.record.variants = [row for row in found if row]
+        self.save()
+
+    def save(self) -> None:
+        self.record.elapsed_seconds = self.bench.now() - self.began
+        self.on_change(self.record)
+
+
+def opening_fields(bench: ProcessBench) -> dict[str, Any]:
+    """The fields of a record that are known once the baseline has started."""
+    evaluation = bench.evaluation
+    return {
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "environment": bench.description.environment,
+        "job": bench.description.job,
+        "baseline": rows.baseline_row(bench.baseline, [], bench.description.job.mode),
+        "metric_name": evaluation.name if evaluation else None,
+        "metric_samples": len(evaluation.scores) if evaluation else 0,
+        "tolerance": bench.tolerance,
+        "notes": _notes(bench),
+    }
+
+
+def _notes(bench: ProcessBench) -> list[str]:
+    notes, evaluation, environment = [], bench.evaluation, bench.description.environment
+    if not bench.reference.finite:
+        notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
+    if evaluation is None:
+        notes.append("Accuracy was not checked: there is no labelled val_data that a metric fits.")
+    elif not evaluation.trained:
+        notes.append("Accuracy was not checked: the model scores no better than chance.")
+    elif not evaluation.complete:
+        notes.append(f"There was time to score {len(evaluation.scores):,} held-out samples only.")
+    if environment.threads > environment.cores:
+        notes.append(
+            f"The baseline uses {environment.threads} threads, but this process may use "
+            f"{environment.cores} cores. Try threads={environment.cores}."
+        )
+    return notes

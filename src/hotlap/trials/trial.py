@@ -1,0 +1,183 @@
+"""One variant, inside its worker process."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from hotlap.data.sources import epoch_length, queue_depth
+from hotlap.errors import HotlapError
+from hotlap.machine import devices
+from hotlap.recipe import Value
+from hotlap.results.schema import Artifact
+from hotlap.runners.artifact import model_calls, save_artifact
+from hotlap.runners.evaluation import Evaluation, evaluate
+from hotlap.runners.predictor import Predictor
+from hotlap.runners.runner import Runner, Steps
+from hotlap.runners.startup import Description, blaming_shape_option, describe
+from hotlap.targets.parcel import Parcel
+from hotlap.tensors import snapshot, tensors_in
+from hotlap.trials import checks
+from hotlap.trials.reference import CHECKED_BATCHES, Reference, record
+
+_BASELINE_WARM_STEPS = 12
+_BASELINE_WARM_SECONDS = 8.0
+_HOPELESS_RATIO = 8
+_WORTH_CUTTING_SECONDS = 0.25
+
+
+class TooSlow(HotlapError):
+    """So much slower than the baseline that timing it properly would waste the run."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How the baseline's first steps went."""
+
+    first_per_sample: list[float]
+    steady_per_sample: float
+    slow_steps: int
+
+
+@dataclass(frozen=True)
+class Warmed:
+    step_seconds: float
+    data_share: float
+    queue_depth: int
+    epoch_steps: int | None
+    # Applying the recipe and all the steps so far.
+    seconds_so_far: float
+    samples_so_far: int
+
+
+class Trial:
+    def __init__(
+        self,
+        parcel: Parcel,
+        recipe: Mapping[str, Value],
+        scratch: Path,
+        pace: Pace | None = None,
+        matching_draws: bool = False,
+    ) -> None:
+        workload = parcel.open()
+        start = time.perf_counter()
+        self.runner = Runner(workload, recipe, parcel.spec.mode, scratch, matching_draws)
+        self._setup_seconds = time.perf_counter() - start
+        self._seed, self._scratch, self._pace = parcel.spec.seed, scratch, pace
+        self._first: list[tuple[float, int]] = []
+        self._slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
+        self._compilations = self._hopeless_steps = 0
+
+    def record_reference(self, short_run: bool) -> tuple[Reference, Description]:
+        with blaming_shape_option(self.runner.workload):
+            reference = record(self.runner, self._scratch / "reference", short_run, self._note_step)
+        return reference, describe(self.runner, self._first[0][1], self._seed)
+
+    def find_pace(self) -> Pace:
+        """Run the baseline well past any slow first calls, to learn how many there are."""
+        while len(self._first) < _BASELINE_WARM_STEPS and (
+            sum(seconds for seconds, _ in self._first) < _BASELINE_WARM_SECONDS
+        ):
+            self._advance()
+        times = [seconds for seconds, _ in self._first]
+        slow = next((i for i, seconds in enumerate(times) if seconds < 2 * median(times[-3:])), 0)
+        per_sample = [seconds / max(samples, 1) for seconds, samples in self._first]
+        self._pace = Pace(per_sample, median(per_sample[-3:]), slow)
+        return self._pace
+
+    def check(self, reference: Reference, exact: bool, tolerance: float, has_metric: bool) -> str:
+        reference.restore(self.runner)
+        if exact:
+            summary = checks.check_exact(self.runner, reference, self._note_step)
+        else:
+            summary = checks.check_approximate(
+                self.runner, reference, self._note_step, tolerance, has_metric
+            )
+        self.runner.settings.read_back()  # a fall-back to eager would pass any check
+        return summary
+
+    def warm_up(self) -> Warmed:
+        devices.reset_peak_memory(self.runner.device)
+        depth = queue_depth(self.runner.data)
+        needed = self._slow_calls + (self._pace.slow_steps if self._pace else 0)
+        for _ in range(max(1, depth, needed - len(self._first))):
+            self._advance()
+        # Workers deliver in bursts, so only a whole round of them shows the loader's pace.
+        last = [self._advance() for _ in range(max(1, depth))]
+        seconds = sum(steps.seconds for steps in last)
+        return Warmed(
+            step_seconds=seconds / len(last),
+            data_share=sum(steps.waited for steps in last) / seconds,
+            queue_depth=depth,
+            epoch_steps=epoch_length(self.runner.data),
+            seconds_so_far=self._setup_seconds + sum(seconds for seconds, _ in self._first),
+            samples_so_far=sum(samples for _, samples in self._first),
+        )
+
+    def run_block(self, untimed: int, count: int) -> tuple[Steps, float]:
+        """The timed steps; and if any step compiled, the time of the slowest, else zero."""
+        before = self.runner.settings.compilations()
+        settling = self.runner.advance(untimed)
+        steps = self.runner.advance(count)
+        compiled = self.runner.settings.compilations() != before
+        return steps, max(settling.each + steps.each) if compiled else 0.0
+
+    def inspect(self) -> tuple[int, dict[str, str]]:
+        return devices.peak_memory(self.runner.device), self.runner.settings.read_back()
+
+    def evaluate(
+        self, reference: Reference, most_batches: int | None, seconds: float
+    ) -> Evaluation | None:
+        """The held-out metric of the weights that the workload came with."""
+        if self.runner.mode == "train":
+            reference.restore(self.runner)
+        fixed = any(knob.fixes_shapes for knob in self.runner.settings.knobs)
+        size = self._first[-1][1] if fixed else None
+        try:
+            return evaluate(
+                self.runner, most_batches=most_batches, seconds=seconds, piece_size=size
+            )
+        finally:
+            devices.reset_peak_memory(self.runner.device)
+
+    def save(self, reference: Reference, folder: Path, exact: bool) -> Artifact:
+        """Write the model to `folder`, and check what the file gives when it is loaded again."""
+        reference.restore(self.runner)
+        recorded = [reference.step(index) for index in range(CHECKED_BATCHES)]
+        calls = model_calls(self.runner, [step.batch for step in recorded])
+
+        def verify(artifact: Artifact) -> None:
+            if reference.draws_random:
+                return
+            predict = Predictor(artifact, folder, compiled=False)
+            for index, (call, step) in enumerate(zip(calls, recorded, strict=True)):
+                with torch.no_grad():
+                    outputs = list(tensors_in(snapshot(predict(*call.args, **call.kwargs))))
+                expected = step.seen.outputs[: len(outputs)]
+                bound = checks.exact_bound(reference, expected)
+                checks.require_outputs(
+                    outputs, expected, bound if exact else checks.LOOSE_OUTPUT_BOUND, index
+                )
+
+        return save_artifact(self.runner, calls, folder, verify)
+
+    def _advance(self) -> Steps:
+        steps = self.runner.advance(1)
+        self._note_step(steps.seconds, steps.samples)
+        return steps
+
+    def _note_step(self, seconds: float, samples: int) -> None:
+        index = len(self._first)
+        self._first.append((seconds, samples))
+        before, self._compilations = self._compilations, self.runner.settings.compilations()
+        if self._pace is None or index < self._slow_calls or before != self._compilations:
+            return
+        usual = max([self._pace.steady_per_sample, *self._pace.first_per_sample[index : index + 1]])
+        ratio = seconds / max(samples, 1) / usual
+        hopeless = ratio > _HOPELESS_RATIO and seconds > _WORTH_CUTTING_SECONDS
+        self._hopeless_steps = self._hopeless_steps + 1 if hopeless else 0
+        if self._hopeless_steps == 2:
+            raise TooSlow(f"cut short: about {ratio:.0f}× slower in its first steps")
