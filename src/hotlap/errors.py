@@ -1,6 +1,7 @@
 """Errors that carry their exit code, and the wording that they share."""
 
 import difflib
+import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -63,6 +64,8 @@ def one_line(error: BaseException) -> str:
 
 def user_traceback(error: BaseException) -> str:
     """The traceback without the frames of hotlap, torch and Python; empty if none is left."""
+    if os.environ.get("HOTLAP_TRACEBACK"):
+        return "".join(traceback.format_exception(error)).rstrip()
     own = Path(__file__).parent
     packages, stdlib = (Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib"))
 

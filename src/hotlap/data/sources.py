@@ -92,7 +92,7 @@ def reconfigured(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     # DataLoader forbids assigning some of these, and a subclass may have any constructor.
     vars(changed).update(settings, _iterator=None)
     if changed.num_workers == 0:
-        changed.prefetch_factor, changed.persistent_workers, changed.timeout = None, False, 0
+        vars(changed).update(prefetch_factor=None, persistent_workers=False, timeout=0)
     elif changed.prefetch_factor is None:
         changed.prefetch_factor = 2
     return changed

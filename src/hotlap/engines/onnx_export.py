@@ -39,6 +39,9 @@ def export_onnx(model: Flat, tensors: Tensors, axes: Axes, cache: Path) -> Path:
             program = export_open(export, tensors, axes)
     except Exception as error:
         raise HotlapError(f"ONNX export failed: {one_line(error.__cause__ or error)}") from None
+    for node in program.model.graph.all_nodes():
+        # These hold the user's source lines and paths, and the file is made to be shipped.
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     partial = folder.with_suffix(".partial")
     partial.mkdir(parents=True, exist_ok=True)
     program.save(partial / FILE)  # weights go to a second file only above protobuf's 2 GB

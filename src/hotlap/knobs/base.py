@@ -74,8 +74,6 @@ class Knob:
     tunes_kernels: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
-    # Gives other random numbers from the same seed, unless `Context.matching_draws` is set.
-    redraws: ClassVar[bool] = False
     # How many of the first calls may be slow because they prepare something.
     slow_calls: ClassVar[int] = 1
     why_no_candidates: ClassVar[str] = "unlikely to help on this device"

@@ -27,7 +27,6 @@ class Compile(Knob):
     order = 60
     is_backend = True
     fixes_shapes = True
-    redraws = True
     slow_calls = 3  # CUDA graphs warm up and record after the first call
 
     @classmethod

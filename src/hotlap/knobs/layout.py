@@ -1,13 +1,10 @@
 """The channels_last memory layout."""
 
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from hotlap.calls import Forward
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
@@ -22,7 +19,6 @@ class ChannelsLast(Knob):
     summary = "Keep images and convolution weights with channels innermost"
     order = 70
     tunes_kernels = True
-    redraws = True
     why_no_candidates = "the model has no 2-D convolution"
 
     @classmethod
@@ -45,11 +41,6 @@ class ChannelsLast(Knob):
 
     def on_process(self) -> None:
         self._converted = 0
-        if self.context.matching_draws:
-            # These fill their result in memory order, so the layout would change the draws.
-            F.dropout = _on_contiguous(F.dropout)
-            torch.randn_like = _on_contiguous(torch.randn_like)
-            torch.rand_like = _on_contiguous(torch.rand_like)
 
     def on_model(self, model: nn.Module) -> None:
         # Not model.to(memory_format=...), which fails on the 5-D weights of Conv3d.
@@ -82,13 +73,3 @@ def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 def _channels_first(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous() if tensor.ndim == 4 else tensor
-
-
-def _on_contiguous(draw: Callable[..., torch.Tensor]) -> Any:
-    @functools.wraps(draw)
-    def contiguous_draw(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return draw(_channels_first(input), *args, **kwargs)
-
-    # TorchScript would try to compile this wrapper; give it the original.
-    contiguous_draw.__prepare_scriptable__ = lambda: draw  # type: ignore[attr-defined]
-    return contiguous_draw

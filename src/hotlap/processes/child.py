@@ -16,6 +16,8 @@ from hotlap.errors import HotlapError, one_line, user_traceback
 from hotlap.machine.memory import is_out_of_memory
 
 _PR_SET_PDEATHSIG = 1
+# A socket's whole path must fit in about 104 bytes.
+_LONGEST_SOCKET_FOLDER = 64
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def _settle_in(surroundings: Surroundings) -> None:
     for stream in (1, 2):
         os.dup2(log, stream)
     # A worker ends by SIGKILL, so multiprocessing's sockets must go where the run cleans up.
-    tempfile.tempdir = str(surroundings.scratch)
-    multiprocessing.util.get_temp_dir()
-    tempfile.tempdir = None
+    if len(os.fsencode(surroundings.scratch)) <= _LONGEST_SOCKET_FOLDER:
+        tempfile.tempdir = str(surroundings.scratch)
+        multiprocessing.util.get_temp_dir()
+        tempfile.tempdir = None

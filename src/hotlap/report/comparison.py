@@ -34,10 +34,15 @@ def comparison_document(record: Comparison) -> Document:
 
 
 def tuning_document(record: Tuning) -> Document:
-    best, rows = record.best, record.variants
+    best = record.best
+    # With spaces, so that long names wrap between their settings.
+    rows = [msgspec.structs.replace(v, name=v.name.replace(",", ", ")) for v in record.variants]
     sections = []
     if rows:
-        caveat = "These are quick looks that steered the search. Only the winner's figure is final."
+        caveat = (
+            "These quick looks steered the search; only the winner's figure is final. "
+            "The machine's speed drifts between them, so compare speed-ups, not step times."
+        )
         tried: list[Block] = [charts.speedup_chart(rows), _speed_table(record, rows), caveat]
         if stopped := [row for row in rows if row.speedup is None]:
             tried.append(_details(stopped))
@@ -62,7 +67,7 @@ def _gain(record: Comparison, row: Variant) -> str:
         f"{row.speedup.value:.2f}× faster than the baseline "
         f"(95% interval {row.speedup.low:.2f} to {row.speedup.high:.2f})."
     )
-    if row.metric is not None and record.baseline.metric is not None:
+    if record.accuracy_checked and row.metric is not None:
         ours, theirs = (_metric(record, each) for each in (row, record.baseline))
         gain += f" Held-out {record.metric_name}: {ours}, against {theirs}."
     return gain + (" It changes what the model learns." if row.risk == "model-changing" else "")

@@ -138,6 +138,7 @@ class Comparison(Record, kw_only=True, tag="compare"):
     sweeps: list[Sweep] = []
     metric_name: str | None = None
     metric_samples: int = 0
+    accuracy_checked: bool = False
     tolerance: float
 
 

@@ -33,11 +33,18 @@ class Champion:
 
 
 def is_shown(gain: Speedup | None) -> bool:
-    return gain is not None and gain.low > 1 and gain.value > 1 + BAND
+    return gain is not None and gain.verdict() == "faster"
 
 
 def is_promising(gain: Speedup | None) -> bool:
-    return gain is not None and gain.value > 1 + BAND
+    """Whether more pairs stand a chance of showing it."""
+    return gain is not None and gain.value > 1 + 2 * BAND
+
+
+def is_accurate(session: Session[Tuning], race: Race, entry: Entry) -> bool:
+    """Scoring takes a while, so it waits until an approximate recipe is about to be taken up."""
+    judged = "approximate" in session.bench.risks(entry) and session.bench.checks_accuracy
+    return not judged or race.judge(entry)
 
 
 def entry_for(recipe: Mapping[str, Value], base: Mapping[str, Value]) -> Entry:
@@ -143,7 +150,7 @@ class Climb:
             gains = _gains(race, holder.entry, picked)
             with suppress(OutOfTime):
                 for entry in sorted(gains, key=lambda entry: -gains[entry].value):
-                    if is_shown(gains[entry]) and self._is_accurate(race, entry):
+                    if is_shown(gains[entry]) and is_accurate(self._session, race, entry):
                         self._crown(entry, picked, gains)
                         break
         except Stopped:  # the best so far failed in a later process: fall back to the one before
@@ -167,10 +174,6 @@ class Climb:
                 return
             race.close()
             race.run_heat(RULE, close)
-
-    def _is_accurate(self, race: Race, entry: Entry) -> bool:
-        judged = "approximate" in self._bench.risks(entry) and self._bench.checks_accuracy
-        return not judged or race.judge(entry)
 
     def _crown(self, entry: Entry, picked: dict[Entry, Idea], gains: dict[Entry, Speedup]) -> None:
         idea = picked[entry]

@@ -6,7 +6,7 @@ from hotlap.defaults import PAIRS
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.results.schema import Contribution, Tuning
-from hotlap.search.climb import RULE, Champion, entry_for, is_promising, is_shown
+from hotlap.search.climb import RULE, Champion, entry_for, is_accurate, is_promising, is_shown
 from hotlap.search.costs import Costs
 from hotlap.stats.speedup import PAIRS_TO_TRUST, Speedup
 from hotlap.trials.entry import Entry, Stopped
@@ -36,7 +36,11 @@ def prune(
             for name in sorted(gains, key=lambda name: gains[name].value):
                 pairs = sum(without[name] in heat.blocks for heat in race.heats)
                 settled = not is_promising(gains[name]) or pairs >= PAIRS_TO_TRUST
-                if not is_shown(gains[name]) and settled and race.judge(without[name]):
+                if (
+                    not is_shown(gains[name])
+                    and settled
+                    and is_accurate(session, race, without[name])
+                ):
                     simpler = without[name]
                     break
         race.close()
@@ -58,12 +62,12 @@ def _affordable_omissions(
 ) -> dict[str, Entry]:
     base, left = session.bench.baseline.recipe, session.bench.deadline - session.bench.now()
     left -= costs.heat([winner])
-    known = {e.name: e for race in session.races for e in race.entries if e.check and not e.stopped}
+    checked = [e for race in session.races for e in race.entries if e.check and not e.stopped]
     options = {}
     for name in names:
         entry = entry_for({k: v for k, v in winner.recipe.items() if k != name}, base)
         if not registry.why_unavailable(entry.recipe, costs.situation):
-            options[name] = known.get(entry.name, entry)
+            options[name] = next((e for e in checked if e.recipe == entry.recipe), entry)
             options[name].cut_short = False
     chosen = {}
     for name in sorted(options, key=lambda name: costs.reopening(options[name])):

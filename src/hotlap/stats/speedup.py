@@ -7,7 +7,7 @@ narrow the interval past that: only more pairs can.
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Literal
 
 import msgspec
@@ -41,6 +41,12 @@ class Speedup(msgspec.Struct, frozen=True):
 def log_ratios(baseline: Sequence[float], variant: Sequence[float]) -> list[float]:
     """Round by round, for the rounds that both took part in."""
     return [math.log(old / new) for old, new in zip(baseline, variant, strict=False)]
+
+
+def variance(values: Sequence[float]) -> float:
+    """As `statistics.variance`, whose exact fractions are too slow to run after every round."""
+    mean = fmean(values)
+    return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
 
 
 def standard_error(ratios: Sequence[float]) -> float:

@@ -66,7 +66,9 @@ class ProcessBench:
         """Start the baseline, and record all that the variants will be held to."""
         self._say("Starting the baseline")
         limit, scratch = _BASELINE_SECONDS, self._workers.scratch
-        worker = self._workers.start(limit, Trial, self._parcel, self.baseline.recipe, scratch)
+        worker = self._workers.start(
+            limit, Trial, self._parcel, self.baseline.recipe, scratch, matching_draws=True
+        )
         self.reference, self.description = worker.call(limit, Trial.record_reference, approximate)
         self._pace = worker.call(limit, Trial.find_pace)
         self._warm_up(self.baseline, worker, limit)
@@ -149,8 +151,12 @@ class ProcessBench:
 
     def judge(self, entry: Entry) -> None:
         approximate = "approximate" in self.risks(entry)
-        # In training the metric of the starting weights says nothing about an exact knob.
-        wanted = self._parcel.spec.mode == "infer" or self.risks(entry) != {"exact"}
+        # In training only the starting weights can be scored, which seldom says anything.
+        wanted = (
+            self._parcel.spec.mode == "infer"
+            or "model-changing" in self.risks(entry)
+            or (approximate and self.checks_accuracy)
+        )
         if entry.judged or self.evaluation is None or not wanted:
             return
         self._say(f"Scoring {entry.name} on held-out data")
@@ -181,10 +187,7 @@ class ProcessBench:
         """Whether checking would leave the process unfit for timing."""
         knobs = registry.switched_on(entry.recipe)
         resized = entry.recipe.get("batch_size") != self.baseline.recipe.get("batch_size")
-        return any(
-            (knob.redraws and self.reference.draws_random) or (knob.fixes_shapes and resized)
-            for knob in knobs
-        )
+        return self.reference.draws_random or (resized and any(k.fixes_shapes for k in knobs))
 
     def _check(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
         exact = "approximate" not in self.risks(entry)

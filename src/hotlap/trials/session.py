@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
@@ -24,10 +24,8 @@ class Session(Generic[R]):
     began: float
     say: Callable[[str], None]
     on_change: Callable[[R], None]
-
-    def __post_init__(self) -> None:
-        self._rng = random.Random()
-        self.races: list[Race] = []
+    rng: random.Random = field(default_factory=random.Random)
+    races: list[Race] = field(default_factory=list)
 
     @property
     def mode(self) -> Mode:
@@ -35,7 +33,7 @@ class Session(Generic[R]):
 
     def new_race(self, anchors: Sequence[Entry], entries: Sequence[Entry], listed: bool) -> Race:
         """The entries of a `listed` race become rows of the result."""
-        race = Race(self.bench, anchors, entries, self._rng, self.update)
+        race = Race(self.bench, anchors, entries, self.rng, self.update)
         if listed:
             self.races.append(race)
         return race
@@ -66,6 +64,7 @@ def opening_fields(bench: ProcessBench) -> dict[str, Any]:
         "baseline": rows.baseline_row(bench.baseline, [], bench.description.job.mode),
         "metric_name": evaluation.name if evaluation else None,
         "metric_samples": len(evaluation.scores) if evaluation else 0,
+        "accuracy_checked": bench.checks_accuracy,
         "tolerance": bench.tolerance,
         "notes": _notes(bench),
     }

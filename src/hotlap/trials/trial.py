@@ -21,6 +21,7 @@ from hotlap.runners.startup import Description, blaming_shape_option, describe
 from hotlap.targets.parcel import Parcel
 from hotlap.tensors import snapshot, tensors_in
 from hotlap.trials import checks
+from hotlap.trials.draws import draw_in_logical_order
 from hotlap.trials.reference import CHECKED_BATCHES, Reference, record
 
 _BASELINE_WARM_STEPS = 12
@@ -63,6 +64,8 @@ class Trial:
         matching_draws: bool = False,
     ) -> None:
         workload = parcel.open()
+        if matching_draws:
+            draw_in_logical_order()
         start = time.perf_counter()
         self.runner = Runner(workload, recipe, parcel.spec.mode, scratch, matching_draws)
         self._setup_seconds = time.perf_counter() - start

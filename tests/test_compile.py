@@ -1,0 +1,57 @@
+"""torch.compile, for real. Each of these takes seconds, so they are few."""
+
+import pytest
+import tiny
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import hotlap
+from hotlap import Workload
+
+
+def test_training_with_dropout_and_a_short_last_batch():
+    model = nn.Sequential(nn.Linear(8, 3), nn.Dropout(0.3))
+    workload = Workload(model, DataLoader(tiny.vectors(8 * 20 + 3), 8))
+    (row,) = tiny.compare(workload, "compile=on").variants
+    assert row.speedup is not None, row.reason
+    assert row.effects == {"compile": "graphs: 2, graph breaks: 0"}
+    assert row.recompile_seconds > 10 * max(row.timings[0].steps)
+    assert row.startup_seconds > 10 * row.seconds
+
+
+def test_without_a_compiler_the_cause_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (row,) = tiny.compare(Workload(tiny.mlp(), tiny.vectors()), "compile=on").variants
+    assert row.verdict == "unavailable"
+    assert "C++ compiler" in row.reason
+
+
+class NeverTheSame(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.word = nn.Linear(8, 3), ""
+
+    def forward(self, x):
+        self.word += "x"
+        return self.linear(x) if len(self.word) else x
+
+
+def limited():
+    torch._dynamo.config.recompile_limit = 2
+    return Workload(NeverTheSame(), tiny.vectors())
+
+
+def test_passing_the_recompile_limit_is_a_failure_and_not_a_time():
+    (row,) = tiny.compare("test_compile:limited", "compile=on", mode="infer").variants
+    assert (row.verdict, row.speedup, row.seconds) == ("failed", None, None)
+    assert "recompile limit" in row.reason
+
+
+def test_running_eager_is_never_shown_as_compiled():
+    model = tiny.mlp()
+    model.forward = torch.compiler.disable(model.forward)
+    fast = hotlap.apply("compile=on", Workload(model, tiny.vectors()), mode="infer")
+    fast.step(next(iter(fast.data)))
+    with pytest.raises(hotlap.HotlapError, match="ran eager"):
+        fast._runner.settings.read_back()

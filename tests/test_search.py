@@ -1,0 +1,147 @@
+"""What `tune` chooses, on a fake clock."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from fake_bench import FakeBench
+
+from hotlap.knobs.situation import Situation
+from hotlap.machine.environment import describe_environment
+from hotlap.results.schema import Job, Measured, Tuning
+from hotlap.search.ideas import Limits, gather_ideas
+from hotlap.search.tune import tune
+from hotlap.trials.entry import Stopped
+from hotlap.trials.session import Session
+
+CPU = Situation(
+    mode="train", cores=2, threads=2, modules=50, batch_size=8, precisions={"cpu": {"bf16"}}
+)
+ENVIRONMENT = describe_environment(torch.device("cpu"))
+
+
+def gains(**factors):
+    def seconds(recipe):
+        result = 0.1
+        for name in recipe:
+            result /= factors.get(name, 1.0)
+        return result
+
+    return seconds
+
+
+def search(truth, budget=300, seed=0, **limits):
+    bench = FakeBench(truth, seed, situation=CPU)
+    bench.open(bench.baseline)
+    job = Job(
+        target="t", mode="train", data="", generated_data=True, batch_size=8, parameters=1, seed=0
+    )
+    record = Tuning(
+        started="",
+        environment=ENVIRONMENT,
+        job=job,
+        baseline=Measured(recipe={}),
+        tolerance=0.01,
+        budget_seconds=budget,
+    )
+    session = Session(bench, record, 0.0, lambda _: None, lambda _: None, random.Random(seed))
+    tune(session, Limits(**limits), None)
+    return record, bench
+
+
+def test_finds_the_combination_and_what_each_part_contributes():
+    record, bench = search(gains(channels_last=1.4, fused_optimizer=1.25, amp=0.7, threads=0.6))
+    assert record.best.recipe == {"channels_last": "on", "fused_optimizer": "on"}
+    assert record.best.speedup.value == pytest.approx(1.75, rel=0.06)
+    assert len(record.best.timings) == 5
+    contributed = {each.knob: each.speedup.value for each in record.best.contributions}
+    assert contributed == pytest.approx({"channels_last": 1.4, "fused_optimizer": 1.25}, rel=0.1)
+    assert bench.clock < 250, "it ends early once nothing is left to try"
+
+
+def test_with_nothing_to_gain_it_returns_the_empty_recipe():
+    records = [search(gains(), seed=seed)[0] for seed in range(100)]
+    empty = [record for record in records if record.best.recipe == {}]
+    assert len(empty) >= 98
+    assert all(record.best.speedup is None and record.best.reason for record in empty)
+
+
+def test_drops_a_setting_that_a_later_one_makes_pointless():
+    def truth(recipe):
+        return 0.1 / (3.0 if "compile" in recipe else 1.3 if "allocator" in recipe else 1.0)
+
+    record, _ = search(truth, budget=600)
+    assert {"allocator": "on"} in [variant.recipe for variant in record.variants]
+    assert record.best.recipe == {"compile": "on"}
+
+
+def test_finds_a_knob_that_only_helps_after_another():
+    def truth(recipe):
+        both = "amp" in recipe and "channels_last" in recipe
+        return 0.1 / (2.0 if both else 1.3 if "channels_last" in recipe else 1.0)
+
+    assert search(truth)[0].best.recipe == {"channels_last": "on", "amp": "bf16"}
+
+
+def test_a_rejected_knob_is_never_chosen():
+    def truth(recipe):
+        if "amp" in recipe:
+            raise Stopped("rejected", "wrong")
+        return gains(allocator=1.3)(recipe)
+
+    record, _ = search(truth)
+    assert record.best.recipe == {"allocator": "on"}
+    assert [v.verdict for v in record.variants if "amp" in v.recipe] == ["rejected"]
+
+
+def test_the_reported_figure_is_not_flattered_by_the_search():
+    found = [search(gains(allocator=1.1), seed=seed)[0].best.speedup for seed in range(60)]
+    found = [speedup for speedup in found if speedup]
+    assert len(found) >= 30
+    assert sum(s.low <= 1.1 <= s.high for s in found) >= 0.88 * len(found)
+
+
+@pytest.mark.parametrize("budget", [5, 15, 30, 45, 60, 100])
+def test_keeps_to_its_budget(budget):
+    record, bench = search(gains(channels_last=1.5, allocator=1.2, compile=1.5), budget)
+    assert bench.clock <= budget
+    assert budget < 30 or record.best.speedup.low > 1.3
+
+
+def test_cheap_ideas_come_before_costly_ones():
+    _, bench = search(gains())
+    names = [name for recipe in bench.opened for name in recipe]
+    assert names.index("compile") > max(map(names.index, ["amp", "allocator", "channels_last"]))
+
+
+def proposed(situation, base=(), **limits):
+    ideas, untried = gather_ideas(dict(base), situation, Limits(**limits))
+    return [setting for idea in ideas for setting in idea.settings.items()], untried
+
+
+def test_nothing_is_tried_that_the_hardware_rules_out():
+    settings, untried = proposed(replace(CPU, precisions={}))
+    assert not {"amp", "tf32", "pin_memory", "cudnn_autotune", "device"} & dict(settings).keys()
+    assert "emulates" in untried["amp"]
+    assert "CUDA" in untried["tf32"]
+
+
+def test_a_gpu_gets_its_own_ideas():
+    gpu = replace(CPU, device="cuda", precisions={"cuda": {"bf16", "fp16", "tf32"}})
+    settings, _ = proposed(gpu)
+    assert {"tf32", "pin_memory", "cudnn_autotune", "amp"} <= dict(settings).keys()
+    assert "threads" not in dict(settings)
+
+
+def test_skip_allow_exact_and_the_baselines_own_settings():
+    settings, untried = proposed(CPU, {"threads": 2}, exact=True, skip=["compile"])
+    assert not {"amp", "compile", "batch_size", "threads"} & dict(settings).keys()
+    assert "--allow" in untried["batch_size"]
+    assert ("batch_size", 16) in proposed(CPU, allow=["batch_size"])[0]
+
+
+def test_counts_respect_the_usable_cores_on_a_big_host():
+    settings, _ = proposed(replace(CPU, threads=64, data_share=0.5))
+    counts = [(name, value) for name, value in settings if name in ("threads", "workers")]
+    assert sorted(counts) == [("threads", 1), ("threads", 2), ("workers", 1), ("workers", 2)]

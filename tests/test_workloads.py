@@ -1,0 +1,242 @@
+"""Every form of workload, target, data and weights."""
+
+import argparse
+import copy
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import hotlap
+from hotlap import BadInput, Workload
+from hotlap.data.cifar import read_cifar10
+from hotlap.data.generated import generated_images
+from hotlap.data.images import NORMALIZATIONS, ImageDataset
+from hotlap.targets.weights import load_weights
+
+X, Y = torch.randn(4, 8), torch.tensor([0, 1, 2, 0])
+
+
+class TwoInputs(nn.Linear):
+    def forward(self, input, shift=0):
+        return super().forward(input + shift)
+
+
+class Indexed:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return X[index], Y[index]
+
+
+FORMS = {
+    "one batch": lambda: (X, Y),
+    "one batch from a loader": lambda: [X, Y],
+    "list": lambda: [(X, Y), (X, Y)],
+    "tuple of batches": lambda: ((X, Y), (X, Y)),
+    "generator": lambda: ((X, Y) for _ in range(3)),
+    "dataset": lambda: torch.utils.data.TensorDataset(X, Y),
+    "anything indexed": Indexed,
+    "loader": lambda: DataLoader(Indexed(), 4),
+    "keyword inputs": lambda: ({"input": X / 2, "shift": X / 2}, Y),
+    "several inputs": lambda: [((X / 2, X / 2), Y)],
+    "flat inputs": lambda: [(X / 2, X / 2, Y)],
+}
+
+
+@pytest.mark.parametrize("make", FORMS.values(), ids=FORMS)
+def test_every_form_of_data_gives_the_same_step(make):
+    plain = TwoInputs(8, 3)
+    fast = hotlap.apply({}, Workload(copy.deepcopy(plain), make()))
+    loss = F.cross_entropy(plain(X), Y)
+    loss.backward()
+    torch.optim.Adam(plain.parameters()).step()
+    torch.testing.assert_close(fast.step(next(iter(fast.data))), loss)
+    torch.testing.assert_close(fast.model.weight, plain.weight)
+
+
+def test_a_dict_batch_uses_the_outputs_own_loss():
+    class OwnLoss(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": F.multi_margin_loss(super().forward(x), labels)}
+
+    model, batch = OwnLoss(8, 3), {"x": X, "labels": Y}
+    expected = model(**batch)["loss"]
+    assert hotlap.apply({}, Workload(model, batch)).step(batch) == expected
+
+
+def test_unusual_workloads_can_be_compared():
+    """A step of its own, a closure, lazy layers, weight norm and a generator, all at once."""
+
+    def step(model, batch):
+        return (model(batch["noisy"]) - batch["clean"]).square().mean()
+
+    model = nn.Sequential(nn.LazyLinear(8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)))
+    data = ({"noisy": X + index, "clean": X} for index in range(40))
+    workload = Workload(
+        model, data, optimizer=lambda p: torch.optim.LBFGS(p, max_iter=2), step=step
+    )
+    threads, fused = tiny.compare(workload, ["threads=2", "fused_optimizer=on"]).variants
+    assert threads.speedup is not None, threads.reason
+    assert "LBFGS has no fused form" in fused.reason
+    assert len(list(workload.data)) == 40, "the generator's batches are not lost"
+
+
+def test_a_scripted_model_can_be_compared():
+    workload = Workload(torch.jit.script(tiny.convnet()), tiny.images())
+    assert tiny.compare(workload, "channels_last=on").variants[0].speedup is not None
+
+
+def test_a_model_from_main_without_a_guard_or_a_source_file():
+    script = """
+import torch, hotlap
+SCALE = 2
+class Net(torch.nn.Linear):
+    def forward(self, x): return super().forward(x) * SCALE
+print("ran")
+workload = hotlap.Workload(Net(4, 2), torch.ones(3, 4), loss=lambda output, _: output.sum())
+print(hotlap.compare(workload, ["threads=1"], pairs=1).variants[0].check)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.startswith("ran\noutputs, gradients and updates match")
+
+
+@pytest.mark.parametrize(
+    ("target", "parameters"),
+    [
+        ("resnet20", 272_474),
+        ("resnet20-pad", 269_722),
+        ("resnet18", 11_689_512 - 990 * 513),
+        ("resnet50", 25_557_032 - 990 * 2049),
+        ("torchvision:mobilenet_v3_large", 5_483_032 - 990 * 1281),
+    ],
+)
+def test_built_in_models(target, parameters):
+    workload = hotlap.load_workload(target, batch_size=2, device="cpu")
+    assert sum(parameter.numel() for parameter in workload.model.parameters()) == parameters
+    assert workload.model(next(iter(workload.data))[0]).shape == (2, 10)
+
+
+def test_only_torchvision_targets_need_torchvision(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    assert next(iter(hotlap.load_workload("resnet20").data))[0].shape == (128, 3, 32, 32)
+    with pytest.raises(BadInput, match="reinstall them together"):
+        hotlap.load_workload("resnet18")
+
+
+def test_the_generated_set_can_be_learned():
+    images = generated_images()
+    train, held_out = (
+        split.images.reshape(len(split.labels), -1) for split in (images.train, images.held_out)
+    )
+    centres = np.stack([train[images.train.labels == label].mean(0) for label in range(10)])
+    guesses = torch.cdist(torch.tensor(held_out).double(), torch.tensor(centres)).argmin(1)
+    assert (guesses.numpy() == images.held_out.labels).mean() > 0.9
+
+
+def test_the_pipeline_matches_torchvisions():
+    from torchvision import transforms
+
+    split, normalization = generated_images().train, NORMALIZATIONS["imagenet"]
+    image = Image.fromarray(split.images[0])
+    finish = transforms.Compose([transforms.ToTensor(), transforms.Normalize(*normalization)])
+    resized, _ = ImageDataset(split, 48, normalization, augment=False)[0]
+    torch.testing.assert_close(resized, finish(transforms.Resize(48)(image)))
+    padded = finish(transforms.Pad(4)(image))
+    crops = torch.stack([padded[:, y : y + 32, x : x + 32] for y in range(9) for x in range(9)])
+    possible = torch.cat([crops, crops.flip(-1)]).flatten(1)
+    augmented = ImageDataset(split, 32, normalization, augment=True)
+    drawn = torch.stack([augmented[0][0] for _ in range(1500)]).flatten(1)
+    distances, which = torch.cdist(drawn.double(), possible.double()).min(1)
+    assert distances.max() < 1e-3
+    assert len(which.unique()) == 162
+
+
+def write_cifar(folder, binary):
+    folder.mkdir()
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 3072), dtype=np.uint8)
+    for name in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]:
+        if binary:
+            np.column_stack([[3, 7], pixels]).astype(np.uint8).tofile(folder / f"{name}.bin")
+        else:
+            (folder / name).write_bytes(pickle.dumps({b"data": pixels, b"labels": [3, 7]}))
+    return pixels
+
+
+@pytest.mark.parametrize("name", ["cifar-10-batches-py", "cifar-10-batches-bin"])
+def test_cifar_from_its_folder_or_the_parent_and_a_truncated_file(tmp_path, name):
+    pixels = write_cifar(tmp_path / name, name.endswith("bin"))
+    for path in (tmp_path, tmp_path / name):
+        data = read_cifar10(path)
+        assert data.train.labels.tolist() == [3, 7] * 5
+        assert data.held_out.images[1, 0, 1].tolist() == pixels[1, [1, 1025, 2049]].tolist()
+    (broken,) = (tmp_path / name).glob("data_batch_3*")
+    broken.write_bytes(broken.read_bytes()[:-100])
+    with pytest.raises(BadInput, match=r"data_batch_3.* is truncated"):
+        read_cifar10(tmp_path)
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("touched"),)
+
+
+def test_no_code_from_a_data_or_weights_file_is_run(tmp_path):
+    write_cifar(tmp_path / "data", binary=False)
+    (tmp_path / "data/test_batch").write_bytes(pickle.dumps(Touches()))
+    torch.save({"state_dict": Touches()}, "weights.pt")
+    with pytest.raises(BadInput, match="test_batch"):
+        read_cifar10(tmp_path / "data")
+    with pytest.raises(BadInput, match="could run any code"):
+        load_weights(tiny.mlp(), Path("weights.pt"))
+    assert not Path("touched").exists()
+
+
+def test_the_real_layouts_agree(unpacked):
+    python, binary = (read_cifar10(unpacked / f"cifar-10-batches-{kind}") for kind in ("py", "bin"))
+    assert np.array_equal(python.train.images, binary.train.images)
+    assert np.bincount(python.held_out.labels).tolist() == [1000] * 10
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+SAVERS = {
+    "plain": torch.save,
+    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "safetensors": lambda state, path: save_file(prefixed("module.", state), path),
+    "wrapped twice": lambda state, path: torch.save(prefixed("_orig_mod.module.", state), path),
+    "lightning": lambda state, path: torch.save({"state_dict": prefixed("model.", state)}, path),
+    "with extras": lambda state, path: torch.save(
+        {"model": state, "best": np.float64(0.9), "args": argparse.Namespace(lr=1), "epoch": 3},
+        path,
+    ),
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_weights_as_people_save_them(save):
+    source, model = tiny.convnet(), tiny.convnet()
+    save(source.state_dict(), "weights.bin")
+    load_weights(model, Path("weights.bin"))
+    torch.testing.assert_close(model.state_dict(), source.state_dict())
+
+
+def test_mismatched_weights_name_the_keys():
+    state = tiny.mlp().state_dict()
+    state["0.wieght"], state["2.bias"] = state.pop("0.weight"), torch.zeros(5)
+    torch.save(state, "weights.pt")
+    with pytest.raises(BadInput, match=r"\(5,\) in the file.*nearest name to 0.wieght is 0.weight"):
+        load_weights(tiny.mlp(), Path("weights.pt"))
