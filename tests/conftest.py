@@ -49,9 +49,10 @@ def fork_server(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def isolated(fork_server, tmp_path, monkeypatch):
+def isolated(fork_server, tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own folder and seed, and leaves torch's settings as they were."""
     monkeypatch.setattr(launchers, "new_launcher", lambda *_: SharedServer(fork_server))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     torch.manual_seed(0)

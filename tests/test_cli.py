@@ -129,7 +129,7 @@ def test_every_output_labels_generated_data_and_keeps_users_text_as_text(capsys)
         ("tune job.py:workload --data here", "--data doesn't apply"),
         ("tune resnet20 --data nowhere", "data not found: nowhere"),
         ("tune resnet20 --weights none.pt", "weights file not found"),
-        ("tune resnet20 --weights job.py", "neither a safetensors file nor"),
+        ("tune resnet20 --weights job.py", "not safetensors"),
         ("tune resnet20 --normalize imagenett", "Did you mean 'imagenet'"),
         ("tune resnet20 --device cuda:99", "--device cuda:99"),
         ("tune resnet20 --set engine=onnxruntime", "--mode infer only"),

@@ -86,3 +86,46 @@ def tune(workload, only, **options):
     torch.set_num_threads(1)
     skip = [name for name in all_knobs() if name not in only]
     return hotlap.tune(workload, skip=skip, progress=False, **options)
+
+
+def profile(model, data, mode="train", steps=3, **options):
+    """The result as a dict, with `layer` mapping each path to its row."""
+    torch.set_num_threads(1)
+    arguments = {key: options.pop(key) for key in ("loss", "optimizer", "step") if key in options}
+    workload = hotlap.Workload(model, data, **arguments)
+    result = hotlap.profile(workload, mode=mode, steps=steps, progress=False, **options).to_dict()
+    result["layer"] = {layer["path"]: layer for layer in result["layers"]}
+    result["finding"] = {finding["code"]: finding for finding in result["findings"]}
+    return result
+
+
+class Function(nn.Module):
+    """`function(self, x)` as a module, with `parts` as its children and parameters."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def spin(seconds):
+    """A delay that, unlike a sleep, doesn't overshoot on a busy machine."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, seconds):
+        ctx.seconds = seconds
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        spin(ctx.seconds)
+        return gradient, None

@@ -10,7 +10,7 @@ from hotlap.errors import BadInput, HotlapError
 from hotlap.version import __version__
 
 if TYPE_CHECKING:
-    from hotlap.api import Applied, Result, apply, compare, load, load_workload, tune
+    from hotlap.api import Applied, Result, apply, compare, load, load_workload, profile, tune
     from hotlap.workload import Workload
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "compare",
     "load",
     "load_workload",
+    "profile",
     "tune",
 ]
 

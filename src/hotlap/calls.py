@@ -26,6 +26,15 @@ def set_call(model: nn.Module, call: Forward | None) -> None:
         del vars(model)[_SLOT]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its `forward`."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    everywhere = nn.modules.module
+    return any(
+        getattr(module, f"_{kind}") or getattr(everywhere, f"_global_{kind}") for kind in kinds
+    )
+
+
 @contextmanager
 def calling(model: nn.Module, call: Forward | None) -> Iterator[None]:
     """Within the block `model(...)` runs `call`, or the model's own code for None."""

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from hotlap.api.result import Result
 from hotlap.api.run import Request, Run, running
-from hotlap.errors import BadInput, HotlapError
+from hotlap.errors import BadInput, HotlapError, unknown
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
+from hotlap.profiling.findings import Advisor
+from hotlap.profiling.profiler import Profiler
 from hotlap.recipe import Recipe, RecipeLike, parse_sweep
+from hotlap.results.profile import Phases
 from hotlap.results.schema import Comparison, Tuning
 from hotlap.search.ideas import Limits
 from hotlap.search.tune import tune
@@ -18,6 +21,40 @@ from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.session import Session, opening_fields
 
 _MOST_VARIANTS = 200
+_PROFILERS = ("torch", "cprofile")
+# A profile times for this long, or saves this often on its way to a given number of steps.
+_TIMING_SECONDS = 6.0
+_FEWEST_STEPS = 5
+
+
+def run_profile(request: Request, steps: int | None, profiler: str | None) -> Result:
+    recipe, say, limit = request.base_recipe(), request.say, request.timeout or math.inf
+    if steps is not None and steps < 1:
+        raise BadInput(f"--steps must be at least 1, not {steps}")
+    if profiler not in (None, *_PROFILERS):
+        raise unknown("profiler", profiler, _PROFILERS)
+    with running(request) as run:
+        say("Starting and warming up")
+        worker = run.workers.start(limit, Profiler, run.parcel, recipe, run.workers.scratch)
+        worker.call(limit, Profiler.warm_up)
+        say("Counting FLOPs and bytes")
+        worker.call(limit, Profiler.count)
+        say("Capturing operators and memory")
+        worker.call(limit, Profiler.capture_operators, run.staging)
+        if profiler == "cprofile":
+            say("Running cProfile")
+            worker.call(limit, Profiler.run_cprofile, run.staging)
+        say("Measuring this machine's limits")
+        worker.call(limit, Profiler.measure_machine)
+        say("Timing phases and layers")
+        fewest = min(steps or _FEWEST_STEPS, _FEWEST_STEPS)
+        while True:
+            done = worker.call(limit, Profiler.time_steps, steps, fewest, _TIMING_SECONDS)
+            record = worker.call(limit, Profiler.result, request.as_typed())
+            if done >= (steps or done):
+                return run.finish(record, request.began)
+            run.keep(record)
+            say(f"Timing phases and layers: {done:,} of {steps:,} steps")
 
 
 def run_compare(
@@ -78,7 +115,9 @@ def run_tune(
                 f"the budget of {budget:g} s ran out before the baseline was measured: "
                 "give tune a larger --budget"
             ) from None
-        record = Tuning(**opening_fields(bench), budget_seconds=budget)
+        advisor = Advisor(request.as_typed(), registry.under(base, bench.description.situation))
+        findings = advisor.of_step(bench.first_times.step(), bench.first_times.phases() or Phases())
+        record = Tuning(**opening_fields(bench), budget_seconds=budget, findings=findings)
         session = Session(bench, record, request.began, request.say, run.keep)
         session.save()
         tune(session, limits, run.staging)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hotlap import defaults
-from hotlap.api.commands import run_compare, run_tune
+from hotlap.api.commands import run_compare, run_profile, run_tune
 from hotlap.api.result import Result
 from hotlap.api.run import Request
 from hotlap.errors import BadInput
@@ -13,6 +13,42 @@ from hotlap.recipe import Mode, RecipeLike
 from hotlap.report.progress import Progress
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
+
+
+def profile(
+    workload: Workload | str,
+    *,
+    mode: Mode = "train",
+    steps: int | None = None,
+    profile: str | None = None,
+    recipe: RecipeLike | None = None,
+    timeout: float | None = None,
+    max_memory: int | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Show where a step's time and memory go: by phase, by layer and by operator.
+
+    Args:
+        steps: How many steps to average over. By default, as many as fit in a few seconds.
+        profile: "cprofile" also writes a `.prof` file. torch.profiler's trace is always written.
+        recipe: Settings to profile under.
+
+    The other arguments are those of `compare`.
+    """
+    with Progress(progress) as say:
+        request = _request(
+            workload,
+            mode,
+            seed,
+            recipe=recipe,
+            out=out,
+            timeout=timeout,
+            max_memory=max_memory,
+            say=say,
+        )
+        return run_profile(request, steps, profile)
 
 
 def compare(

@@ -1,15 +1,12 @@
 """The result of a command, as Python users hold it."""
 
 import html
-import io
 import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
-
-from rich.console import Console
 
 from hotlap.files import replacing
 from hotlap.recipe import Recipe
@@ -23,7 +20,7 @@ R = TypeVar("R")
 
 
 class Result:
-    """What `compare` or `tune` found. Printing it gives the tables; a notebook shows the report."""
+    """What a command found. Printing it gives the tables; a notebook shows the report."""
 
     def __init__(self, record: AnyRecord, home: Path | tempfile.TemporaryDirectory[str]) -> None:
         self._record, self._home = record, home
@@ -72,10 +69,7 @@ class Result:
         return path
 
     def __str__(self) -> str:
-        buffer = io.StringIO()
-        console = Console(file=buffer, width=110, force_jupyter=False, color_system=None)
-        terminal.show(outputs.document_of(self._record), console)
-        return buffer.getvalue()
+        return terminal.to_text(outputs.document_of(self._record))
 
     def __repr__(self) -> str:
         document = outputs.document_of(self._record)

@@ -1,12 +1,13 @@
 """The life of one run: its folder, its workers, and keeping what was measured however it ends."""
 
 import os
+import shlex
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from hotlap.api.result import Result
@@ -14,7 +15,8 @@ from hotlap.errors import BadInput
 from hotlap.files import replacing
 from hotlap.knobs.registry import resolve
 from hotlap.processes.workers import Workers
-from hotlap.recipe import Recipe, RecipeLike
+from hotlap.profiling.profiler import CPROFILE, TRACE
+from hotlap.recipe import Recipe, RecipeLike, label
 from hotlap.report import outputs
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord, Status
@@ -24,7 +26,7 @@ from hotlap.targets.parcel import Parcel, pack
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
 
-_PRELOADED = ["hotlap.trials.trial"]
+_PRELOADED = ["hotlap.trials.trial", "hotlap.profiling.profiler"]
 
 
 @dataclass
@@ -42,6 +44,18 @@ class Request:
 
     def base_recipe(self) -> Recipe:
         return resolve(self.recipe or {})
+
+    def as_typed(self) -> str:
+        """The target and its options as words of a command, for suggesting another."""
+        spec = self.spec
+        words = [spec.target if self.workload is None else "FILE.py:FUNCTION"]
+        for option in fields(spec)[1:]:
+            if (value := getattr(spec, option.name)) != option.default:
+                typed = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                words += ["--" + option.name.replace("_", "-"), typed]
+        if recipe := self.base_recipe():
+            words += ["--set", label(recipe)]
+        return shlex.join(words)
 
 
 class Run:
@@ -84,7 +98,7 @@ def running(request: Request) -> Iterator[Run]:
     out = None if request.out is None else Path(request.out).expanduser().absolute()
     with ExitStack() as stack:
         if out:
-            folders.claim(out, [*outputs.FILE_NAMES, *MODEL_FILES.values()])
+            folders.claim(out, [*outputs.FILE_NAMES, *MODEL_FILES.values(), TRACE, CPROFILE])
             stack.callback(folders.release, out)
         workers = stack.enter_context(Workers(_PRELOADED, request.max_memory))
         run = Run(workers, pack(request.spec, request.workload, workers.scratch), out)

@@ -1,6 +1,7 @@
 """From parsed arguments to one call down, and from its result to the screen."""
 
 import json
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from typing import TYPE_CHECKING
 import msgspec
 from rich.console import Console
 
+from hotlap.cli.viewers import view
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
-from hotlap.results.schema import Tuning
+from hotlap.results.schema import Profile, Tuning
 from hotlap.targets.spec import TargetSpec
 
 if TYPE_CHECKING:
@@ -26,7 +28,13 @@ _PIPE_WIDTH = 120
 def run(arguments: Namespace, began: float) -> None:
     if arguments.command == "knobs":
         _knobs(arguments)
-        return
+    elif arguments.command == "view":
+        view(Path(arguments.file).expanduser(), arguments.port, not arguments.no_browser)
+    else:
+        _run_and_show(arguments, began)
+
+
+def _run_and_show(arguments: Namespace, began: float) -> None:
     spec = TargetSpec(
         **{field.name: getattr(arguments, field.name) for field in fields(TargetSpec)}
     )
@@ -49,7 +57,7 @@ def _measure(
     arguments: Namespace, spec: TargetSpec, out: Path, say: Callable[[str], None], began: float
 ) -> "Result":
     # These import torch, which takes seconds: by now the progress display is up.
-    from hotlap.api.commands import run_compare, run_tune
+    from hotlap.api.commands import run_compare, run_profile, run_tune
     from hotlap.api.run import Request
     from hotlap.knobs.registry import resolve
 
@@ -63,6 +71,8 @@ def _measure(
         say=say,
         began=began,
     )
+    if arguments.command == "profile":
+        return run_profile(request, arguments.steps, arguments.profile)
     budget, tolerance = arguments.budget, arguments.tolerance
     if arguments.command == "tune":
         return run_tune(
@@ -75,6 +85,8 @@ def _measure(
 
 def _say_where(result: "Result", out: Path, console: Console) -> None:
     record, lines = result._record, [f"Report: {out / outputs.REPORT}"]
+    if isinstance(record, Profile):
+        lines += [f"Open:   hotlap view {shlex.quote(str(out / name))}" for name in record.files]
     if isinstance(record, Tuning):
         recipe = str(out / outputs.RECIPE)
         lines.append(f"Recipe: hotlap.apply({json.dumps(recipe, ensure_ascii=False)}, workload)")

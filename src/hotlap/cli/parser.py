@@ -10,10 +10,11 @@ from hotlap.errors import BadInput, unknown
 from hotlap.version import __version__
 
 _TARGET_HELP = (
-    "resnet20, resnet20-pad, resnet18, resnet50, torchvision:NAME, or file.py:function or "
-    "package.module:function returning a hotlap.Workload or a module"
+    "resnet20, resnet20-pad, resnet20-plain, resnet18, resnet50, torchvision:NAME, or "
+    "file.py:function or package.module:function returning a hotlap.Workload or a module"
 )
 _EXAMPLES = """examples:
+  hotlap profile resnet20
   hotlap tune resnet20
   hotlap tune model.py:workload --mode infer --batch-size 1
   hotlap compare resnet18 channels_last=on fused_optimizer=on,allocator=on
@@ -63,6 +64,21 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     parser = _Parser(prog=f"hotlap {name}", description=summary, allow_abbrev=False)
     add_arguments(parser)
     return parser
+
+
+def _profile(parser: argparse.ArgumentParser) -> None:
+    _target_options(parser)
+    add = parser.add_argument
+    add("--steps", type=int, metavar="N", help="steps to average over (what fits in a few seconds)")
+    add("--profile", metavar="cprofile", help="also write a .prof file, for snakeviz")
+
+
+def _view(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", help="a run folder, report.html, trace.json or .prof"
+    )
+    parser.add_argument("--port", type=int, metavar="N", help="the port to use on 127.0.0.1")
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
 
 
 def _compare(parser: argparse.ArgumentParser) -> None:
@@ -135,7 +151,7 @@ def _target_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the workload").add_argument
     add("--mode", default="train", metavar="train|infer", help="what to time (%(default)s)")
     add("--data", metavar="PATH", help="a CIFAR-10 folder (by default, generated images)")
-    add("--weights", metavar="FILE", help="a safetensors file or a torch checkpoint")
+    add("--weights", metavar="FILE", help="safetensors, a torch checkpoint or a Chainer file")
     add("--batch-size", type=int, metavar="N", help="128 for built-in targets")
     add("--image-size", type=int, metavar="PIXELS", help="resize the images")
     add("--num-classes", type=int, metavar="N", help="the head's size, if not the data's")
@@ -184,7 +200,9 @@ def size(text: str) -> int:
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
+    "profile": ("Show where time and memory go, by phase, layer and operator", _profile),
     "tune": ("Find the fastest recipe that passes its checks", _tune),
     "compare": ("Time variants against the baseline, and check their results", _compare),
+    "view": ("Open a report, a trace or a .prof file in its viewer", _view),
     "knobs": ("List the speed-ups, and whether each is available here", _knobs),
 }

@@ -109,11 +109,24 @@ class Compile(Knob):
                 "TORCH_LOGS=recompiles shows what keeps changing"
             )
         if not self.compilations():
-            raise HotlapError("torch.compile captured no graph, so the model ran eager")
+            raise HotlapError(
+                ": ".join(
+                    [
+                        "torch.compile captured no graph, so the model ran eager",
+                        *graph_break_reasons()[:1],
+                    ]
+                )
+            )
         return f"graphs: {self.compilations()}, graph breaks: {self._since('graph_break').total()}"
 
     def _since(self, key: str) -> Counter[str]:
         return _counter(key) - self._before[key]
+
+
+def graph_break_reasons() -> list[str]:
+    """Of all that this process has compiled, the user's own torch.compile included."""
+    breaks = _counter("graph_break").most_common()
+    return [f"{reason.strip().splitlines()[0]} ({count}×)" for reason, count in breaks]
 
 
 def _counter(key: str) -> Counter[str]:

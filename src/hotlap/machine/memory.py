@@ -4,6 +4,7 @@ import ctypes
 import gc
 import platform
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def peak_resident() -> int:
         with suppress(psutil.Error):
             peak += child.memory_full_info().uss
     return peak
+
+
+def kernel_costs() -> tuple[int, float]:
+    """This process's page faults and seconds in the kernel so far; zeros on Windows."""
+    if sys.platform == "win32":
+        return 0, 0.0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt, usage.ru_stime
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hotlap.report import text
 from hotlap.report.document import Chart
+from hotlap.results.profile import CallRow, Memory
 from hotlap.results.schema import Variant
 from hotlap.stats.speedup import BAND
 
@@ -75,3 +76,42 @@ def sweep_chart(rows: Sequence[Variant], knob: str, sweet_spot: object) -> Chart
         "points": [(x(mib), y(speed), value, value == sweet_spot) for value, mib, speed in points],
     }
     return Chart("sweep.svg", drawing)
+
+
+def call_order_chart(calls: Sequence[CallRow]) -> Chart:
+    """A bar for each call of a step: forward, with backward stacked on it."""
+    highest = max((call.forward_seconds + call.backward_seconds for call in calls), default=1e-6)
+    x, y = Scale(0, max(len(calls), 1), 80, 950), Scale(0, 1.05 * highest, 220, 10)
+    bars = [
+        (
+            x(index),
+            y(call.forward_seconds),
+            y(call.forward_seconds + call.backward_seconds),
+            call.hot,
+            f"{index + 1}. {text.layer_name(call.path)} ({call.type})",
+        )
+        for index, call in enumerate(calls)
+    ]
+    drawing = {
+        "bars": bars,
+        "width": max(0.3, 0.8 * 870 / max(len(calls), 1)),
+        "y_ticks": [(y(tick), text.duration(tick)) for tick in y.ticks(5)],
+        "has_backward": any(call.backward_seconds for call in calls),
+    }
+    return Chart("call_order.svg", drawing)
+
+
+def memory_chart(memory: Memory) -> Chart:
+    end = max(memory.timeline[-1][0], memory.phase_starts[-1][0])
+    x, y = Scale(0, end, 80, 950), Scale(0, 1.1 * memory.peak / 2**20 or 1, 220, 10)
+    ends = [moment for moment, _ in memory.phase_starts[1:]]
+    drawing = {
+        "levels": [(x(moment), y(size / 2**20)) for moment, size in memory.timeline],
+        "y_ticks": [(y(tick), f"{tick:,g} MiB") for tick in y.ticks(5)],
+        "phases": [
+            (x(start), phase)
+            for (start, phase), stop in zip(memory.phase_starts, [*ends, end], strict=True)
+            if x(stop) - x(start) > 7 * len(phase)
+        ],
+    }
+    return Chart("memory.svg", drawing)

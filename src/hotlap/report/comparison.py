@@ -7,7 +7,7 @@ import msgspec
 from hotlap.recipe import label
 from hotlap.report import charts, text
 from hotlap.report.document import Block, Cell, Document, Facts, Listing, Section, Table
-from hotlap.report.framing import framed
+from hotlap.report.framing import findings_section, framed
 from hotlap.results.schema import Best, Comparison, Measured, Sweep, Tuning, Variant
 
 _TONES = {"faster": "good", "slower": "bad", "rejected": "bad", "failed": "bad"}
@@ -22,6 +22,7 @@ def comparison_document(record: Comparison) -> Document:
     sections = [
         Section("Speed", [charts.speedup_chart(rows), _speed_table(record, rows), _READING]),
         *(_sweep_section(record, sweep) for sweep in record.sweeps if sweep.variants),
+        Section("Phases", [_phase_table(record.baseline, rows)]),
         Section("Costs", [_cost_table(record.baseline, rows)]),
         Section("Checks, and what ran", [_details(rows)]),
     ]
@@ -37,7 +38,7 @@ def tuning_document(record: Tuning) -> Document:
     best = record.best
     # With spaces, so that long names wrap between their settings.
     rows = [msgspec.structs.replace(v, name=v.name.replace(",", ", ")) for v in record.variants]
-    sections = []
+    sections = [findings_section(record.findings, only="html")] if record.findings else []
     if rows:
         caveat = (
             "These quick looks steered the search; only the winner's figure is final. "
@@ -52,7 +53,7 @@ def tuning_document(record: Tuning) -> Document:
     if rows:
         costs = _cost_table(record.baseline, rows)
         timed = _details([row for row in rows if row.speedup])
-        sections.append(Section("Costs and checks of each", [costs, timed], in_terminal=False))
+        sections.append(Section("Costs and checks of each", [costs, timed], only="html"))
     if best is None:
         return framed(record, "No winner was confirmed.", sections)
     if best.speedup is None:
@@ -91,6 +92,7 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
             "The winner",
             [
                 _speed_table(record, tuned),
+                _phase_table(record.baseline, tuned),
                 _cost_table(record.baseline, tuned),
                 measured,
                 _details(tuned),
@@ -115,6 +117,22 @@ def _speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
     metric = (record.metric_name or "metric").capitalize()
     headers = ["Variant", "Verdict", "Speed-up", "Step", "Samples/s", metric]
     return Table(headers, "llrrrr", body).without_empty_columns()
+
+
+def _phase_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
+    """Means, where the step time is a geometric mean, so the total may be a little higher."""
+    body = []
+    for name, row in [("baseline", baseline), *((row.name, row) for row in rows)]:
+        if phases := row.phases:
+            parts = (
+                phases.data + phases.transfer,
+                phases.forward,
+                phases.backward,
+                phases.optimizer,
+            )
+            body.append([name, *(text.duration(part or None) for part in (*parts, phases.total))])
+    headers = ["Variant", "Data", "Forward", "Backward", "Optimizer", "Total"]
+    return Table(headers, "lrrrrr", body).without_empty_columns()
 
 
 def _cost_table(baseline: Measured, rows: Sequence[Variant]) -> Table:

@@ -4,9 +4,12 @@ import csv
 import io
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import asdict
+
 from hotlap.recipe import label
-from hotlap.report.text import printable
-from hotlap.results.schema import Comparison, Measured, Tuning, Variant
+from hotlap.report.text import layer_name, printable, shape
+from hotlap.results.profile import PHASES, Layer
+from hotlap.results.schema import Comparison, Measured, Profile, Tuning, Variant
 
 Row = Mapping[str, object]
 
@@ -16,6 +19,26 @@ def comparison_tables(record: Comparison) -> dict[str, list[Row]]:
     if isinstance(record, Tuning) and record.best:
         rows.append(_variant("best", record.best))
     return {"variants.csv": rows}
+
+
+def profile_tables(profile: Profile) -> dict[str, list[Row]]:
+    def layer(row: Layer) -> Row:
+        return asdict(row) | {
+            "input_shapes": " ".join(map(shape, row.input_shapes)),
+            "output_shapes": " ".join(map(shape, row.output_shapes)),
+            "limit": row.limit and row.limit.bound,
+            "share_of_limit": row.limit and row.limit.share,
+        }
+
+    return {
+        "phases.csv": [{"phase": p, "seconds": getattr(profile.phases, p)} for p in PHASES],
+        "layers.csv": [layer(row) for row in profile.layers],
+        "calls.csv": [{"call": n} | asdict(row) for n, row in enumerate(profile.calls, 1)],
+        "operators.csv": [
+            asdict(row) | {"layers": "; ".join(map(layer_name, row.layers))}
+            for row in profile.operators
+        ],
+    }
 
 
 def to_csv(rows: Iterable[Row], data: str) -> str:
@@ -53,6 +76,7 @@ def _variant(name: str, row: Measured) -> Row:
         "p50_seconds": row.latency and row.latency.p50,
         "p90_seconds": row.latency and row.latency.p90,
         "p99_seconds": row.latency and row.latency.p99,
+        **{f"{phase}_seconds": row.phases and getattr(row.phases, phase) for phase in PHASES},
         "peak_bytes": row.peak_bytes,
         "startup_seconds": row.startup_seconds,
         "recompile_seconds": row.recompile_seconds,

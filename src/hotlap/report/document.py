@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
     tone: str = ""  # "good", "bad", "dim" or none
+    bar: float | None = None  # a share to draw behind the text
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ Block: TypeAlias = str | Table | Facts | Listing | Chart
 class Section:
     title: str
     blocks: Sequence[Block]
-    in_terminal: bool = True
+    only: Literal["terminal", "html"] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """What every kind of report opens and closes with."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from hotlap.report import text
 from hotlap.report.document import Document, Facts, Section
+from hotlap.results.profile import Finding
 from hotlap.results.schema import Record
 
 _UNFINISHED = {
@@ -11,6 +13,16 @@ _UNFINISHED = {
     "interrupted": "This run was interrupted. It shows what was measured until then.",
     "failed": "This run failed. It shows what was measured until then.",
 }
+
+
+def findings_section(
+    findings: Sequence[Finding], only: Literal["terminal", "html"] | None = None
+) -> Section:
+    def lines(finding: Finding) -> str:
+        gain = f" Fixing it could gain at most {finding.max_gain:.2f}×." if finding.max_gain else ""
+        return f"{finding.message}\nEvidence: {finding.evidence}.{gain}\n$ {finding.command}"
+
+    return Section("Findings", [Facts([(each.code, lines(each)) for each in findings])], only)
 
 
 def framed(record: Record, answer: str, sections: Sequence[Section]) -> Document:
@@ -37,5 +49,5 @@ def framed(record: Record, answer: str, sections: Sequence[Section]) -> Document
         subtitle=f"{activity}, batch {job.batch_size}, on {job.data} · {machine}",
         answer=answer,
         notes=[*notes, *record.notes],
-        sections=[*sections, Section("Environment", [Facts(facts)], in_terminal=False)],
+        sections=[*sections, Section("Environment", [Facts(facts)], only="html")],
     )

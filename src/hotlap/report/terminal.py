@@ -1,5 +1,6 @@
 """A document in the terminal."""
 
+import io
 from collections.abc import Sequence
 
 from rich import box
@@ -18,7 +19,7 @@ def show(document: Document, console: Console) -> None:
     """The answer comes last, where the eye is when the command ends."""
     console.print(plain(document.title, "bold"), plain(document.subtitle, "dim"), sep="\n")
     for section in document.sections:
-        if section.in_terminal:
+        if section.only != "html":
             console.print(plain(f"\n{section.title}", "bold underline"))
             blocks = [block for block in section.blocks if not isinstance(block, Chart)]
             for index, block in enumerate(blocks):
@@ -28,6 +29,12 @@ def show(document: Document, console: Console) -> None:
     for note in document.notes:
         console.print(plain(note, "yellow"))
     console.print(plain(document.answer, "bold"))
+
+
+def to_text(document: Document) -> str:
+    buffer = io.StringIO()
+    show(document, Console(file=buffer, width=120, force_jupyter=False, color_system=None))
+    return buffer.getvalue()
 
 
 def show_knobs(knobs: Sequence[KnobListing], console: Console) -> None:

@@ -46,3 +46,19 @@ def ratio(speedup: Speedup | None) -> str:
     if speedup is None:
         return ""
     return f"{speedup.value:.2f}× ({speedup.low:.2f}–{speedup.high:.2f})"
+
+
+def count(value: float) -> str:
+    """With a metric prefix; empty for zero."""
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= scale:
+            return f"{significant(value / scale)} {prefix}"
+    return f"{value:.0f}" if value else ""
+
+
+def shape(sizes: list[int]) -> str:
+    return "×".join(map(str, sizes)) or "scalar"
+
+
+def layer_name(path: str) -> str:
+    return path or "(model)"

@@ -9,6 +9,17 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from hotlap.recipe import Mode, Value
+from hotlap.results.profile import (
+    CallRow,
+    Finding,
+    Layer,
+    Memory,
+    Operator,
+    Phases,
+    Roofline,
+    Step,
+    Totals,
+)
 from hotlap.stats.speedup import Speedup
 
 FORMAT = 1
@@ -66,6 +77,7 @@ class Measured(Struct, kw_only=True):
     samples: float | None = None
     samples_per_second: float | None = None
     latency: Latency | None = None
+    phases: Phases | None = None
     peak_bytes: int | None = None
     startup_seconds: float | None = None
     recompile_seconds: float = 0.0
@@ -146,13 +158,40 @@ class Tuning(Comparison, kw_only=True, tag="tune"):
     budget_seconds: float
     best: Best | None = None
     untried: dict[str, str] = {}
+    findings: list[Finding] = []
     artifact: Artifact | None = None
 
     def made_files(self) -> list[str]:
         return [self.artifact.file, *self.artifact.extra_files] if self.artifact else []
 
 
-AnyRecord: TypeAlias = Comparison | Tuning
+class Profile(Record, kw_only=True, tag="profile"):
+    recipe: dict[str, Value]
+    effects: dict[str, str]
+    step: Step
+    overhead: float
+    phases: Phases
+    totals: Totals
+    findings: list[Finding] = []
+    layers: list[Layer]
+    calls: list[CallRow]
+    operators: list[Operator]
+    without_formula: list[str]
+    memory: Memory
+    roofline: Roofline
+    timings: list[float]
+    files: list[str]
+
+    def made_files(self) -> list[str]:
+        return self.files
+
+    @property
+    def attributed_seconds(self) -> float:
+        """The step as the layer pass saw it, which layers' shares are of."""
+        return self.step.seconds - self.totals.unattributed_seconds
+
+
+AnyRecord: TypeAlias = Comparison | Tuning | Profile
 
 
 class KnobListing(Struct, kw_only=True):

@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from hotlap.knobs import registry
 from hotlap.knobs.base import Context
 from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
-from hotlap.machine import devices
+from hotlap.machine import devices, memory
+from hotlap.machine.timers import timer_for
 from hotlap.recipe import Mode, Value
 from hotlap.runners.objective import default_loss
 from hotlap.workload import Workload, move_to
@@ -31,9 +33,13 @@ class Steps:
     samples: int = 0
     waited: float = 0.0
     each: list[float] = field(default_factory=list)
+    # Seconds in each phase over all these steps; empty where the phases were not timed.
+    phases: dict[str, float] = field(default_factory=dict)
+    page_faults: int = 0
+    kernel_seconds: float = 0.0
 
 
-def _unobserved(phase: str) -> None:
+def _unobserved(_: object) -> None:
     pass
 
 
@@ -49,8 +55,8 @@ class Runner:
         matching_draws: bool = False,
     ) -> None:
         self.workload, self.model, self.mode = workload, workload.model, mode
-        # Called as each phase of a step begins: transfer, forward, backward, optimizer, other.
-        self.on_phase: Callable[[str], None] = _unobserved
+        self._on_phase: Callable[[str], None] = _unobserved
+        self._on_loss: Callable[[torch.Tensor], None] = _unobserved
         self.data = sources.as_batches(workload.data, shuffle=mode == "train")
         self.device = devices.device_of(self.model)
         self._skips_labels = mode == "infer" and not _requires(self.model.forward, batches.LABELS)
@@ -78,19 +84,58 @@ class Runner:
         self.settings.on_model(self.model)
         if self.optimizer:
             self.settings.on_optimizer(self.optimizer)
+        self.timer = timer_for(self.device)
         self._stream: Iterator[Any] = sources.endless(self.data)
 
     def next_batch(self) -> Any:
         return next(self._stream)
 
-    def advance(self, count: int) -> Steps:
-        """Run whole steps on the workload's own data, and stop at a step boundary."""
+    @contextmanager
+    def observed(
+        self,
+        on_phase: Callable[[str], None],
+        on_loss: Callable[[torch.Tensor], None] = _unobserved,
+    ) -> Iterator[None]:
+        """Within the block, report each phase as it begins, and the loss before its backward."""
+        self._on_phase, self._on_loss = on_phase, on_loss
+        try:
+            yield
+        finally:
+            self._on_phase = self._on_loss = _unobserved
+
+    def advance(self, count: int, phases: bool | None = None) -> Steps:
+        """Run whole steps on the workload's own data, and stop at a step boundary.
+
+        By default the phases are timed only where that can't change the step's time.
+        """
+        if phases is None:
+            phases = self.timer.is_free and self._on_phase is _unobserved
+        if not phases:
+            return self._advance(count)
+        names: list[str] = []
+        stamps: list[Any] = []
+        stamp = self.timer.stamp
+
+        def note(phase: str) -> None:
+            names.append(phase)
+            stamps.append(stamp())
+
+        with self.observed(note):
+            steps = self._advance(count)
+        moments = self.timer.seconds(stamps)
+        for phase, start, end in zip(names, moments, moments[1:], strict=False):
+            steps.phases[phase] = steps.phases.get(phase, 0.0) + end - start
+        return steps
+
+    def _advance(self, count: int) -> Steps:
         steps, clock = Steps(), time.perf_counter
         # A training loop lets the device run behind; an inference is done when its output is.
         wait_each = self.mode == "infer" and self.device.type != "cpu"
         devices.synchronize(self.device)
+        faults, kernel_seconds = memory.kernel_costs()
         start = last = clock()
         for _ in range(count):
+            self._on_phase("data")
             batch = next(self._stream)
             steps.waited += clock() - last
             self.step(batch)
@@ -99,22 +144,25 @@ class Runner:
             steps.samples += batches.count_samples(batch)
             before, last = last, clock()
             steps.each.append(last - before)
+        self._on_phase("other")
         devices.synchronize(self.device)
         steps.seconds = clock() - start
+        faults_now, kernel_now = memory.kernel_costs()
+        steps.page_faults, steps.kernel_seconds = faults_now - faults, kernel_now - kernel_seconds
         return steps
 
     def step(self, batch: Any) -> Any:
         """One update, giving the loss; or one inference, giving the output."""
-        self.on_phase("transfer")
+        self._on_phase("transfer")
         batch = self.transfer(batch)
         if self.optimizer:
             result = self._train(batch, self.optimizer)
         else:
-            self.on_phase("forward")
+            self._on_phase("forward")
             with torch.inference_mode():
                 step = self.workload.step
                 result = step(self.model, batch) if step else self.forward(batch)[0]
-        self.on_phase("other")
+        self._on_phase("other")
         return result
 
     def transfer(self, batch: Any) -> Any:
@@ -140,13 +188,14 @@ class Runner:
         scaler = self.context.scaler
 
         def gradients() -> Any:
-            self.on_phase("optimizer")
+            self._on_phase("optimizer")
             optimizer.zero_grad()
-            self.on_phase("forward")
+            self._on_phase("forward")
             loss = self.loss(batch)
-            self.on_phase("backward")
+            self._on_phase("backward")
+            self._on_loss(loss)
             scaler.scale(loss).backward()
-            self.on_phase("optimizer")
+            self._on_phase("optimizer")
             return loss.detach()
 
         loss: Any

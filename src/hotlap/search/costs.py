@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hotlap.knobs import registry
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
-from hotlap.trials.blocks import BLOCK_SECONDS
+from hotlap.runners.blocks import BLOCK_SECONDS
 from hotlap.trials.entry import Entry
 
 _ROUNDS = 8

@@ -1,12 +1,13 @@
 """What is worth trying, most promising first."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hotlap.knobs import registry
 from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.results.profile import Finding
 from hotlap.stats.speedup import Speedup
 
 # About what any try costs, so that the free ones are still ordered by their gain.
@@ -30,7 +31,10 @@ class Idea:
 
 
 def gather_ideas(
-    base: Mapping[str, Value], situation: Situation, limits: Limits
+    base: Mapping[str, Value],
+    situation: Situation,
+    limits: Limits,
+    findings: Sequence[Finding] = (),
 ) -> tuple[list[Idea], dict[str, str]]:
     """The ideas, and for each knob that has none the reason."""
     situation = registry.under(base, situation)
@@ -44,6 +48,10 @@ def gather_ideas(
             if reason := _excluded(knob, value, base, situation, limits):
                 reasons.append(reason)
             else:
+                # What was measured on this workload outranks what is usual.
+                gain = max(
+                    [gain, *(1 + f.max_gain for f in findings if name in f.knobs and f.max_gain)]
+                )
                 seconds = _TRY_SECONDS + knob.preparation_seconds(situation)
                 ideas.append(Idea({name: value}, (gain - 1) / seconds, knob.is_backend))
         if len(reasons) == len(candidates):

@@ -41,7 +41,7 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
         pruning = costs.heat([best.entry] * (len(best.evidence) + 1))
         return end - saving - min(confirming(best.entry) + pruning, _MOST_RESERVED * budget)
 
-    ideas, record.untried = gather_ideas(baseline.recipe, situation, limits)
+    ideas, record.untried = gather_ideas(baseline.recipe, situation, limits, record.findings)
     climb = Climb(session, costs, ideas, search_deadline)
     climb.run()
     winner, row, race = climb.best.entry, None, None

@@ -46,6 +46,7 @@ def _torchvision_model(name: str, classes: int) -> nn.Module:
 MODELS: dict[str, Callable[[int], nn.Module]] = {
     "resnet20": partial(resnet.ResNet20, shortcut=resnet.projected),
     "resnet20-pad": partial(resnet.ResNet20, shortcut=resnet.padded),
+    "resnet20-plain": resnet.PlainResNet20,
     "resnet18": partial(_torchvision_model, "resnet18"),
     "resnet50": partial(_torchvision_model, "resnet50"),
 }

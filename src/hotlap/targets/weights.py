@@ -14,6 +14,7 @@ from safetensors.torch import load as load_safetensors
 from torch import nn
 
 from hotlap.errors import BadInput, missing_file, one_line
+from hotlap.targets.chainer import ChainerState, is_npz, read_chainer
 
 _NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
@@ -23,7 +24,11 @@ def load_weights(model: nn.Module, path: Path) -> None:
     if not path.is_file():
         raise missing_file("weights file", path)
     expected = model.state_dict()
-    state = _renamed(_unnested(_read(path), path), expected)
+    content = _read(path)
+    state = _renamed(_unnested(content, path), expected)
+    if isinstance(content, ChainerState) and len(state.keys() & expected.keys()) > len(state) / 2:
+        # Chainer saves links that are never called, and ignores such extras when it loads.
+        state = {key: tensor for key, tensor in state.items() if key in expected}
     # safetensors files hold a tied weight under only one of its names.
     loaded = {_identity(expected[key]) for key in state if key in expected}
     missing = [
@@ -44,6 +49,8 @@ def _read(path: Path) -> Any:
             start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise BadInput(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
+        if is_npz(path):
+            return read_chainer(path)
         if start[8:9] == b"{" and not start.startswith(b"PK"):
             return load_safetensors(path.read_bytes())
         with (
@@ -62,7 +69,7 @@ def _read(path: Path) -> Any:
             ) from None
         cause = type(error).__name__ if "weights_only" in str(error) else one_line(error)
         raise BadInput(
-            f"{path} is damaged, or neither a safetensors file nor a torch checkpoint ({cause})"
+            f"{path} is damaged, or not safetensors, a torch checkpoint or a Chainer file ({cause})"
         ) from None
 
 

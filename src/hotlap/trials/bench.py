@@ -10,12 +10,13 @@ from pathlib import Path
 from hotlap.errors import HotlapError, Rejected, Unavailable
 from hotlap.knobs import registry
 from hotlap.processes.workers import Worker, WorkerFailed, Workers
+from hotlap.profiling.step_times import StepTimes
 from hotlap.results.schema import Artifact, Risk
+from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.runners.evaluation import Evaluation
 from hotlap.runners.runner import Steps
 from hotlap.runners.startup import Description
 from hotlap.targets.parcel import Parcel
-from hotlap.trials.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.trials.checks import check_metric
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.trial import TooSlow, Trial
@@ -72,10 +73,14 @@ class ProcessBench:
         self.reference, self.description = worker.call(limit, Trial.record_reference, approximate)
         self._pace = worker.call(limit, Trial.find_pace)
         self._warm_up(self.baseline, worker, limit)
-        block = self.run_block(self.baseline)
-        situation = replace(self.description.situation, data_share=block.waited / block.seconds)
-        self.description = replace(self.description, situation=situation)
+        self.first_times = StepTimes(self.run_block(self.baseline) for _ in range(2))
         self.inspect(self.baseline)
+        if self.baseline.phase_block:
+            self.first_times.add_phases(self.baseline.phase_block)
+        phases = self.first_times.phases()
+        assert phases
+        situation = replace(self.description.situation, data_share=phases.data / phases.total)
+        self.description = replace(self.description, situation=situation)
         self._say("Scoring the baseline on held-out data")
         self.evaluation = worker.call(
             limit, Trial.evaluate, self.reference, None, evaluation_seconds
@@ -142,9 +147,13 @@ class ProcessBench:
             raise HotlapError("it compiles again in every block, so it has no steady speed")
 
     def inspect(self, entry: Entry) -> None:
-        worker = self._lanes[entry].worker
+        worker, plan = self._lanes[entry].worker, self._lanes[entry].plan
+        untimed, timed = plan.untimed_steps(), plan.timed_steps()
+        limit = self._limit(entry, (untimed + timed) * plan.step_seconds)
         with self._costing_one_row(entry):
-            peak, entry.effects = worker.call(self._limit(entry, self.step_seconds), Trial.inspect)
+            peak, entry.effects, entry.phase_block = worker.call(
+                limit, Trial.inspect, untimed, timed
+            )
         entry.peak_bytes = max(entry.peak_bytes or 0, peak)
         on_cpu = self.description.situation.device == "cpu"
         self._largest_bytes = max(self._largest_bytes, peak if on_cpu else worker.held_bytes())

@@ -31,6 +31,8 @@ _UPDATE_ERROR = 1e-3
 OUTPUT_BOUND = 0.05
 # Where the metric or the loss is the judge, this only catches what they might be blind to.
 LOOSE_OUTPUT_BOUND = 0.30
+_LOOSEST_OUTPUT_BOUND = 0.75
+_BF16_OVER_FP32 = 2**16
 _LOSS_BOUND = 0.05
 _MOST_SKIPPED_UPDATES = 24
 
@@ -164,7 +166,9 @@ def _check_short_run(runner: Runner, reference: Reference, on_step: OnStep, boun
         expected = reference.step(index)
         seen = _observe_update(runner, expected, index, on_step)
         if index == 0:
-            loose = max(LOOSE_OUTPUT_BOUND, bound)
+            # A deep untrained network magnifies any rounding, and the baseline shows by how much.
+            magnified = reference.rounding.outputs * _BF16_OVER_FP32 if reference.rounding else 0.0
+            loose = max(LOOSE_OUTPUT_BOUND, bound, min(magnified, _LOOSEST_OUTPUT_BOUND))
             error = require_outputs(seen.outputs, expected.seen.outputs, loose, index)
             _require_gradient_size(seen.gradients, expected.seen.gradients)
         if math.isfinite(expected.seen.loss or 0.0):

@@ -43,6 +43,8 @@ class Entry:
     # Seconds and samples of the first process, from applying the recipe to the end of warm-up.
     first_steps: tuple[float, int] | None = None
     recompile_seconds: float = 0.0
+    # Where timing the phases would slow the step, they come from a block of their own.
+    phase_block: Steps | None = None
     opening_seconds: list[float] = field(default_factory=list)
 
     @property

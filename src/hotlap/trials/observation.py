@@ -60,16 +60,12 @@ def observe(
         phases.append(phase)
 
     batch = map_tensors(torch.clone, batch)  # the model may change its input in place
-    unobserved, runner.on_phase = runner.on_phase, on_phase
-    try:
-        with seeded(seed), calling(runner.model, watched_call):
-            before, start = devices.rng_state(runner.device), time.perf_counter()
-            result = runner.step(batch)
-            devices.synchronize(runner.device)
-            seen.seconds += time.perf_counter() - start
-            seen.drew_random = devices.rng_state(runner.device) != before
-    finally:
-        runner.on_phase = unobserved
+    with runner.observed(on_phase), seeded(seed), calling(runner.model, watched_call):
+        before, start = devices.rng_state(runner.device), time.perf_counter()
+        result = runner.step(batch)
+        devices.synchronize(runner.device)
+        seen.seconds += time.perf_counter() - start
+        seen.drew_random = devices.rng_state(runner.device) != before
     if runner.mode == "train":
         seen.loss = float(result)
     if runner.workload.step and not seen.outputs:

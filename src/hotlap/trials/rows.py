@@ -6,6 +6,7 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from hotlap.knobs.base import NO_EFFECT
+from hotlap.profiling.step_times import StepTimes
 from hotlap.recipe import Mode
 from hotlap.results.schema import Latency, Measured, Pair, Risk, Variant, Verdict
 from hotlap.stats.latency import percentile
@@ -83,7 +84,11 @@ def _measurements(
     per_sample = math.exp(fmean(math.log(geometric_mean(h.per_sample(entry))) for h in heats))
     samples = sum(block.samples for block in blocks) / len(steps)
     first_seconds, first_samples = entry.first_steps or (0.0, 0)
+    times = StepTimes(blocks)
+    if entry.phase_block:
+        times.add_phases(entry.phase_block)
     return found | {
+        "phases": times.phases(),
         "seconds": per_sample * samples,
         "samples": int(samples) if samples.is_integer() else samples,
         "samples_per_second": 1 / per_sample,

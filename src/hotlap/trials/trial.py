@@ -14,6 +14,7 @@ from hotlap.machine import devices
 from hotlap.recipe import Value
 from hotlap.results.schema import Artifact
 from hotlap.runners.artifact import model_calls, save_artifact
+from hotlap.runners.blocks import Warmed
 from hotlap.runners.evaluation import Evaluation, evaluate
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner, Steps
@@ -41,17 +42,6 @@ class Pace:
     first_per_sample: list[float]
     steady_per_sample: float
     slow_steps: int
-
-
-@dataclass(frozen=True)
-class Warmed:
-    step_seconds: float
-    data_share: float
-    queue_depth: int
-    epoch_steps: int | None
-    # Applying the recipe and all the steps so far.
-    seconds_so_far: float
-    samples_so_far: int
 
 
 class Trial:
@@ -128,8 +118,13 @@ class Trial:
         compiled = self.runner.settings.compilations() != before
         return steps, max(settling.each + steps.each) if compiled else 0.0
 
-    def inspect(self) -> tuple[int, dict[str, str]]:
-        return devices.peak_memory(self.runner.device), self.runner.settings.read_back()
+    def inspect(self, untimed: int, count: int) -> tuple[int, dict[str, str], Steps | None]:
+        """Peak memory, what ran, and the phases if the timed blocks don't have them."""
+        runner, phased = self.runner, None
+        if not runner.timer.is_free:
+            runner.advance(untimed)
+            phased = runner.advance(count, phases=True)
+        return devices.peak_memory(runner.device), runner.settings.read_back(), phased
 
     def evaluate(
         self, reference: Reference, most_batches: int | None, seconds: float

@@ -1,10 +1,11 @@
 """How many steps go into a timed block, and how many run untimed before it."""
 
 import math
+from collections import deque
+from dataclasses import dataclass
 from statistics import median
 
 from hotlap.runners.runner import Steps
-from hotlap.trials.trial import Warmed
 
 BLOCK_SECONDS = 0.05
 _SETTLING_SECONDS = 0.005
@@ -12,10 +13,21 @@ _SHORT_EPOCH_SECONDS = 0.5
 _LOADER_KEEPS_UP = 0.03
 
 
+@dataclass(frozen=True)
+class Warmed:
+    step_seconds: float
+    data_share: float
+    queue_depth: int
+    epoch_steps: int | None
+    # Applying the recipe and all the steps so far.
+    seconds_so_far: float
+    samples_so_far: int
+
+
 class BlockPlan:
     def __init__(self, warmed: Warmed, seconds: float = BLOCK_SECONDS) -> None:
         self._warmed, self._target = warmed, seconds
-        self._step_seconds = [warmed.step_seconds]
+        self._step_seconds = deque([warmed.step_seconds], maxlen=30)
         self._waits = warmed.data_share > _LOADER_KEEPS_UP
 
     @property

@@ -1,0 +1,74 @@
+"""The most that a device can do, measured briefly and cached."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from hotlap.files import write_text
+from hotlap.machine import devices, limits
+from hotlap.results.profile import Peaks
+
+_SECONDS_EACH = 0.3
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotlap")
+
+
+def machine_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
+    path = cache_folder() / "peaks.json"
+    threads = f"{torch.get_num_threads()} of {limits.usable_cores()}"
+    precision = f"{dtype} {torch.backends.cuda.matmul.fp32_precision}"
+    key = f"{devices.device_name(device)}, {threads}, {precision}, torch {torch.__version__}"
+    try:
+        known = msgspec.json.decode(path.read_bytes(), type=dict[str, Peaks])
+    except (OSError, msgspec.MsgspecError):
+        known = {}
+    if key not in known:
+        with torch.no_grad():
+            known[key] = _measure(device, dtype)
+        with suppress(OSError):  # without a cache it is measured each time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, msgspec.json.encode(known).decode())
+    return known[key]
+
+
+def _measure(device: torch.device, dtype: torch.dtype) -> Peaks:
+    def fastest(work: Callable[[], object]) -> float:
+        best, end = float("inf"), time.perf_counter() + _SECONDS_EACH
+        for attempt in range(10_000):
+            devices.synchronize(device)
+            start = time.perf_counter()
+            if attempt > 1 and start > end:
+                break
+            work()
+            devices.synchronize(device)
+            best = min(best, time.perf_counter() - start)
+        return best
+
+    def ones(*shape: int) -> torch.Tensor:
+        return torch.ones(shape, device=device, dtype=dtype)
+
+    scale = 1 if device.type == "cpu" else 8
+    side = 768 * scale
+    matrix = ones(side, side)
+    # Convolutions use other kernels, which on some processors come nearer to the limit.
+    images = ones(4 * scale**2, 128, 32, 32).to(memory_format=torch.channels_last)
+    kernel = ones(128, 128, 3, 3).to(memory_format=torch.channels_last)
+    flops = max(
+        2 * side**3 / fastest(lambda: matrix @ matrix),
+        2 * images.numel() * 128 * 9 / fastest(lambda: F.conv2d(images, kernel, padding=1)),
+    )
+    source, target = (torch.ones(2**25, device=device) for _ in range(2))  # far beyond the caches
+    bandwidth = 2 * source.nbytes / fastest(lambda: target.copy_(source))
+    small = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
+    small, pixels = small.to(device).eval(), torch.ones(2, 4, 4, 4, device=device)
+    call = fastest(lambda: [small(pixels) for _ in range(20)]) / (20 * len(small))
+    return Peaks(flops_per_second=flops, bytes_per_second=bandwidth, call_seconds=call)

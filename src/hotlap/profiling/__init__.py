@@ -1,0 +1,1 @@
+"""Attributing time and memory to phases, layers and operators."""

@@ -1,0 +1,106 @@
+"""Turning the recorder's log into a tree of calls, and saying whose each stretch of the log is."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hotlap.profiling.recorder import ENTER, EXIT, NODE, PAUSE, PHASE, Event, Site
+from hotlap.recipe import Mode
+
+
+@dataclass(eq=False)
+class Call:
+    """One call that steps have in common: the nth of a module or function under its caller."""
+
+    index: int
+    who: Site | str
+    caller: "Call | None"
+    path: str
+    callees: dict[tuple[Site | str, int], "Call"] = field(default_factory=dict)
+
+    @property
+    def forward_slot(self) -> int:
+        return 2 * self.index
+
+    @property
+    def backward_slot(self) -> int:
+        return 2 * self.index + 1
+
+
+class Reading(NamedTuple):
+    """For each event, about the stretch between it and the next."""
+
+    phases: list[str]
+    # A call's forward or backward slot; -1 where the time is no call's.
+    slots: list[int]
+    # The ENTER and EXIT events of each forward call.
+    spans: list[tuple[Call, int, int]]
+
+
+class CallTree:
+    def __init__(self, mode: Mode) -> None:
+        # The top stands for all of the forward phase that is outside the model.
+        name = "loss" if mode == "train" else "step"
+        self.top = Call(0, name, None, f"({name})")
+        self.calls = [self.top]
+        self._first_call_of: dict[Site | str, Call] = {}
+
+    def read(self, events: Sequence[Event]) -> Reading:
+        """Read whole steps, adding the calls that are new."""
+        reading = Reading([], [], [])
+        phase, paused = "other", False
+        stack: list[tuple[Call, int, Counter[Site | str]]] = []
+        running: list[Call] = []  # after each event
+        unclaimed: list[int] = []  # backward stretches, until their node reports
+        for position, (kind, who, _, _) in enumerate(events):
+            if kind == PHASE:
+                self._claim(reading, unclaimed, self.top)
+                phase = who
+                stack = [(self.top, position, Counter())] if phase == "forward" else []
+            elif kind == PAUSE:
+                paused = who
+            elif kind == NODE:
+                self._claim(reading, unclaimed, running[who])
+            elif kind == ENTER and phase == "forward":
+                caller, _, counts = stack[-1]
+                counts[who] += 1
+                call = caller.callees.get((who, counts[who])) or self._add(caller, who, counts[who])
+                stack.append((call, position, Counter()))
+            elif kind == ENTER:
+                stack.append((self._first_call_of.get(who, self.top), position, Counter()))
+            elif kind == EXIT:
+                call, start, _ = stack.pop()
+                if phase == "forward":
+                    reading.spans.append((call, start, position))
+            running.append(stack[-1][0] if stack else self.top)
+            reading.phases.append("profiler" if paused else phase)
+            if paused or not stack:
+                reading.slots.append(-1)
+                if phase == "backward" and not paused:
+                    unclaimed.append(position)
+            else:
+                reading.slots.append(running[-1].forward_slot + (phase == "backward"))
+        return reading
+
+    def in_order(self) -> Iterator[Call]:
+        pending = [self.top]
+        while pending:
+            call = pending.pop()
+            yield call
+            pending += reversed(call.callees.values())
+
+    def _add(self, caller: Call, who: Site | str, nth: int) -> Call:
+        if isinstance(who, Site):
+            path = who.path
+        else:
+            path = f"{caller.path}.{who}()" if caller.path else f"{who}()"
+        call = caller.callees[who, nth] = Call(len(self.calls), who, caller, path)
+        self.calls.append(call)
+        self._first_call_of.setdefault(who, call)
+        return call
+
+    @staticmethod
+    def _claim(reading: Reading, unclaimed: list[int], call: Call) -> None:
+        while unclaimed:
+            reading.slots[unclaimed.pop()] = call.backward_slot

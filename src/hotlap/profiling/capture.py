@@ -1,0 +1,87 @@
+"""The operator pass: a few steps under torch.profiler, lined up with the recorder's log."""
+
+import bisect
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch._C._profiler import _RecordFunctionFast
+from torch.profiler import ProfilerActivity
+
+from hotlap.machine import devices
+from hotlap.profiling.call_tree import CallTree, Reading
+from hotlap.profiling.recorder import PHASE, Recorder, Site
+from hotlap.runners.runner import Runner
+
+TraceEvent: TypeAlias = dict[str, Any]
+
+# Each stamp leaves one of these in the trace, which gives its time on the profiler's own clock.
+_MARK = "hotlap::mark"
+
+
+@dataclass
+class Capture:
+    """The first step only serves to see what it leaves allocated, and to warm the profiler up."""
+
+    trace: dict[str, Any]
+    tree: CallTree
+    reading: Reading
+    times: list[float]  # of each logged event, in the trace's microseconds
+    step_starts: list[int]  # as positions in the log
+
+    @property
+    def steps(self) -> int:
+        return len(self.step_starts) - 1
+
+    @property
+    def start(self) -> float:
+        return self.times[self.step_starts[1]]
+
+    @cached_property
+    def events(self) -> list[TraceEvent]:
+        timed = (event for event in self.trace["traceEvents"] if "ts" in event)
+        return sorted(timed, key=lambda event: (event["ts"], -event.get("dur", 0)))
+
+    def position_at(self, time: float) -> int:
+        """The stretch of the log that holds this moment."""
+        return max(0, bisect.bisect_right(self.times, time) - 1)
+
+    def owner_at(self, time: float) -> str:
+        """A layer's path, or a phase in brackets."""
+        position = self.position_at(time)
+        slot = self.reading.slots[position]
+        return (
+            self.tree.calls[slot // 2].path if slot >= 0 else f"({self.reading.phases[position]})"
+        )
+
+
+def capture(
+    runner: Runner, sites: list[Site], tree: CallTree, steps: int, scratch: Path
+) -> Capture:
+    def mark() -> None:
+        with _RecordFunctionFast(_MARK):
+            pass
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    activities = [ProfilerActivity.CPU]
+    if runner.device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
+    recorder, file = Recorder(runner, sites, mark), scratch / f"capture-{os.getpid()}.json"
+    profiler = torch.profiler.profile(activities=activities, profile_memory=True)
+    with warnings.catch_warnings(action="ignore"):
+        with profiler, recorder.recording():
+            runner.advance(steps + 1)
+            devices.synchronize(runner.device)
+        profiler.export_chrome_trace(str(file))
+    trace = json.loads(file.read_bytes().decode(errors="replace"), strict=False)
+    file.unlink()
+    times = sorted(event["ts"] for event in trace["traceEvents"] if event.get("name") == _MARK)
+    assert len(times) == len(recorder.events), "the profiler dropped events"
+    trace["traceEvents"] = [event for event in trace["traceEvents"] if event.get("name") != _MARK]
+    starts = [i for i, event in enumerate(recorder.events) if event[:2] == (PHASE, "data")]
+    return Capture(trace, tree, tree.read(recorder.events), times, starts)

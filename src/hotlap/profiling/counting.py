@@ -1,0 +1,123 @@
+"""The counting pass: FLOPs, bytes, operator calls and shapes of one step. Nothing is timed."""
+
+import itertools
+import re
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hotlap.calls import calling
+from hotlap.profiling.call_tree import CallTree
+from hotlap.profiling.flops import FORMULAS
+from hotlap.profiling.recorder import Recorder, Shapes, Site
+from hotlap.runners.runner import Runner
+from hotlap.tensors import tensors_in
+
+FLOPS, MOVED, CALLS, SAVED, SUBNORMAL = range(5)
+
+_HEAVY = re.compile(r"conv(?!ert)|mm$|matmul|linear$|attention|rnn|lstm|gru|fft|linalg|cdist")
+_NO_WORK = re.compile(r"empty|^_?unsafe_view|^detach|^lift_fresh|^_local_scalar|^set_|^sym_")
+# These read a few rows of their first argument, not all of it.
+_LOOKUPS = ("embedding", "_embedding_bag", "index", "index_select", "gather")
+_SUBNORMAL_SHARE = 0.01
+
+
+@dataclass
+class Counts:
+    by_slot: NDArray[np.float64]  # slots × the five columns above
+    whole_step: NDArray[np.float64]
+    shapes: dict[str, tuple[Shapes, Shapes]]  # of each path's first call
+    without_formula: list[str]
+
+
+def count_step(runner: Runner, sites: list[Site], tree: CallTree) -> Counts:
+    counter = _Counter(runner.model)
+    batch, model = runner.next_batch(), runner.model
+    # Compiled code and engines bypass the dispatcher, so count what they were made from.
+    converted = any(knob.is_backend for knob in runner.settings.knobs)
+    eager = calling(model, None) if converted else nullcontext()
+    with eager, torch.compiler.set_stance("force_eager"):
+        recorder = Recorder(runner, sites, lambda: tuple(counter.totals), shapes=True)
+        with recorder.recording(), counter, counter.watching_saved():
+            runner.step(batch)
+    reading = tree.read(recorder.events)
+    stretches = np.diff([event[2] for event in recorder.events], axis=0).astype(float)
+    by_slot = np.zeros((2 * len(tree.calls) + 1, len(counter.totals)))
+    np.add.at(by_slot, reading.slots[:-1], stretches)  # -1, which is nobody's, is the last row
+    shapes = {
+        call.path: recorder.shapes[start]
+        for call, start, _ in reversed(reading.spans)
+        if start in recorder.shapes
+    }
+    return Counts(by_slot[:-1], stretches.sum(0), shapes, sorted(counter.without_formula))
+
+
+class _Counter(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.totals = [0] * 5
+        self.without_formula: set[str] = set()
+        held = itertools.chain(model.parameters(), model.buffers())
+        self._storages = {storage.data_ptr() for storage in map(_storage, held) if storage}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__.partition(".")[0]
+        formula = FORMULAS.get(name) if func.namespace == "aten" else None
+        if not formula and isinstance(func, torch._ops.OpOverload) and func.namespace == "aten":
+            # In inference mode operators such as `linear` arrive whole.
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        if getattr(func, "is_view", False) or _NO_WORK.search(name):
+            return result
+        if func.namespace in ("prim", "profiler"):
+            return result
+        read = [result] if name in _LOOKUPS else [args, kwargs]
+        self.totals[CALLS] += 1
+        self.totals[MOVED] += sum(map(_bytes, tensors_in([read, result])))
+        if formula:
+            self.totals[FLOPS] += 2 * formula(args, result)
+            self.totals[SUBNORMAL] += any(map(_is_often_subnormal, tensors_in(args)))
+        elif func.namespace != "aten" or _HEAVY.search(name):
+            self.without_formula.add(f"{func.namespace}::{name}")
+        return result
+
+    def watching_saved(self) -> torch.autograd.graph.saved_tensors_hooks:
+        def pack(tensor: torch.Tensor) -> torch.Tensor:
+            with torch._C.DisableTorchFunction():
+                storage = _storage(tensor)
+                if storage is not None and storage.data_ptr() not in self._storages:
+                    self._storages.add(storage.data_ptr())
+                    self.totals[SAVED] += storage.nbytes()
+                return tensor.detach()
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    storage = _storage(tensor)
+    # An expanded tensor has more elements than memory.
+    return 0 if storage is None else min(storage.nbytes(), tensor.numel() * tensor.element_size())
+
+
+def _is_often_subnormal(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    if not dense or tensor.dtype not in (torch.float32, torch.float64) or not tensor.numel():
+        return False
+    size = tensor.detach().abs()
+    subnormal = (size > 0) & (size < torch.finfo(tensor.dtype).tiny)
+    return int(subnormal.sum()) > _SUBNORMAL_SHARE * tensor.numel()

@@ -1,0 +1,61 @@
+"""The layer pass: each call's own time, summed over any number of steps in flat memory."""
+
+import random
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotlap.profiling.call_tree import CallTree
+from hotlap.profiling.recorder import PHASE, Recorder, Site
+from hotlap.runners.runner import Runner, Steps
+
+# Means use every step; spreads use a random sample of this many.
+_SAMPLED_STEPS = 100
+
+
+class LayerTimes:
+    def __init__(self, runner: Runner, sites: list[Site], tree: CallTree) -> None:
+        self._runner, self._tree, self._timer = runner, tree, runner.timer
+        self._recorder = Recorder(runner, sites, self._timer.stamp)
+        self._sums = np.zeros(0)
+        self._sample: list[NDArray[np.float64]] = []
+        self._rng = random.Random(0)
+        self.counts: Counter[int] = Counter()
+        self.steps = 0
+
+    def run(self, count: int) -> Steps:
+        """Record some steps. They count only if `keep` is called next."""
+        with self._recorder.recording():
+            return self._runner.advance(count)
+
+    def keep(self) -> None:
+        events = self._recorder.events
+        reading = self._tree.read(events)
+        stretches = np.diff(self._timer.seconds([event[2] for event in events]))
+        slots = np.array(reading.slots[:-1]) + 1  # so that "nobody's" is a bin too
+        starts = [i for i, event in enumerate(events) if event[:2] == (PHASE, "data")]
+        size = 2 * len(self._tree.calls)
+        self._sums = padded(self._sums, size)
+        for start, end in zip(starts, [*starts[1:], len(slots)], strict=True):
+            own = np.bincount(slots[start:end], stretches[start:end], size + 1)[1:].astype(float)
+            self._sums += own
+            self.steps += 1
+            if len(self._sample) < _SAMPLED_STEPS:
+                self._sample.append(own)
+            elif (place := self._rng.randrange(self.steps)) < _SAMPLED_STEPS:
+                self._sample[place] = own
+        self.counts.update(call.index for call, _, _ in reading.spans)
+
+    def means(self) -> NDArray[np.float64]:
+        """Own seconds a step, by slot."""
+        return padded(self._sums, 2 * len(self._tree.calls)) / self.steps
+
+    def sample(self) -> NDArray[np.float64]:
+        """Slots × sampled steps."""
+        return np.stack([padded(own, 2 * len(self._tree.calls)) for own in self._sample], axis=1)
+
+
+def padded(by_slot: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+    """With zeros for the calls that were first seen later."""
+    return np.pad(by_slot, [(0, size - len(by_slot))] + [(0, 0)] * (by_slot.ndim - 1))

@@ -1,0 +1,142 @@
+"""The parts of a stored profile. The rules in `schema` hold here too."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+PHASES = ("data", "transfer", "forward", "backward", "optimizer", "other")
+
+
+class Phases(Struct):
+    """Seconds in a step, which they add up to."""
+
+    data: float = 0.0
+    transfer: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    optimizer: float = 0.0
+    other: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return sum(getattr(self, phase) for phase in PHASES)
+
+
+class Step(Struct, kw_only=True):
+    seconds: float
+    samples: float
+    count: int
+    # Between blocks of steps: the interquartile range, as a share of the median.
+    noise: float
+    page_faults: float
+    kernel_seconds: float
+
+
+class Totals(Struct, kw_only=True):
+    parameters: int
+    forward_flops: int
+    backward_flops: int
+    peak_bytes: int
+    saved_bytes: int
+    # The step, less every layer's own time and the phases that have no layers. May be negative.
+    unattributed_seconds: float
+
+
+class Peaks(Struct, kw_only=True):
+    flops_per_second: float
+    bytes_per_second: float
+    call_seconds: float
+
+
+class Limit(Struct, kw_only=True):
+    """What bounds some work, and how near that bound it ran (1 is at the limit)."""
+
+    bound: Literal["compute", "memory", "overhead"]
+    share: float
+    compute_share: float
+    memory_share: float
+
+
+class Roofline(Struct, kw_only=True):
+    peaks: Peaks
+    step: Limit
+
+
+class Layer(Struct, kw_only=True):
+    """Figures are per step, and include children and all calls unless they say `own`."""
+
+    path: str
+    type: str
+    parent: str | None
+    functional: bool
+    # TorchScript or compiled code, which can't be seen into.
+    block: str | None
+    calls: int | float
+    forward_seconds: float
+    backward_seconds: float
+    own_forward_seconds: float
+    own_backward_seconds: float
+    forward_spread: float
+    backward_spread: float
+    own_forward_spread: float
+    own_backward_spread: float
+    forward_flops: int
+    backward_flops: int
+    own_flops: int
+    parameters: int
+    saved_bytes: int
+    input_shapes: list[list[int]]
+    output_shapes: list[list[int]]
+    limit: Limit | None = None
+
+    @property
+    def own_seconds(self) -> float:
+        return self.own_forward_seconds + self.own_backward_seconds
+
+
+class CallRow(Struct, kw_only=True):
+    path: str
+    type: str
+    forward_seconds: float
+    backward_seconds: float
+    forward_spread: float
+    hot: bool = False
+
+
+class Operator(Struct, kw_only=True):
+    """Per step, under torch.profiler. `layers` gives the own seconds that each caused."""
+
+    name: str
+    kernel: bool
+    calls: float
+    own_seconds: float
+    total_seconds: float
+    layers: dict[str, float]
+
+
+class Memory(Struct, kw_only=True):
+    """Bytes of tensors at the peak, by kind, and (seconds, bytes) over one step."""
+
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    temporaries: int
+    process_bytes: int
+    timeline: list[tuple[float, int]]
+    phase_starts: list[tuple[float, str]]
+
+    @property
+    def peak(self) -> int:
+        held = self.parameters + self.gradients + self.optimizer_state
+        return held + self.activations + self.temporaries
+
+
+class Finding(Struct, kw_only=True):
+    code: str
+    message: str
+    evidence: str
+    # The speed-up if the cost vanished; None where time is not what is at stake.
+    max_gain: float | None
+    command: str
+    knobs: list[str] = []
