@@ -38,7 +38,7 @@ def forever(loader):
         yield from loader
 
 
-def training_step(kind, data, run):
+def augmented_cifar10(data):
     transform = transforms.Compose(
         [
             transforms.RandomCrop(32, padding=4),
@@ -47,8 +47,11 @@ def training_step(kind, data, run):
             transforms.Normalize((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
         ]
     )
-    dataset = Cifar10(data, [f"data_batch_{n}" for n in range(1, 6)], transform)
-    loader = torch.utils.data.DataLoader(dataset, batch_size=64, shuffle=True)
+    return Cifar10(data, [f"data_batch_{n}" for n in range(1, 6)], transform)
+
+
+def training_step(kind, data, run):
+    loader = torch.utils.data.DataLoader(augmented_cifar10(data), batch_size=64, shuffle=True)
     model = torchvision.models.resnet18(num_classes=10)
     optimizer = torch.optim.Adam(model.parameters(), fused=kind == "by-hand" or None)
     if kind == "by-hand":

@@ -25,6 +25,7 @@ def tune(arguments, run):
         target = ["resnet20-pad", "--mode", "infer", "--batch-size", "1"]
         target += ["--weights", arguments.weights, "--normalize", "imagenet"]
     command = [*target, "--data", arguments.data, "--out", run, *arguments.tune_options]
+    command += ["--skip", "pipeline"]  # the plain loops bring their own loader
     subprocess.run([sys.executable, "-m", "hotlap", "tune", *command], check=True)
     return json.loads((run / "result.json").read_text())
 

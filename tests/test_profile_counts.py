@@ -23,7 +23,7 @@ MIB = 2**20
 
 def count(model, batch, mode="train"):
     runner = Runner(hotlap.Workload(model, batch), {}, mode, Path())
-    return counting.count_step(runner, find_sites(runner), CallTree(mode))
+    return counting.count_step(runner, find_sites(runner), CallTree(mode), batch)
 
 
 def flops(model, batch, mode="train"):

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +18,6 @@ from torch.utils.data import DataLoader
 
 import hotlap
 from hotlap import BadInput, Workload
-from hotlap.data.cifar import read_cifar10
 from hotlap.data.generated import generated_images
 from hotlap.data.images import NORMALIZATIONS, ImageDataset
 from hotlap.targets.weights import load_weights
@@ -163,50 +161,16 @@ def test_the_pipeline_matches_torchvisions():
     assert len(which.unique()) == 162
 
 
-def write_cifar(folder, binary):
-    folder.mkdir()
-    pixels = np.random.default_rng(0).integers(0, 256, (2, 3072), dtype=np.uint8)
-    for name in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]:
-        if binary:
-            np.column_stack([[3, 7], pixels]).astype(np.uint8).tofile(folder / f"{name}.bin")
-        else:
-            (folder / name).write_bytes(pickle.dumps({b"data": pixels, b"labels": [3, 7]}))
-    return pixels
-
-
-@pytest.mark.parametrize("name", ["cifar-10-batches-py", "cifar-10-batches-bin"])
-def test_cifar_from_its_folder_or_the_parent_and_a_truncated_file(tmp_path, name):
-    pixels = write_cifar(tmp_path / name, name.endswith("bin"))
-    for path in (tmp_path, tmp_path / name):
-        data = read_cifar10(path)
-        assert data.train.labels.tolist() == [3, 7] * 5
-        assert data.held_out.images[1, 0, 1].tolist() == pixels[1, [1, 1025, 2049]].tolist()
-    (broken,) = (tmp_path / name).glob("data_batch_3*")
-    broken.write_bytes(broken.read_bytes()[:-100])
-    with pytest.raises(BadInput, match=r"data_batch_3.* is truncated"):
-        read_cifar10(tmp_path)
-
-
 class Touches:
     def __reduce__(self):
         return Path.touch, (Path("touched"),)
 
 
-def test_no_code_from_a_data_or_weights_file_is_run(tmp_path):
-    write_cifar(tmp_path / "data", binary=False)
-    (tmp_path / "data/test_batch").write_bytes(pickle.dumps(Touches()))
+def test_no_code_from_a_weights_file_is_run():
     torch.save({"state_dict": Touches()}, "weights.pt")
-    with pytest.raises(BadInput, match="test_batch"):
-        read_cifar10(tmp_path / "data")
     with pytest.raises(BadInput, match="could run any code"):
         load_weights(tiny.mlp(), Path("weights.pt"))
     assert not Path("touched").exists()
-
-
-def test_the_real_layouts_agree(unpacked):
-    python, binary = (read_cifar10(unpacked / f"cifar-10-batches-{kind}") for kind in ("py", "bin"))
-    assert np.array_equal(python.train.images, binary.train.images)
-    assert np.bincount(python.held_out.labels).tolist() == [1000] * 10
 
 
 def prefixed(prefix, state):

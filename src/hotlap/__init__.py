@@ -10,7 +10,17 @@ from hotlap.errors import BadInput, HotlapError
 from hotlap.version import __version__
 
 if TYPE_CHECKING:
-    from hotlap.api import Applied, Result, apply, compare, load, load_workload, profile, tune
+    from hotlap.api import (
+        Applied,
+        Result,
+        apply,
+        compare,
+        load,
+        load_workload,
+        profile,
+        train,
+        tune,
+    )
     from hotlap.workload import Workload
 
 __all__ = [
@@ -25,6 +35,7 @@ __all__ = [
     "load",
     "load_workload",
     "profile",
+    "train",
     "tune",
 ]
 

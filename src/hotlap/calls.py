@@ -26,6 +26,10 @@ def set_call(model: nn.Module, call: Forward | None) -> None:
         del vars(model)[_SLOT]
 
 
+def is_compiled(call: object) -> bool:
+    return hasattr(call, "_torchdynamo_orig_callable")
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than run its `forward`."""
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")

@@ -13,6 +13,12 @@ class HotlapError(Exception):
 
     exit_code = 1
 
+    def __init__(self, message: str = "") -> None:
+        # A DataLoader raises a worker's error again, with the whole traceback as its message.
+        if message.startswith(f"Caught {type(self).__name__} in DataLoader worker"):
+            message = message.rpartition(f"{type(self).__name__}: ")[2].strip()
+        super().__init__(message)
+
 
 class BadInput(HotlapError, ValueError):
     """An argument or a file is wrong."""

@@ -1,6 +1,6 @@
 """What the user runs: a model and its data."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ class Origin:
     generated_data: bool = False
     # Where the input shape came from an option, a shape error is bad input, not the user's bug.
     shape_option: str | None = None
+    classes: Sequence[str] = ()
 
 
 @dataclass(eq=False, repr=False)

@@ -1,7 +1,17 @@
 """The Python face of hotlap, which joins results to reports."""
 
-from hotlap.api.measuring import compare, profile, tune
+from hotlap.api.measuring import compare, profile, train, tune
 from hotlap.api.result import Result
 from hotlap.api.using import Applied, apply, load, load_workload
 
-__all__ = ["Applied", "Result", "apply", "compare", "load", "load_workload", "profile", "tune"]
+__all__ = [
+    "Applied",
+    "Result",
+    "apply",
+    "compare",
+    "load",
+    "load_workload",
+    "profile",
+    "train",
+    "tune",
+]

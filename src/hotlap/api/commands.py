@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from hotlap.api.result import Result
-from hotlap.api.run import Request, Run, running
-from hotlap.errors import BadInput, HotlapError, unknown
+from hotlap.api.run import Request, Run, check_profiler, running
+from hotlap.api.training import check_plan
+from hotlap.errors import BadInput, HotlapError
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.profiling.findings import Advisor
@@ -13,6 +14,8 @@ from hotlap.profiling.profiler import Profiler
 from hotlap.recipe import Recipe, RecipeLike, parse_sweep
 from hotlap.results.profile import Phases
 from hotlap.results.schema import Comparison, Tuning
+from hotlap.results.training import Plan
+from hotlap.runners.ranks import Team
 from hotlap.search.ideas import Limits
 from hotlap.search.tune import tune
 from hotlap.trials.bench import ProcessBench
@@ -21,21 +24,26 @@ from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.session import Session, opening_fields
 
 _MOST_VARIANTS = 200
-_PROFILERS = ("torch", "cprofile")
 # A profile times for this long, or saves this often on its way to a given number of steps.
 _TIMING_SECONDS = 6.0
 _FEWEST_STEPS = 5
 
 
-def run_profile(request: Request, steps: int | None, profiler: str | None) -> Result:
-    recipe, say, limit = request.base_recipe(), request.say, request.timeout or math.inf
+def run_profile(request: Request, steps: int | None, profiler: str | None) -> Result | None:
+    """Under torchrun, only rank 0 gets a result."""
+    recipe, say, limit = request.base_recipe(), request.progress, request.timeout or math.inf
     if steps is not None and steps < 1:
         raise BadInput(f"--steps must be at least 1, not {steps}")
-    if profiler not in (None, *_PROFILERS):
-        raise unknown("profiler", profiler, _PROFILERS)
+    check_profiler(profiler)
+    team = Team.of_this_process()
+    if team.size > 1 and request.spec.mode != "train":
+        raise BadInput("several ranks can only profile training")
     with running(request) as run:
         say("Starting and warming up")
         worker = run.workers.start(limit, Profiler, run.parcel, recipe, run.workers.scratch)
+        if not team.leads:
+            worker.call(limit, Profiler.time_with_ranks, request.timeout)
+            return None
         worker.call(limit, Profiler.warm_up)
         say("Counting FLOPs and bytes")
         worker.call(limit, Profiler.count)
@@ -52,9 +60,14 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
             done = worker.call(limit, Profiler.time_steps, steps, fewest, _TIMING_SECONDS)
             record = worker.call(limit, Profiler.result, request.as_typed())
             if done >= (steps or done):
-                return run.finish(record, request.began)
+                break
             run.keep(record)
-            say(f"Timing phases and layers: {done:,} of {steps:,} steps")
+            say.bar("Timing phases and layers", done, steps)
+        if team.size > 1:
+            say(f"Timing {team.size} ranks together")
+            record.ranks = worker.call(limit, Profiler.time_with_ranks, request.timeout)
+            record.notes.append("All but the table of ranks is of rank 0, running alone.")
+        return run.finish(record, request.began)
 
 
 def run_compare(
@@ -64,8 +77,13 @@ def run_compare(
     pairs: int,
     budget: float,
     tolerance: float,
+    plan: Plan | None,
 ) -> Result:
     base = request.base_recipe()
+    if plan:
+        check_plan(plan)
+        if request.spec.mode != "train":
+            raise BadInput("--epochs trains each variant, so it can't go with --mode infer")
     recipes = [registry.resolve(variant) for variant in variants]
     swept = [[registry.resolve(each) for each in parse_sweep(sweep)] for sweep in sweeps]
     everything = [*recipes, *(each for sweep in swept for each in sweep)]
@@ -83,9 +101,9 @@ def run_compare(
     with running(request) as run:
         bench = _begin(run, request, base, tolerance, approximate, max(budget, 60) / 2)
         record = Comparison(**opening_fields(bench))
-        session = Session(bench, record, request.began, request.say, run.keep)
+        session = Session(bench, record, request.began, request.progress, run.keep)
         session.save()
-        compare(session, recipes, swept, pairs, budget)
+        compare(session, recipes, swept, pairs, budget, plan)
         return run.finish(record, request.began)
 
 
@@ -118,7 +136,7 @@ def run_tune(
         advisor = Advisor(request.as_typed(), registry.under(base, bench.description.situation))
         findings = advisor.of_step(bench.first_times.step(), bench.first_times.phases() or Phases())
         record = Tuning(**opening_fields(bench), budget_seconds=budget, findings=findings)
-        session = Session(bench, record, request.began, request.say, run.keep)
+        session = Session(bench, record, request.began, request.progress, run.keep)
         session.save()
         tune(session, limits, run.staging)
         return run.finish(record, request.began)
@@ -128,7 +146,9 @@ def _begin(
     run: Run, request: Request, base: Recipe, tolerance: float, approximate: bool, scoring: float
 ) -> ProcessBench:
     baseline = Entry("baseline", dict(base))
-    bench = ProcessBench(run.workers, run.parcel, baseline, tolerance, request.timeout, request.say)
+    bench = ProcessBench(
+        run.workers, run.parcel, baseline, tolerance, request.timeout, request.progress
+    )
     try:
         bench.begin(approximate, scoring)
     except Stopped as stop:
@@ -137,6 +157,8 @@ def _begin(
 
 
 def _check_settings(budget: float, tolerance: float) -> None:
+    if Team.of_this_process().size > 1:
+        raise BadInput("only train and profile run under torchrun")
     if not 0 < budget < math.inf:
         raise BadInput(f"--budget must be a number of seconds above zero, not {budget}")
     if not 0 <= tolerance < 1:

@@ -1,4 +1,4 @@
-"""The public functions that measure. Each works on copies, in other processes."""
+"""The public functions that run a workload. All but `train` work on copies, in other processes."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,9 +8,12 @@ from hotlap import defaults
 from hotlap.api.commands import run_compare, run_profile, run_tune
 from hotlap.api.result import Result
 from hotlap.api.run import Request
+from hotlap.api.training import run_train
 from hotlap.errors import BadInput
 from hotlap.recipe import Mode, RecipeLike
 from hotlap.report.progress import Progress
+from hotlap.results.training import Plan
+from hotlap.runners.ranks import Team
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
 
@@ -27,7 +30,7 @@ def profile(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
-) -> Result:
+) -> Result | None:
     """Show where a step's time and memory go: by phase, by layer and by operator.
 
     Args:
@@ -35,7 +38,7 @@ def profile(
         profile: "cprofile" also writes a `.prof` file. torch.profiler's trace is always written.
         recipe: Settings to profile under.
 
-    The other arguments are those of `compare`.
+    The other arguments are those of `compare`. Under torchrun, ranks other than 0 get None.
     """
     with Progress(progress) as say:
         request = _request(
@@ -46,7 +49,7 @@ def profile(
             out=out,
             timeout=timeout,
             max_memory=max_memory,
-            say=say,
+            progress=say,
         )
         return run_profile(request, steps, profile)
 
@@ -58,6 +61,8 @@ def compare(
     mode: Mode = "train",
     sweep: str | Mapping[str, Iterable[object]] | None = None,
     recipe: RecipeLike | None = None,
+    epochs: int | None = None,
+    schedule: str = "constant",
     pairs: int = defaults.PAIRS,
     budget: float = defaults.COMPARE_BUDGET,
     tolerance: float = defaults.TOLERANCE,
@@ -74,6 +79,7 @@ def compare(
         variants: Recipes: dicts, "knob=value[,knob=value]" strings, or paths of recipe files.
         sweep: More variants, as "batch_size=16,32,64" or {"batch_size": [16, 32, 64]}.
         recipe: Settings for the baseline. Variants apply on top of them.
+        epochs: Also train each from the same seed, under `schedule`, and give its final metric.
         pairs: How many times to measure in fresh processes.
         budget: Seconds after which no further pair is started. The first always finishes.
         tolerance: How far an approximate knob may move the held-out metric, relative to it.
@@ -96,9 +102,10 @@ def compare(
             out=out,
             timeout=timeout,
             max_memory=max_memory,
-            say=say,
+            progress=say,
         )
-        return run_compare(request, variants, sweeps, pairs, budget, tolerance)
+        plan = None if epochs is None else Plan(epochs=epochs, schedule=schedule)
+        return run_compare(request, variants, sweeps, pairs, budget, tolerance, plan)
 
 
 def tune(
@@ -135,9 +142,42 @@ def tune(
             out=out,
             timeout=timeout,
             max_memory=max_memory,
-            say=say,
+            progress=say,
         )
         return run_tune(request, budget, tolerance, exact, skip, allow)
+
+
+def train(
+    workload: Workload | str,
+    *,
+    epochs: int | None = None,
+    recipe: RecipeLike | None = None,
+    schedule: str | None = None,
+    target_accuracy: float | None = None,
+    dry_run: bool = False,
+    profile: str | None = None,
+    resume: bool | str | os.PathLike[str] = False,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Result | None:
+    """Train to the end. This is the real thing: it changes the model, and the process's settings.
+
+    Args:
+        epochs: By default one, or as many as the resumed run was given.
+        schedule: "constant" (the default), "cosine", "onecycle" or "step".
+        target_accuracy: Report how long it takes to reach this fraction.
+        dry_run: Do two steps, and save no checkpoint.
+        profile: "torch" or "cprofile", to profile a few steps first.
+        resume: A run folder to go on with; or True, to go on with `out` if it has a checkpoint.
+        out: A run folder, which gets a checkpoint after each epoch.
+
+    Under torchrun the ranks train together, and all but rank 0 get None.
+    """
+    changes = {"epochs": epochs, "schedule": schedule, "target_accuracy": target_accuracy}
+    with Progress(progress and Team.of_this_process().leads) as say:
+        request = _request(workload, "train", seed, recipe=recipe, out=out, progress=say)
+        return run_train(request, changes | {"dry_run": dry_run}, resume, profile)
 
 
 def _request(workload: Workload | str, mode: Mode, seed: int, **options: Any) -> Request:

@@ -5,27 +5,32 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from hotlap.api.result import Result
-from hotlap.errors import BadInput
+from hotlap.data.recognize import GENERATED, locate
+from hotlap.errors import BadInput, unknown
 from hotlap.files import replacing
 from hotlap.knobs.registry import resolve
 from hotlap.processes.workers import Workers
 from hotlap.profiling.profiler import CPROFILE, TRACE
 from hotlap.recipe import Recipe, RecipeLike, label
 from hotlap.report import outputs
+from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord, Status
 from hotlap.runners.artifact import FILE_NAMES as MODEL_FILES
+from hotlap.runners.ranks import Team
 from hotlap.targets.build import check_target
 from hotlap.targets.parcel import Parcel, pack
 from hotlap.targets.spec import TargetSpec
+from hotlap.training.state import CHECKPOINT, WEIGHTS
 from hotlap.workload import Workload
 
+_PROFILERS = ("torch", "cprofile")
 _PRELOADED = ["hotlap.trials.trial", "hotlap.profiling.profiler"]
 
 
@@ -39,7 +44,7 @@ class Request:
     out: str | os.PathLike[str] | None = None
     timeout: float | None = None
     max_memory: int | None = None
-    say: Callable[[str], None] = lambda _: None
+    progress: Progress = field(default_factory=lambda: Progress(enabled=False))
     began: float = field(default_factory=time.monotonic)
 
     def base_recipe(self) -> Recipe:
@@ -52,7 +57,7 @@ class Request:
         for option in fields(spec)[1:]:
             if (value := getattr(spec, option.name)) != option.default:
                 typed = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-                words += ["--" + option.name.replace("_", "-"), typed]
+                words += ["--" + option.name.replace("_", "-"), *([] if value is True else [typed])]
         if recipe := self.base_recipe():
             words += ["--set", label(recipe)]
         return shlex.join(words)
@@ -89,17 +94,41 @@ class Run:
                 self.keep(self._record)
 
 
-@contextmanager
-def running(request: Request) -> Iterator[Run]:
-    if request.workload is None:
-        check_target(request.spec)
+def check_profiler(profiler: str | None) -> None:
+    if profiler not in (None, *_PROFILERS):
+        raise unknown("profiler", profiler, _PROFILERS)
+
+
+def prepare_target(request: Request) -> None:
+    """Refuse a wrong target, and download and unpack its data once, outside any budget."""
     if request.timeout is not None and not request.timeout > 0:
         raise BadInput(f"--timeout must be above zero, not {request.timeout}")
-    out = None if request.out is None else Path(request.out).expanduser().absolute()
+    if request.workload is None:
+        check_target(request.spec)
+        if request.spec.data is not None and request.spec.data != GENERATED:
+            began = time.monotonic()
+            locate(request.spec.data, request.progress.bar)
+            request.began += time.monotonic() - began
+
+
+@contextmanager
+def claimed(folder: Path, resuming: bool = False) -> Iterator[None]:
+    made = [*MODEL_FILES.values(), TRACE, CPROFILE, CHECKPOINT, WEIGHTS]
+    folders.claim(folder, [*outputs.FILE_NAMES, *made], resuming)
+    try:
+        yield
+    finally:
+        folders.release(folder)
+
+
+@contextmanager
+def running(request: Request) -> Iterator[Run]:
+    prepare_target(request)
+    leads = Team.of_this_process().leads
+    out = Path(request.out).expanduser().absolute() if request.out is not None and leads else None
     with ExitStack() as stack:
         if out:
-            folders.claim(out, [*outputs.FILE_NAMES, *MODEL_FILES.values(), TRACE, CPROFILE])
-            stack.callback(folders.release, out)
+            stack.enter_context(claimed(out))
         workers = stack.enter_context(Workers(_PRELOADED, request.max_memory))
         run = Run(workers, pack(request.spec, request.workload, workers.scratch), out)
         try:

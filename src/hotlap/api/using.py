@@ -88,6 +88,12 @@ def load_workload(
     input_shape: Sequence[int] | None = None,
     device: str | None = None,
     seed: int = 0,
+    subset: int | None = None,
+    pretrained: bool = False,
+    freeze_backbone: bool = False,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    weight_decay: float | None = None,
 ) -> Workload:
     """The workload that the command line builds from a target and these options."""
     spec = TargetSpec(
@@ -102,6 +108,12 @@ def load_workload(
         input_shape=None if input_shape is None else tuple(input_shape),
         device=device,
         seed=seed,
+        subset=subset,
+        pretrained=pretrained,
+        freeze_backbone=freeze_backbone,
+        optimizer=optimizer,
+        lr=lr,
+        weight_decay=weight_decay,
     )
     return build_workload(spec)
 

@@ -1,10 +1,12 @@
 """From parsed arguments to one call down, and from its result to the screen."""
 
 import json
+import os
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,11 +14,16 @@ from typing import TYPE_CHECKING
 import msgspec
 from rich.console import Console
 
+from hotlap.cli.options import KNOB_FLAGS
+from hotlap.cli.torchrun import run_ranks
 from hotlap.cli.viewers import view
+from hotlap.errors import BadInput, HotlapError, one_line, user_traceback
+from hotlap.processes.child import end_with_parent
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
-from hotlap.results.schema import Profile, Tuning
+from hotlap.results.schema import Profile, Training, Tuning
+from hotlap.results.training import Plan
 from hotlap.targets.spec import TargetSpec
 
 if TYPE_CHECKING:
@@ -38,55 +45,105 @@ def _run_and_show(arguments: Namespace, began: float) -> None:
     spec = TargetSpec(
         **{field.name: getattr(arguments, field.name) for field in fields(TargetSpec)}
     )
-    out = Path(arguments.out or folders.fresh_name(arguments.command, spec.target)).expanduser()
+    resume, nproc = getattr(arguments, "resume", False), getattr(arguments, "nproc", 1)
+    out = arguments.out or (None if resume else folders.fresh_name(arguments.command, spec.target))
+    under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if nproc < 1:
+        raise BadInput(f"--nproc must be at least 1, not {nproc}")
+    if nproc > 1 and not under_torchrun:
+        run_ranks(nproc, [*arguments.argv, *(["--out", str(out)] if out else [])])
+        return
+    if under_torchrun:
+        end_with_parent()
+    budget = arguments.budget if arguments.command == "tune" else None
     try:
-        with Progress(budget=arguments.budget if arguments.command == "tune" else None) as say:
-            result = _measure(arguments, spec, out, say, began)
+        with Progress(os.environ.get("RANK", "0") == "0", budget) as progress:
+            result = _measure(arguments, spec, out, progress, began)
     except KeyboardInterrupt:
-        if (out / folders.RESULT).exists():
+        if out and Path(out, folders.RESULT).exists():
             _console(stderr=True).print(terminal.plain(f"What was measured is in {out}"))
         raise
+    if result is None or result.folder is None:
+        return
     if arguments.json:
         print(json.dumps(result.to_dict(), indent=1))
     else:
         terminal.show(outputs.document_of(result._record), _console())
-    _say_where(result, out, _console(stderr=arguments.json))
+    _say_where(result, Path(out or result.folder).expanduser(), _console(stderr=arguments.json))
 
 
 def _measure(
-    arguments: Namespace, spec: TargetSpec, out: Path, say: Callable[[str], None], began: float
-) -> "Result":
+    arguments: Namespace, spec: TargetSpec, out: Path | None, progress: Progress, began: float
+) -> "Result | None":
     # These import torch, which takes seconds: by now the progress display is up.
     from hotlap.api.commands import run_compare, run_profile, run_tune
     from hotlap.api.run import Request
-    from hotlap.knobs.registry import resolve
+    from hotlap.api.training import run_train
 
-    layers = [resolve(source) for source in (arguments.recipe, *arguments.set) if source]
     request = Request(
         spec,
-        recipe={name: value for layer in layers for name, value in layer.items()},
+        recipe=_base_recipe(arguments),
         out=out,
         timeout=arguments.timeout,
         max_memory=arguments.max_memory,
-        say=say,
+        progress=progress,
         began=began,
     )
     if arguments.command == "profile":
         return run_profile(request, arguments.steps, arguments.profile)
+    if arguments.command == "train":
+        changes = {name: getattr(arguments, name) for name in Plan.__struct_fields__}
+        with (
+            _users_errors_explained(),
+            redirect_stdout(sys.stderr if arguments.json else sys.stdout),
+        ):
+            return run_train(request, changes, arguments.resume, arguments.profile)
     budget, tolerance = arguments.budget, arguments.tolerance
     if arguments.command == "tune":
         return run_tune(
             request, budget, tolerance, arguments.exact, arguments.skip, arguments.allow
         )
-    return run_compare(
-        request, arguments.variants, arguments.sweep, arguments.pairs, budget, tolerance
-    )
+    plan = None
+    if arguments.epochs is not None:
+        plan = Plan(epochs=arguments.epochs, schedule=arguments.schedule or "constant")
+    variants, sweeps = arguments.variants, arguments.sweep
+    return run_compare(request, variants, sweeps, arguments.pairs, budget, tolerance, plan)
+
+
+def _base_recipe(arguments: Namespace) -> dict[str, object]:
+    """The recipe file, then --set, then the flags that stand for knobs."""
+    from hotlap.knobs.registry import resolve
+    from hotlap.machine import devices
+
+    flags = {knob: getattr(arguments, f"knob_{knob}") for knob, _ in KNOB_FLAGS.values()}
+    if flags["amp"] in ("auto", "on", "true"):
+        device = devices.present_device(arguments.device) or devices.default_device()
+        bf16 = device.type == "cpu" or "bf16" in devices.native_precisions(device)
+        flags["amp"] = "bf16" if bf16 else "fp16"
+    given = {knob: value for knob, value in flags.items() if value is not None}
+    layers = [resolve(source) for source in (arguments.recipe, *arguments.set, given) if source]
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+@contextmanager
+def _users_errors_explained() -> Iterator[None]:
+    """Training runs the user's code in this process, where a worker would have done this."""
+    try:
+        yield
+    except HotlapError:
+        raise
+    except Exception as error:
+        raise HotlapError(f"{one_line(error)}\n\n{user_traceback(error)}".rstrip()) from None
 
 
 def _say_where(result: "Result", out: Path, console: Console) -> None:
     record, lines = result._record, [f"Report: {out / outputs.REPORT}"]
-    if isinstance(record, Profile):
-        lines += [f"Open:   hotlap view {shlex.quote(str(out / name))}" for name in record.files]
+    if isinstance(record, Profile | Training):
+        for path in (out / name for name in record.files):
+            viewable = path.suffix in (".json", ".prof")
+            lines.append(
+                f"Open:   hotlap view {shlex.quote(str(path))}" if viewable else f"Saved:  {path}"
+            )
     if isinstance(record, Tuning):
         recipe = str(out / outputs.RECIPE)
         lines.append(f"Recipe: hotlap.apply({json.dumps(recipe, ensure_ascii=False)}, workload)")

@@ -1,22 +1,32 @@
 """The command line's arguments."""
 
 import argparse
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from hotlap import defaults
+from hotlap.cli.options import (
+    KNOB_FLAGS,
+    accuracy,
+    nproc_option,
+    schedule_option,
+    seconds,
+    target_options,
+    tolerance_option,
+)
 from hotlap.errors import BadInput, unknown
 from hotlap.version import __version__
 
-_TARGET_HELP = (
-    "resnet20, resnet20-pad, resnet20-plain, resnet18, resnet50, torchvision:NAME, or "
-    "file.py:function or package.module:function returning a hotlap.Workload or a module"
+_SWITCH_VALUE = re.compile(
+    r"on|off|true|false|.{1,2}\d\d|script|trace|default|(reduce|max)-.*", re.I
 )
 _EXAMPLES = """examples:
   hotlap profile resnet20
   hotlap tune resnet20
   hotlap tune model.py:workload --mode infer --batch-size 1
+  hotlap train resnet20 --data cifar10 --epochs 5 --recipe runs/tuned/recipe.toml
   hotlap compare resnet18 channels_last=on fused_optimizer=on,allocator=on
   hotlap compare resnet20 --sweep batch_size=16,32,64,128
 
@@ -42,8 +52,15 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     for word in argv[1:]:
         if word.startswith("--") and (flag := word.partition("=")[0]) not in (*flags, "--"):
             raise unknown("option", flag, flags)
+    # A bare switch must not take the target or a variant after it for its value.
+    words = [
+        f"{word}={KNOB_FLAGS[word][1]}"
+        if KNOB_FLAGS.get(word, (None, None))[1] and not _SWITCH_VALUE.fullmatch(following)
+        else word
+        for word, following in itertools.zip_longest(argv[1:], argv[2:], fillvalue="")
+    ]
     # Intermixed, so that variants may come after options as well as before them.
-    return parser.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    return parser.parse_intermixed_args(words, argparse.Namespace(command=argv[0], argv=list(argv)))
 
 
 def _top_parser() -> argparse.ArgumentParser:
@@ -67,10 +84,30 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
 
 
 def _profile(parser: argparse.ArgumentParser) -> None:
-    _target_options(parser)
+    target_options(parser)
     add = parser.add_argument
     add("--steps", type=int, metavar="N", help="steps to average over (what fits in a few seconds)")
     add("--profile", metavar="cprofile", help="also write a .prof file, for snakeviz")
+    nproc_option(parser)
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    target_options(parser)
+    add = parser.add_argument
+    add("--epochs", "--n-epochs", type=int, metavar="N", help="(1, or as in the run to resume)")
+    schedule_option(parser)
+    add("--target-accuracy", type=accuracy, metavar="75%", help="report the time to reach it")
+    add("--dry-run", action="store_true", help="do two steps, and save no checkpoint")
+    add("--profile", metavar="cprofile|torch", help="profile a few steps before training")
+    add(
+        "--resume",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="DIR",
+        help="go on with this run, or with --out if it has a checkpoint",
+    )
+    nproc_option(parser)
 
 
 def _view(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +119,7 @@ def _view(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(parser: argparse.ArgumentParser) -> None:
-    _target_options(parser)
+    target_options(parser)
     add = parser.add_argument
     add("variants", nargs="*", metavar="VARIANT", help="knob=value[,knob=value], or a recipe file")
     add(
@@ -92,6 +129,8 @@ def _compare(parser: argparse.ArgumentParser) -> None:
         metavar="KNOB=A,B,C",
         help="a variant for each value",
     )
+    add("--epochs", "--n-epochs", type=int, metavar="N", help="also train each, and score it")
+    schedule_option(parser)
     add(
         "--pairs",
         type=int,
@@ -106,11 +145,11 @@ def _compare(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="start no further pair after this long (%(default)g)",
     )
-    _tolerance_option(parser)
+    tolerance_option(parser)
 
 
 def _tune(parser: argparse.ArgumentParser) -> None:
-    _target_options(parser)
+    target_options(parser)
     add = parser.add_argument
     add(
         "--budget",
@@ -128,7 +167,7 @@ def _tune(parser: argparse.ArgumentParser) -> None:
         metavar="KNOB,...",
         help="knobs that change the job itself and may be tried, such as batch_size",
     )
-    _tolerance_option(parser)
+    tolerance_option(parser)
 
 
 def _knobs(parser: argparse.ArgumentParser) -> None:
@@ -136,73 +175,11 @@ def _knobs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
-def _tolerance_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tolerance",
-        type=fraction,
-        default=defaults.TOLERANCE,
-        metavar="FRACTION",
-        help="how far an approximate knob may move the held-out metric, relative to it (1%%)",
-    )
-
-
-def _target_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help=_TARGET_HELP)
-    add = parser.add_argument_group("the workload").add_argument
-    add("--mode", default="train", metavar="train|infer", help="what to time (%(default)s)")
-    add("--data", metavar="PATH", help="a CIFAR-10 folder (by default, generated images)")
-    add("--weights", metavar="FILE", help="safetensors, a torch checkpoint or a Chainer file")
-    add("--batch-size", type=int, metavar="N", help="128 for built-in targets")
-    add("--image-size", type=int, metavar="PIXELS", help="resize the images")
-    add("--num-classes", type=int, metavar="N", help="the head's size, if not the data's")
-    add(
-        "--normalize",
-        metavar="NAME",
-        help="cifar10 (default), imagenet, none, or 3 means and 3 deviations",
-    )
-    add("--input-shape", type=shape, metavar="N,C,H,W", help="for a bare module, batch first")
-    add("--device", help="cpu, cuda, cuda:N, mps or xpu")
-    add("--seed", type=int, default=0, metavar="N", help="for weights and data order (0)")
-    add("--recipe", metavar="FILE", help="settings for the baseline")
-    add(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KNOB=VALUE",
-        help="a setting for the baseline",
-    )
-    add = parser.add_argument_group("the run").add_argument
-    add("--out", metavar="DIR", help="the run folder (by default a new one under runs/)")
-    add("--json", action="store_true", help="print the result alone, as JSON")
-    add("--timeout", type=seconds, metavar="SECONDS", help="when a silent worker counts as hung")
-    add("--max-memory", type=size, metavar="SIZE", help="what all workers may hold, such as 8G")
-
-
-# argparse quotes the names of these converters in its errors.
-def seconds(text: str) -> float:
-    factor = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
-    return float(text[:-1]) * factor if factor else float(text)
-
-
-def fraction(text: str) -> float:
-    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-
-
-def shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.split(r"[\s,x×]+", text.strip("()[], "))))
-
-
-def size(text: str) -> int:
-    found = re.fullmatch(r"([0-9.]+) ?([KMGT])I?B?", text.upper())
-    if not found:
-        raise argparse.ArgumentTypeError(f"give a size with its unit, such as 8G, not {text!r}")
-    return int(float(found[1]) * 1024 ** ("KMGT".index(found[2]) + 1))
-
-
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "profile": ("Show where time and memory go, by phase, layer and operator", _profile),
     "tune": ("Find the fastest recipe that passes its checks", _tune),
     "compare": ("Time variants against the baseline, and check their results", _compare),
+    "train": ("Train to the end under a recipe, with checkpoints", _train),
     "view": ("Open a report, a trace or a .prof file in its viewer", _view),
     "knobs": ("List the speed-ups, and whether each is available here", _knobs),
 }

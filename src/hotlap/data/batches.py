@@ -1,6 +1,6 @@
 """What a batch is: its inputs, its target and its number of samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +40,20 @@ def count_samples(batch: Any) -> int:
             if size in inputs.shape[:2]:
                 return size
     return next((tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim), 1)
+
+
+def sample_counter(first: Any, size: int) -> Callable[[Any], int]:
+    """How to count batches like `first`, which a loader made from `size` samples."""
+
+    def second_axis(batch: Any) -> int:  # time comes first
+        return next((tensor.shape[1] for tensor in tensors_in(batch) if tensor.ndim > 1), 1)
+
+    def listed(batch: Any) -> int:  # images of different sizes, say
+        inputs = batch[0] if isinstance(batch, tuple | list) else None
+        return len(inputs) if isinstance(inputs, tuple | list) else 1
+
+    fitting = (way for way in (count_samples, second_axis, listed) if way(first) == size)
+    return next(fitting, count_samples if any(True for _ in tensors_in(first)) else lambda _: size)
 
 
 def to_device(batch: Any, device: torch.device, non_blocking: bool = False) -> Any:

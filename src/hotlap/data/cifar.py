@@ -1,58 +1,72 @@
-"""CIFAR-10 in its published layouts: Python 2 pickles, or binary records."""
+"""CIFAR-10 and CIFAR-100 in their published layouts: Python 2 pickles, or binary records."""
 
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotlap.data.images import ImageData, Split
-from hotlap.errors import BadInput, missing_file, one_line
+from hotlap.errors import BadInput, one_line
 
 _PIXELS = 3 * 32 * 32
-_FOLDERS = (".", "cifar-10-batches-py", "cifar-10-batches-bin")
 
 
-def read_cifar10(path: Path) -> ImageData:
-    """Read the folder with the batch files, or its parent."""
-    if not path.exists():
-        raise missing_file("data", path)
-    for folder in (path / name for name in _FOLDERS):
-        for suffix in ("", ".bin"):
-            if (folder / f"data_batch_1{suffix}").is_file():
-                train = _read_split([folder / f"data_batch_{n}{suffix}" for n in range(1, 6)])
-                held_out = _read_split([folder / f"test_batch{suffix}"])
-                name = f"CIFAR-10 ({len(train.labels):,} training images)"
-                return ImageData(name, train, held_out, classes=10)
-    raise BadInput(
-        f"no CIFAR-10 in {path}: expected the unpacked cifar-10-batches-py or "
-        "cifar-10-batches-bin folder, or its parent"
-    )
+class _Edition(NamedTuple):
+    classes: int
+    train_files: tuple[str, ...]
+    test_file: str
+    labels_key: str
+    label_bytes: int  # CIFAR-100's records have the coarse label before the fine one
 
 
-def _read_split(files: list[Path]) -> Split:
-    rows, labels = zip(*map(_read_file, files), strict=True)
+_EDITIONS = (
+    _Edition(10, tuple(f"data_batch_{n}" for n in range(1, 6)), "test_batch", "labels", 1),
+    _Edition(100, ("train",), "test", "fine_labels", 2),
+)
+
+
+def find_cifar(folders: Sequence[Path]) -> ImageData | None:
+    """Read the first of these folders that holds batch files. CIFAR-10 goes before CIFAR-100."""
+    for edition in _EDITIONS:
+        for folder in folders:
+            for suffix in ("", ".bin"):
+                if (folder / f"{edition.train_files[0]}{suffix}").is_file():
+                    train, held_out = (
+                        _read_split([folder / f"{name}{suffix}" for name in names], edition)
+                        for names in (edition.train_files, [edition.test_file])
+                    )
+                    classes = [str(label) for label in range(edition.classes)]
+                    return ImageData(f"CIFAR-{edition.classes}", train, held_out, classes)
+    return None
+
+
+def _read_split(files: list[Path], edition: _Edition) -> Split:
+    rows, labels = zip(*(_read_file(file, edition) for file in files), strict=True)
     images = np.concatenate(rows).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     return Split(images, np.concatenate(labels))
 
 
-def _read_file(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_file(path: Path, edition: _Edition) -> tuple[np.ndarray, np.ndarray]:
     if not path.is_file():
-        raise BadInput(f"the CIFAR-10 file {path} is missing")
+        raise BadInput(f"the CIFAR-{edition.classes} file {path} is missing")
     try:
         if path.suffix == ".bin":
-            records = np.fromfile(path, np.uint8).reshape(-1, 1 + _PIXELS)
-            rows, labels = records[:, 1:], records[:, 0].astype(np.int64)
+            records = np.fromfile(path, np.uint8).reshape(-1, edition.label_bytes + _PIXELS)
+            rows, labels = records[:, -_PIXELS:], records[:, -_PIXELS - 1].astype(np.int64)
         else:
             with path.open("rb") as file:
                 content = _ArrayUnpickler(file, encoding="latin1").load()
             content = {k.decode() if isinstance(k, bytes) else k: v for k, v in content.items()}
-            labels = np.asarray(content["labels"], np.int64)
+            labels = np.asarray(content[edition.labels_key], np.int64)
             rows = np.asarray(content["data"], np.uint8).reshape(len(labels), _PIXELS)
-        if not 0 <= labels.min() <= labels.max() <= 9:
-            raise ValueError("labels outside 0 to 9")
+        if not 0 <= labels.min() <= labels.max() < edition.classes:
+            raise ValueError(f"labels outside 0 to {edition.classes - 1}")
     except Exception as error:
-        raise BadInput(f"{path} is truncated or not a CIFAR-10 batch ({one_line(error)})") from None
+        raise BadInput(
+            f"{path} is truncated or not a CIFAR-{edition.classes} batch ({one_line(error)})"
+        ) from None
     return rows, labels
 
 

@@ -23,4 +23,6 @@ def generated_images(classes: int = 10) -> ImageData:
         return Split(patterns[labels] + noise, labels)
 
     name = "generated CIFAR-shaped images"
-    return ImageData(name, split(_TRAIN), split(_HELD_OUT), classes, generated=True)
+    return ImageData(
+        name, split(_TRAIN), split(_HELD_OUT), [str(n) for n in range(classes)], generated=True
+    )

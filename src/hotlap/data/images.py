@@ -1,6 +1,7 @@
 """Labelled images in memory, and the usual per-image input pipeline."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
+from hotlap.data.image_files import ImageFiles
 from hotlap.errors import BadInput, unknown
 
 Triple = tuple[float, float, float]
@@ -19,10 +21,25 @@ NORMALIZATIONS: dict[str, tuple[Triple, Triple]] = {
 }
 
 
+_HELD_OUT_SHARE = 0.1
+
+
 @dataclass(frozen=True)
 class Split:
-    images: NDArray[np.uint8]  # samples × height × width × RGB
+    images: NDArray[np.uint8] | ImageFiles  # samples × side × side × RGB
     labels: NDArray[np.int64]
+
+    def take(self, indices: NDArray[np.int64]) -> "Split":
+        indices = np.sort(indices)
+        return Split(self.images.take(indices, axis=0), self.labels[indices])
+
+    def mixed_order(self, seed: int) -> NDArray[np.int64]:
+        """A shuffle in which every stretch holds the classes in about their overall shares."""
+        shuffled = np.random.default_rng(abs(seed)).permutation(len(self.labels))
+        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
+        sizes = np.bincount(self.labels)
+        places = np.concatenate([np.arange(size) / max(size, 1) for size in sizes])
+        return by_class[np.argsort(places, kind="stable")]
 
 
 @dataclass(frozen=True)
@@ -30,8 +47,19 @@ class ImageData:
     name: str
     train: Split
     held_out: Split
-    classes: int
+    classes: Sequence[str]
     generated: bool = False
+
+    def subset(self, count: int, seed: int) -> "ImageData":
+        """At most `count` samples of each split."""
+        train, held_out = (s.take(s.mixed_order(seed)[:count]) for s in (self.train, self.held_out))
+        return replace(self, name=f"a subset of {self.name}", train=train, held_out=held_out)
+
+
+def split_by_seed(everything: Split, seed: int) -> tuple[Split, Split]:
+    order = everything.mixed_order(seed)
+    held_out = max(1, round(_HELD_OUT_SHARE * len(order)))
+    return everything.take(order[:-held_out]), everything.take(order[-held_out:])
 
 
 def parse_normalization(text: str) -> tuple[Triple, Triple]:
@@ -62,6 +90,10 @@ class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
 
     def __len__(self) -> int:
         return len(self.split.labels)
+
+    def decoding_seconds(self) -> float:
+        images = self.split.images
+        return images.decoding_seconds() if isinstance(images, ImageFiles) else 0.0
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         image = Image.fromarray(self.split.images[index])

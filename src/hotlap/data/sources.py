@@ -27,7 +27,11 @@ class Replayable:
         return self._head
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.chain(self.head(), self._rest)
+        yield from list(self._head)
+        for batch in self._rest:
+            if len(self._head) < _REPLAYED_BATCHES:
+                self._head.append(batch)
+            yield batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replayable, (iter(self.head()),)

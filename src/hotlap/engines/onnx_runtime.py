@@ -6,8 +6,7 @@ from types import ModuleType
 
 import torch
 
-from hotlap.engines.shapes import Tensors
-from hotlap.engines.signature import WrongCall
+from hotlap.engines.shapes import Tensors, fits, require_fit
 from hotlap.errors import HotlapError
 from hotlap.machine import devices, limits
 
@@ -42,25 +41,14 @@ class Session:
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def accepts(self, tensors: Tensors) -> bool:
-        return all(
-            len(shape) == tensor.ndim
-            and all(
-                not isinstance(fixed, int) or fixed == size
-                for fixed, size in zip(shape, tensor.shape, strict=True)
-            )
-            for shape, tensor in zip(self._shapes.values(), tensors, strict=True)
-        )
+        return fits(self._shapes.values(), tensors)
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         try:
             return self._run_on_cuda(tensors) if self.device.type == "cuda" else self._run(tensors)
         except Exception:
-            if self.accepts(tensors):
-                raise
-            raise WrongCall(
-                f"the model was exported for shapes {list(self._shapes.values())}, "
-                f"not {[list(tensor.shape) for tensor in tensors]}"
-            ) from None
+            require_fit(self._shapes.values(), tensors)
+            raise
 
     def _run(self, tensors: Tensors) -> list[torch.Tensor]:
         feed = {name: t.numpy(force=True) for name, t in zip(self._shapes, tensors, strict=True)}

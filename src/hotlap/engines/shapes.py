@@ -1,9 +1,11 @@
 """Exporting with the batch size, and any other size that varies, left open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+
+from hotlap.engines.signature import WrongCall
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Axes: TypeAlias = tuple[tuple[int, ...], ...]  # for each input, the dimensions to leave open
@@ -17,6 +19,26 @@ def open_axes(shapes: Sequence[Sequence[torch.Size]]) -> Axes:
         tuple(d for d, sizes in enumerate(zip(*seen, strict=False)) if d == 0 or len({*sizes}) > 1)
         for seen in zip(*shapes, strict=True)
     )
+
+
+def fits(shapes: Iterable[Sequence[object]], tensors: Tensors) -> bool:
+    """Whether the tensors have these shapes, in which anything but a number is any size."""
+    return all(
+        len(shape) == tensor.ndim
+        and all(
+            not isinstance(fixed, int) or fixed == size
+            for fixed, size in zip(shape, tensor.shape, strict=True)
+        )
+        for shape, tensor in zip(shapes, tensors, strict=True)
+    )
+
+
+def require_fit(shapes: Iterable[Sequence[object]], tensors: Tensors) -> None:
+    if not fits(shapes, tensors):
+        raise WrongCall(
+            f"the model was exported for shapes {list(shapes)}, "
+            f"not {[list(tensor.shape) for tensor in tensors]}"
+        )
 
 
 def export_open(export: Callable[[Tensors, Any], T], tensors: Tensors, axes: Axes) -> T:

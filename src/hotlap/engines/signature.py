@@ -75,7 +75,18 @@ def flat_form(model: nn.Module, call: Call) -> tuple[Flat, tuple[torch.Tensor, .
     # Cloned, because a tracer can't use tensors that were made in inference mode.
     call = map_tensors(lambda tensor: tensor.detach().clone(), call)
     signature = Signature.of(call, model(*call.args, **call.kwargs))
+    _require_tensors(signature.output)
     return Flat(model, signature), tuple(tensors_in(call))
+
+
+def _require_tensors(output: Any) -> None:
+    """Anything else in the output would keep the value that it had at the first call."""
+    fields = named_items(output)
+    if isinstance(output, tuple | list) or fields is not None:
+        for item in output if fields is None else fields.values():
+            _require_tensors(item)
+    elif not (output is None or isinstance(output, torch.Tensor)):
+        raise HotlapError(f"the model's output holds a {type(output).__name__}, not only tensors")
 
 
 def _fill(template: Any, tensors: Sequence[torch.Tensor]) -> Any:

@@ -13,6 +13,7 @@ from torch import nn
 from hotlap.data.batches import Call
 from hotlap.engines.shapes import Axes, Tensors, export_open
 from hotlap.engines.signature import Flat, Signature, flat_form
+from hotlap.engines.trace_limits import refuse_value_reads
 from hotlap.errors import BadInput
 
 _PLAIN_PT2_ENTRY = re.compile(
@@ -31,6 +32,7 @@ def to_torchscript(
             module = torch.jit.script(model)
         else:
             flat, tensors = flat_form(model, call)
+            refuse_value_reads(flat, tensors)
             module, signature = torch.jit.trace(flat, tensors, check_trace=False), flat.signature
         return (torch.jit.freeze(module) if freeze else module), signature
 

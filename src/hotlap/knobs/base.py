@@ -72,6 +72,7 @@ class Knob:
     # Runs the model outside PyTorch, where the knobs with `tunes_kernels` do nothing.
     is_foreign: ClassVar[bool] = False
     tunes_kernels: ClassVar[bool] = False
+    is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
     # How many of the first calls may be slow because they prepare something.
@@ -135,6 +136,10 @@ class Knob:
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return forward
+
+    def check(self) -> str:
+        """Check what replaying the baseline's batches can't show. Raises Rejected if it fails."""
+        return ""
 
     def compilations(self) -> int:
         """How often it has compiled or exported, so that such steps can be timed apart."""

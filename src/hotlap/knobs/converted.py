@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from hotlap.calls import Forward, rehearsing
@@ -18,6 +19,9 @@ class Converted(Knob):
     def convert(self, model: nn.Module, call: Call) -> tuple[Forward, Signature | None]:
         """The converted model, with a signature if it takes and returns flat tensors."""
         raise NotImplementedError
+
+    def admit(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
+        """Raise WrongCall if the flat model would be wrong for these inputs."""
 
     def described(self) -> str:
         raise NotImplementedError
@@ -39,6 +43,7 @@ class Converted(Knob):
                 return self.converted(*args, **kwargs)
             try:
                 tensors = self.signature.flatten(args, kwargs)
+                self.admit(model, tensors)
             except WrongCall as error:
                 self._fell_back = str(error)
                 return forward(*args, **kwargs)

@@ -46,6 +46,7 @@ class CudnnAutotune(Knob):
     name = "cudnn_autotune"
     summary = "Let cuDNN time its convolution algorithms for each input shape"
     turns_off = True
+    is_for_cuda = True
     tunes_kernels = True
     fixes_shapes = True
 

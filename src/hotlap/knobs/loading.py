@@ -132,6 +132,7 @@ class PinMemory(_LoaderSetting):
     name = "pin_memory"
     summary = "Page-locked batches, copied to the GPU without blocking"
     order = 23
+    is_for_cuda = True
     turns_off = True
 
     @classmethod

@@ -102,6 +102,7 @@ class Tf32(Knob):
     name = "tf32"
     summary = "TensorFloat-32 for fp32 matrix products and convolutions"
     turns_off = True
+    is_for_cuda = True
     tunes_kernels = True
 
     @classmethod

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from hotlap.data.images import ImageDataset
 from hotlap.machine import devices, limits
 from hotlap.recipe import Mode
 
@@ -27,6 +28,8 @@ class Situation:
     modules: int = 1
     batch_size: int = 1
     data_share: float = 0.0
+    # How long decoding all the images would take; None where hotlap doesn't load them itself.
+    decoding_seconds: float | None = 0.0
 
     def is_native(self, precision: str) -> bool:
         return precision in self.precisions.get(self.device, ())
@@ -46,8 +49,10 @@ class Situation:
     def with_workload(
         self, model: nn.Module, data: object, optimizer: torch.optim.Optimizer | None
     ) -> "Situation":
+        images = getattr(data, "dataset", None)
         return replace(
             self,
+            decoding_seconds=0.0 if isinstance(images, ImageDataset) else None,
             has_loader=isinstance(data, DataLoader),
             workers=getattr(data, "num_workers", 0),
             optimizer=type(optimizer).__name__,

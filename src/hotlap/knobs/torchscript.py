@@ -3,10 +3,11 @@
 import torch
 from torch import nn
 
-from hotlap.calls import Forward
+from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.engines.signature import Signature
+from hotlap.engines.signature import Flat, Signature, WrongCall
 from hotlap.engines.torch_files import to_torchscript
+from hotlap.engines.trace_limits import trace_holds
 from hotlap.errors import HotlapError, one_line
 from hotlap.knobs.base import Candidate, Code
 from hotlap.knobs.converted import Converted
@@ -48,6 +49,23 @@ class TorchScript(Converted):
             raise HotlapError(f"torch.jit.{self.value} failed: {one_line(error)}") from None
         finally:
             torch.set_autocast_cache_enabled(caching)
+
+    def on_process(self) -> None:
+        self._holds: dict[tuple[torch.Size, ...], bool] = {}
+
+    def admit(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
+        shapes = tuple(tensor.shape for tensor in tensors)
+        if shapes not in self._holds:
+            assert self.converted and self.signature
+            with rehearsing(model):
+                copies = [tensor.detach().clone() for tensor in tensors]
+                flat = Flat(model, self.signature)
+                self._holds[shapes] = not self._holds or trace_holds(self.converted, flat, copies)
+        if not self._holds[shapes]:
+            raise WrongCall(f"the trace is wrong for shapes {[list(shape) for shape in shapes]}")
+
+    def compilations(self) -> int:
+        return len(self._holds)
 
     def described(self) -> str:
         made = "scripted" if self.value == "script" else "traced"

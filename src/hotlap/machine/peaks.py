@@ -1,25 +1,19 @@
 """The most that a device can do, measured briefly and cached."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from hotlap.files import write_text
+from hotlap.files import cache_folder, write_text
 from hotlap.machine import devices, limits
 from hotlap.results.profile import Peaks
 
 _SECONDS_EACH = 0.3
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotlap")
 
 
 def machine_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:

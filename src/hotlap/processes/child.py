@@ -66,9 +66,14 @@ def serve(connection: Connection) -> NoReturn:
         os._exit(1)
 
 
-def _settle_in(surroundings: Surroundings) -> None:
+def end_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _settle_in(surroundings: Surroundings) -> None:
+    end_with_parent()
+    if sys.platform == "linux":
         with suppress(OSError):  # if the kernel must kill something, let it be a trial
             Path("/proc/self/oom_score_adj").write_text("1000")
     os.chdir(surroundings.cwd)

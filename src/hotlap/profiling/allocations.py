@@ -24,12 +24,25 @@ class _Block:
 
 
 def memory_profile(capture: Capture, runner: Runner, process_bytes: int) -> Memory:
+    """Of the captured step with the highest peak, since one of them may have a short batch."""
+    blocks, ends = (
+        _blocks(capture, runner.device),
+        [*capture.step_starts[2:], len(capture.times) - 1],
+    )
+    steps = map(range, capture.step_starts[1:], ends)
+    profiles = (_step_memory(capture, runner, blocks, step, process_bytes) for step in steps)
+    return max(profiles, key=lambda memory: memory.peak)
+
+
+def _step_memory(
+    capture: Capture, runner: Runner, blocks: list[_Block], step: range, process_bytes: int
+) -> Memory:
     model, device = runner.model, runner.device
     parameters = _held_bytes(itertools.chain(model.parameters(), model.buffers()), device)
     state = runner.optimizer.state.values() if runner.optimizer else []
     optimizer_state = _held_bytes(tensors_in(list(state)), device)
-    start, end = capture.times[capture.step_starts[-1]], capture.times[-1]
-    blocks = [block for block in _blocks(capture, device) if block.freed > start]
+    start, end = capture.times[step.start], capture.times[step.stop]
+    blocks = [block for block in blocks if block.freed > start and block.made <= end]
 
     changes = [(max(block.made, start), block.size) for block in blocks]
     changes += [(block.freed, -block.size) for block in blocks if block.freed <= end]
@@ -47,8 +60,7 @@ def memory_profile(capture: Capture, runner: Runner, process_bytes: int) -> Memo
     for moment, level in zip(moments, levels, strict=True):
         part = int((moment - start) / (end - start) * _TIMELINE_POINTS)
         highest[part] = max(highest.get(part, (0, moment)), (held + level, moment))
-    last = range(capture.step_starts[-1], len(capture.times) - 1)
-    phases = itertools.groupby(last, key=lambda position: capture.reading.phases[position])
+    phases = itertools.groupby(step, key=lambda position: capture.reading.phases[position])
     return Memory(
         parameters=parameters,
         gradients=kinds["gradients"],

@@ -61,7 +61,12 @@ class Capture:
 
 
 def capture(
-    runner: Runner, sites: list[Site], tree: CallTree, steps: int, scratch: Path
+    runner: Runner,
+    sites: list[Site],
+    tree: CallTree,
+    steps: int,
+    scratch: Path,
+    memory: bool = True,
 ) -> Capture:
     def mark() -> None:
         with _RecordFunctionFast(_MARK):
@@ -72,7 +77,7 @@ def capture(
     if runner.device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
     recorder, file = Recorder(runner, sites, mark), scratch / f"capture-{os.getpid()}.json"
-    profiler = torch.profiler.profile(activities=activities, profile_memory=True)
+    profiler = torch.profiler.profile(activities=activities, profile_memory=memory)
     with warnings.catch_warnings(action="ignore"):
         with profiler, recorder.recording():
             runner.advance(steps + 1)

@@ -33,17 +33,29 @@ class Counts:
     whole_step: NDArray[np.float64]
     shapes: dict[str, tuple[Shapes, Shapes]]  # of each path's first call
     without_formula: list[str]
+    has_saved: bool
 
 
-def count_step(runner: Runner, sites: list[Site], tree: CallTree) -> Counts:
-    counter = _Counter(runner.model)
-    batch, model = runner.next_batch(), runner.model
+def count_step(runner: Runner, sites: list[Site], tree: CallTree, batch: Any) -> Counts:
+    try:
+        return _count(runner, sites, tree, batch, watch_saved=True)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):
+            raise
+    return _count(runner, sites, tree, batch, watch_saved=False)  # torch.func forbids them
+
+
+def _count(
+    runner: Runner, sites: list[Site], tree: CallTree, batch: Any, watch_saved: bool
+) -> Counts:
+    model, counter = runner.model, _Counter(runner.model)
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
     converted = any(knob.is_backend for knob in runner.settings.knobs)
     eager = calling(model, None) if converted else nullcontext()
+    saved = counter.watching_saved() if watch_saved else nullcontext()
     with eager, torch.compiler.set_stance("force_eager"):
         recorder = Recorder(runner, sites, lambda: tuple(counter.totals), shapes=True)
-        with recorder.recording(), counter, counter.watching_saved():
+        with recorder.recording(), counter, saved:
             runner.step(batch)
     reading = tree.read(recorder.events)
     stretches = np.diff([event[2] for event in recorder.events], axis=0).astype(float)
@@ -54,7 +66,9 @@ def count_step(runner: Runner, sites: list[Site], tree: CallTree) -> Counts:
         for call, start, _ in reversed(reading.spans)
         if start in recorder.shapes
     }
-    return Counts(by_slot[:-1], stretches.sum(0), shapes, sorted(counter.without_formula))
+    return Counts(
+        by_slot[:-1], stretches.sum(0), shapes, sorted(counter.without_formula), watch_saved
+    )
 
 
 class _Counter(TorchDispatchMode):

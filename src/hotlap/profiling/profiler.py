@@ -31,7 +31,9 @@ from hotlap.profiling.trace import write_trace
 from hotlap.recipe import Value
 from hotlap.results.profile import Roofline, Totals
 from hotlap.results.schema import Profile
+from hotlap.results.training import Ranks
 from hotlap.runners.blocks import BlockPlan, Warmed
+from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import blaming_shape_option, describe
 from hotlap.targets.parcel import Parcel
@@ -43,12 +45,21 @@ _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 # The operator pass is bounded by all three, so that its trace always opens.
 _CAPTURED_STEPS, _CAPTURED_SECONDS, _CAPTURED_OPERATORS = 5, 0.5, 10_000
 _CPROFILE_SECONDS = 2.0
+_RANKS_SECONDS = 3.0
+
+
+def run_cprofile(runner: Runner, steps: int, folder: Path) -> None:
+    with cProfile.Profile() as profile:
+        runner.advance(steps)
+    profile.dump_stats(folder / CPROFILE)
 
 
 class Profiler:
     def __init__(self, parcel: Parcel, recipe: Mapping[str, Value], scratch: Path) -> None:
         self._started = datetime.now().astimezone().isoformat(timespec="seconds")
         self._parcel, self._recipe, self._scratch = parcel, dict(recipe), scratch
+        self._team = Team.of_this_process()
+        self._team.choose_gpu()
         self._runner = Runner(parcel.open(), recipe, parcel.spec.mode, scratch)
         self._tree, self._times = CallTree(parcel.spec.mode), StepTimes()
         self._overheads: deque[float] = deque(maxlen=1000)
@@ -67,8 +78,7 @@ class Profiler:
             if done >= fewest and time.monotonic() - began > _WARM_SECONDS:
                 break
         self._process_bytes = memory.peak_resident()
-        self._effects = runner.settings.read_back()
-        self._graph_breaks = graph_break_reasons()
+        runner.settings.read_back()  # fails now if the recipe fell back to eager
         # With workers, assume that the loader is what bounds the step.
         waits = 1.0 if depth else 0.0
         self._plan = BlockPlan(Warmed(last.seconds, waits, depth, epoch_length(runner.data), 0, 0))
@@ -77,12 +87,16 @@ class Profiler:
         self._layers.run(1)
 
     def count(self) -> None:
-        self._counts = counting.count_step(self._runner, self._sites, self._tree)
+        runner = self._runner
+        batch = max(
+            runner.next_batch(), runner.next_batch(), key=runner.count_samples
+        )  # not a short one
+        self._counts = counting.count_step(runner, self._sites, self._tree, batch)
 
     def capture_operators(self, folder: Path) -> None:
         by_time = _CAPTURED_SECONDS / self._plan.step_seconds
         by_size = _CAPTURED_OPERATORS / max(self._counts.whole_step[counting.CALLS], 1)
-        steps = max(1, int(min(_CAPTURED_STEPS, by_time, by_size)))
+        steps = max(1 + self._has_short_batch(), int(min(_CAPTURED_STEPS, by_time, by_size)))
         captured = capture(self._runner, self._sites, self._tree, steps, self._scratch)
         self._operators = operator_table(captured)
         self._memory = memory_profile(captured, self._runner, self._process_bytes)
@@ -90,9 +104,7 @@ class Profiler:
         self._files.append(TRACE)
 
     def run_cprofile(self, folder: Path) -> None:
-        with cProfile.Profile() as profile:
-            self._runner.advance(math.ceil(_CPROFILE_SECONDS / self._plan.step_seconds))
-        profile.dump_stats(folder / CPROFILE)
+        run_cprofile(self._runner, math.ceil(_CPROFILE_SECONDS / self._plan.step_seconds), folder)
         self._files.append(CPROFILE)
 
     def measure_machine(self) -> None:
@@ -129,6 +141,19 @@ class Profiler:
             self._overheads.append(ratio - 1)
         return self._layers.steps
 
+    def time_with_ranks(self, timeout: float | None) -> Ranks:
+        """Data-parallel steps. The leader has timed its own steps by now, as one process alone."""
+        runner, team = self._runner, self._team
+        with team.joined(timeout):
+            alone = self._times.step() if team.leads else None
+            count = team.from_leader(alone and math.ceil(_RANKS_SECONDS / alone.seconds))
+            team.average_gradients(runner)
+            runner.advance(3 + queue_depth(runner.data))
+            times = StepTimes([runner.advance(min(max(count or 0, 5), 200), phases=True)])
+            phases, speed = times.phases(), alone.samples / alone.seconds if alone else 0.0
+            assert phases
+            return team.summarize(phases, times.waiting(), times.step().samples, speed)
+
     def result(self, target: str) -> Profile:
         counts, step, phases = self._counts, self._times.step(), self._times.phases()
         assert phases
@@ -141,7 +166,7 @@ class Profiler:
             job=self._description.job,
             notes=self._notes(),
             recipe=self._recipe,
-            effects=self._effects,
+            effects=self._runner.settings.read_back(),
             step=step,
             overhead=median(self._overheads),
             phases=phases,
@@ -169,13 +194,19 @@ class Profiler:
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
         situation = registry.under(self._recipe, self._description.situation)
-        profile.findings = Advisor(target, situation, self._graph_breaks, subnormal).of_profile(
+        profile.findings = Advisor(target, situation, graph_break_reasons(), subnormal).of_profile(
             profile
         )
         return profile
 
+    def _has_short_batch(self) -> bool:
+        """Whether the few captured steps may well include an epoch's last batch."""
+        return 1 < (epoch_length(self._runner.data) or math.inf) < 20
+
     def _notes(self) -> list[str]:
-        notes = []
+        notes = (
+            [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
+        )
         if self._sites[0].block:
             notes.append(
                 f"Under {self._sites[0].block} the model is one block, with the FLOPs of its eager "

@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from hotlap.calls import Forward, calling, get_call, has_hooks
+from hotlap.calls import Forward, calling, get_call, has_hooks, is_compiled
 from hotlap.runners.runner import Runner
 from hotlap.tensors import tensors_in
 
@@ -93,7 +93,7 @@ def _block_kind(module: nn.Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "torchscript"
     calls = (get_call(module), getattr(module, "forward", None))
-    compiled = any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
+    compiled = any(map(is_compiled, calls))
     return "compile" if compiled or hasattr(module, "_orig_mod") else None
 
 

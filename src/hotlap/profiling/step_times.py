@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import quantiles
 
 from hotlap.results.profile import PHASES, Phases, Step
-from hotlap.runners.runner import Steps
+from hotlap.runners.runner import WAITING, Steps
 
 _BLOCKS_KEPT = 1000
 
@@ -14,7 +14,7 @@ class StepTimes:
     def __init__(self, blocks: Iterable[Steps] = ()) -> None:
         self.count = self._samples = self._page_faults = 0
         self.seconds = self._kernel_seconds = 0.0
-        self._phases, self._phased_count = dict.fromkeys(PHASES, 0.0), 0
+        self._phases, self._phased_count = dict.fromkeys((*PHASES, WAITING), 0.0), 0
         self._per_sample: deque[float] = deque(maxlen=_BLOCKS_KEPT)
         for block in blocks:
             self.add(block)
@@ -37,7 +37,13 @@ class StepTimes:
     def phases(self) -> Phases | None:
         if not self._phased_count:
             return None
-        return Phases(*(self._phases[phase] / self._phased_count for phase in PHASES))
+        phases = Phases(*(self._phases[phase] / self._phased_count for phase in PHASES))
+        phases.backward += self.waiting()
+        return phases
+
+    def waiting(self) -> float:
+        """The part of the backward phase that was spent on other ranks."""
+        return self._phases[WAITING] / self._phased_count
 
     def recent_blocks(self) -> list[float]:
         """Seconds a sample."""

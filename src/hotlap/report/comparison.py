@@ -69,7 +69,9 @@ def _gain(record: Comparison, row: Variant) -> str:
         f"(95% interval {row.speedup.low:.2f} to {row.speedup.high:.2f})."
     )
     if record.accuracy_checked and row.metric is not None:
-        ours, theirs = (_metric(record, each) for each in (row, record.baseline))
+        ours, theirs = (
+            text.metric(record.metric_name, each.metric) for each in (row, record.baseline)
+        )
         gain += f" Held-out {record.metric_name}: {ours}, against {theirs}."
     return gain + (" It changes what the model learns." if row.risk == "model-changing" else "")
 
@@ -106,7 +108,11 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
 def _speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
     def figures(row: Measured) -> list[str]:
         speed = text.significant(row.samples_per_second) if row.samples_per_second else ""
-        return [text.duration(row.seconds), speed, _metric(record, row)]
+        metric, training = text.metric(record.metric_name, row.metric), ["", ""]
+        if trained := row.trained:
+            metric = text.score(trained.score)
+            training = [text.duration(trained.epoch_seconds), text.duration(trained.total_seconds)]
+        return [text.duration(row.seconds), speed, *training, metric]
 
     base = record.baseline
     name = f"baseline ({label(base.recipe)})" if base.recipe else "baseline"
@@ -115,8 +121,8 @@ def _speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
         verdict = Cell(row.verdict, _TONES.get(row.verdict, "dim"))
         body.append([row.name, verdict, text.ratio(row.speedup), *figures(row)])
     metric = (record.metric_name or "metric").capitalize()
-    headers = ["Variant", "Verdict", "Speed-up", "Step", "Samples/s", metric]
-    return Table(headers, "llrrrr", body).without_empty_columns()
+    headers = ["Variant", "Verdict", "Speed-up", "Step", "Samples/s", "Epoch", "Total", metric]
+    return Table(headers, "llrrrrrr", body).without_empty_columns()
 
 
 def _phase_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
@@ -124,13 +130,7 @@ def _phase_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
     body = []
     for name, row in [("baseline", baseline), *((row.name, row) for row in rows)]:
         if phases := row.phases:
-            parts = (
-                phases.data + phases.transfer,
-                phases.forward,
-                phases.backward,
-                phases.optimizer,
-            )
-            body.append([name, *(text.duration(part or None) for part in (*parts, phases.total))])
+            body.append([name, *text.main_phases(phases), text.duration(phases.total)])
     headers = ["Variant", "Data", "Forward", "Backward", "Optimizer", "Total"]
     return Table(headers, "lrrrrr", body).without_empty_columns()
 
@@ -195,9 +195,3 @@ def _sweep_section(record: Comparison, sweep: Sweep) -> Section:
     if sweep.stopped:
         blocks.append(f"The sweep stopped at {sweep.stopped}")
     return Section(f"Sweep of {sweep.knob}", blocks)
-
-
-def _metric(record: Comparison, row: Measured) -> str:
-    if row.metric is None:
-        return ""
-    return f"{row.metric:.2%}" if record.metric_name == "accuracy" else f"{row.metric:.4g}"

@@ -8,20 +8,46 @@ from msgspec.structs import asdict
 
 from hotlap.recipe import label
 from hotlap.report.text import layer_name, printable, shape
-from hotlap.results.profile import PHASES, Layer
-from hotlap.results.schema import Comparison, Measured, Profile, Tuning, Variant
+from hotlap.results.profile import PHASES, Layer, Phases
+from hotlap.results.schema import (
+    AnyRecord,
+    Comparison,
+    Measured,
+    Profile,
+    Training,
+    Tuning,
+    Variant,
+)
+from hotlap.results.training import Epoch
 
 Row = Mapping[str, object]
 
 
-def comparison_tables(record: Comparison) -> dict[str, list[Row]]:
+def tables_of(record: AnyRecord) -> dict[str, list[Row]]:
+    if isinstance(record, Profile):
+        return _profile_tables(record)
+    if isinstance(record, Training):
+        return {"epochs.csv": [_epoch(n, epoch) for n, epoch in enumerate(record.epochs, 1)]}
+    return _comparison_tables(record)
+
+
+def _epoch(number: int, epoch: Epoch) -> Row:
+    figures = {name: value for name, value in asdict(epoch).items() if name != "phases"}
+    return {"epoch": number} | figures | _phases(epoch.phases)
+
+
+def _phases(phases: Phases | None) -> dict[str, object]:
+    return {f"{phase}_seconds": phases and getattr(phases, phase) for phase in PHASES}
+
+
+def _comparison_tables(record: Comparison) -> dict[str, list[Row]]:
     rows = [_variant("baseline", record.baseline), *(_variant(v.name, v) for v in record.variants)]
     if isinstance(record, Tuning) and record.best:
         rows.append(_variant("best", record.best))
     return {"variants.csv": rows}
 
 
-def profile_tables(profile: Profile) -> dict[str, list[Row]]:
+def _profile_tables(profile: Profile) -> dict[str, list[Row]]:
     def layer(row: Layer) -> Row:
         return asdict(row) | {
             "input_shapes": " ".join(map(shape, row.input_shapes)),
@@ -76,12 +102,15 @@ def _variant(name: str, row: Measured) -> Row:
         "p50_seconds": row.latency and row.latency.p50,
         "p90_seconds": row.latency and row.latency.p90,
         "p99_seconds": row.latency and row.latency.p99,
-        **{f"{phase}_seconds": row.phases and getattr(row.phases, phase) for phase in PHASES},
+        **_phases(row.phases),
         "peak_bytes": row.peak_bytes,
         "startup_seconds": row.startup_seconds,
         "recompile_seconds": row.recompile_seconds,
         "payback_steps": variant and variant.payback_steps,
         "metric": row.metric,
+        "epoch_seconds": row.trained and row.trained.epoch_seconds,
+        "training_seconds": row.trained and row.trained.total_seconds,
+        "metric_error": row.trained and row.trained.score and row.trained.score.error,
         "reason": variant and variant.reason,
         "check": variant and variant.check,
     }

@@ -7,6 +7,7 @@ from hotlap.recipe import label
 from hotlap.report import charts, text
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
 from hotlap.report.framing import findings_section, framed
+from hotlap.report.ranks import ranks_sections
 from hotlap.results.profile import PHASES, CallRow, Layer, Limit, Operator
 from hotlap.results.schema import Profile
 
@@ -19,6 +20,7 @@ def profile_document(profile: Profile) -> Document:
     hot = [(number, call) for number, call in enumerate(profile.calls, 1) if call.hot]
     sections = [
         Section("Phases", _phases(profile)),
+        *ranks_sections(profile.ranks),
         Section("Layers", [_tree(profile, brief=True), _accounting(profile)], only="terminal"),
         Section("By type", [_by_type(profile, _TERMINAL_ROWS)], only="terminal"),
         Section("By type", [_by_type(profile, None)], only="html"),

@@ -1,7 +1,7 @@
 """Saying what is going on, on stderr: a live line in a terminal, plain lines in a log."""
 
 import time
-from collections.abc import Callable
+from typing import Self
 
 from rich import progress
 from rich.console import Console
@@ -9,18 +9,21 @@ from rich.console import Console
 from hotlap.report.terminal import plain
 from hotlap.report.text import printable
 
+_LOGGED_BAR_SECONDS = 30
+
 
 class Progress:
-    """A context manager that gives the function to call with each new activity."""
+    """Call it with each new activity."""
 
     def __init__(self, enabled: bool = True, budget: float | None = None) -> None:
         self._console = Console(stderr=True, quiet=not enabled)
-        self._began = time.monotonic()
+        self._began = self._last_line = time.monotonic()
         # Redrawn rarely: the display shares the cores with what is being timed.
         self._live = progress.Progress(
-            progress.SpinnerColumn(),
             progress.TimeElapsedColumn(),
             progress.TextColumn(f"of at most {budget:g} s" if budget else "", style="dim"),
+            progress.BarColumn(20),
+            progress.TaskProgressColumn(),
             progress.TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
@@ -28,19 +31,31 @@ class Progress:
             redirect_stdout=False,
             disable=not (enabled and (self._console.is_terminal or self._console.is_jupyter)),
         )
-        self._task = self._live.add_task("Importing PyTorch")
+        self._task = self._live.add_task("Importing PyTorch", total=None)
 
-    def __enter__(self) -> Callable[[str], None]:
+    def __enter__(self) -> Self:
         self._live.start()
-        return self._say
+        return self
 
     def __exit__(self, *_: object) -> None:
         if not self._live.disable:
             self._live.stop()
 
-    def _say(self, activity: str) -> None:
-        if self._live.disable:
-            line = f"[{time.monotonic() - self._began:4.0f} s] {activity}"
-            self._console.print(plain(line), soft_wrap=True)
-        else:
-            self._live.update(self._task, description=printable(activity))
+    def __call__(self, activity: str) -> None:
+        self.bar(activity, 0, None)
+
+    def bar(self, activity: str, done: int, total: int | None) -> None:
+        if not self._live.disable:
+            self._live.tasks[0].total = total and total + 1e-9  # a finished task stops its clock
+            self._live.update(self._task, description=printable(activity), completed=done)
+        elif not done:
+            self.line(activity)
+        elif time.monotonic() - self._last_line > _LOGGED_BAR_SECONDS:
+            self.line(f"{activity}: {done / total:.0%}" if total else activity)
+
+    def line(self, message: str) -> None:
+        """A line that stays."""
+        self._last_line = time.monotonic()
+        self._console.print(
+            plain(f"[{self._last_line - self._began:4.0f} s] {message}"), soft_wrap=True
+        )

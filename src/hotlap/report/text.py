@@ -2,6 +2,8 @@
 
 import unicodedata
 
+from hotlap.results.profile import Phases
+from hotlap.results.training import Score
 from hotlap.stats.speedup import Speedup
 
 _DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
@@ -62,3 +64,21 @@ def shape(sizes: list[int]) -> str:
 
 def layer_name(path: str) -> str:
     return path or "(model)"
+
+
+def metric(name: str | None, value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"
+
+
+def score(found: Score | None) -> str:
+    return f"{metric(found.name, found.value)} ± {metric(found.name, found.error)}" if found else ""
+
+
+def main_phases(phases: Phases | None) -> list[str]:
+    """Data (with transfer), forward, backward and optimizer."""
+    p = phases or Phases()
+    return [
+        duration(part or None) for part in (p.data + p.transfer, p.forward, p.backward, p.optimizer)
+    ]

@@ -1,12 +1,14 @@
 """Run folders: claiming one, and writing and reading its `result.json`."""
 
 import itertools
+import os
 import re
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from hotlap.errors import BadInput, missing_file
 from hotlap.files import write_text
@@ -16,19 +18,38 @@ RESULT = "result.json"
 _CLAIM = ".hotlap-running"
 
 
-def claim(folder: Path, file_names: list[str]) -> None:
+def claim(folder: Path, file_names: list[str], resuming: bool = False) -> None:
     """Make `folder` this run's, unless a run has it or it holds a file that a run would write."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        taken = [name for name in (RESULT, _CLAIM, *file_names) if (folder / name).exists()]
-        if taken:
+        if _is_in_use(folder):
+            raise BadInput(f"another run is writing to {folder}")
+        taken = [name for name in (RESULT, *file_names) if (folder / name).exists()]
+        if taken and not (resuming and RESULT in taken and read_record(folder).kind == "train"):
             raise BadInput(
                 f"{folder} already holds {taken[0]}, and hotlap never overwrites a run. "
                 "Choose another folder, or remove that file."
             )
-        (folder / _CLAIM).touch(exist_ok=False)
+        for leftover in (*folder.glob(".partial-*"), folder / _CLAIM):  # of a run that was killed
+            leftover.unlink(missing_ok=True)
+        with (folder / _CLAIM).open("x") as file:
+            file.write(_identity(os.getpid()))
     except OSError as error:
         raise BadInput(f"can't write to {folder}: {error.strerror}") from None
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        holder = (folder / _CLAIM).read_text()
+        return holder == _identity(int(holder.split()[0]))
+    except (OSError, ValueError, IndexError, psutil.Error):
+        return False
+
+
+def _identity(pid: int) -> str:
+    """With its start time, since process ids are reused."""
+    process = psutil.Process(pid)
+    return f"{pid} {process.create_time():.0f} {process.status() != psutil.STATUS_ZOMBIE}"
 
 
 def release(folder: Path) -> None:
@@ -58,12 +79,16 @@ def read_record(folder: Path) -> AnyRecord:
     path = folder / RESULT
     if not path.is_file():
         raise missing_file("run", path if folder.is_dir() else folder)
+    return from_json(path.read_bytes(), path)
+
+
+def from_json(text: str | bytes, path: Path | str) -> AnyRecord:
     try:
-        content = msgspec.json.decode(path.read_bytes())
+        content = msgspec.json.decode(text)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise BadInput(f"{path} has format {version}, from a newer hotlap. Upgrade to read it.")
         record: AnyRecord = msgspec.convert(content, AnyRecord)
-    except (msgspec.MsgspecError, OSError) as error:
+    except msgspec.MsgspecError as error:
         raise BadInput(f"{path} is damaged or is not a hotlap result: {error}") from None
     return record

@@ -20,6 +20,7 @@ from hotlap.results.profile import (
     Step,
     Totals,
 )
+from hotlap.results.training import Epoch, Plan, Ranks, Score, Trained
 from hotlap.stats.speedup import Speedup
 
 FORMAT = 1
@@ -27,7 +28,7 @@ FORMAT = 1
 Verdict: TypeAlias = Literal[
     "faster", "slower", "same", "unresolved", "rejected", "failed", "unavailable"
 ]
-Risk: TypeAlias = Literal["exact", "approximate", "model-changing"]
+Risk: TypeAlias = Literal["exact", "same distribution", "approximate", "model-changing"]
 Status: TypeAlias = Literal["running", "complete", "interrupted", "failed"]
 
 
@@ -82,6 +83,7 @@ class Measured(Struct, kw_only=True):
     startup_seconds: float | None = None
     recompile_seconds: float = 0.0
     metric: float | None = None
+    trained: Trained | None = None
     effects: dict[str, str] = {}
     timings: list[Pair] = []
 
@@ -123,6 +125,8 @@ class Artifact(Struct, kw_only=True):
     device: str
     recipe: dict[str, Value]
     signature: dict[str, Any] | None = None
+    # Of a trace: the input sizes that it is right for, with None for any size.
+    shapes: list[list[int | None]] | None = None
     extra_files: list[str] = []
 
 
@@ -181,6 +185,7 @@ class Profile(Record, kw_only=True, tag="profile"):
     roofline: Roofline
     timings: list[float]
     files: list[str]
+    ranks: Ranks | None = None
 
     def made_files(self) -> list[str]:
         return self.files
@@ -191,7 +196,26 @@ class Profile(Record, kw_only=True, tag="profile"):
         return self.step.seconds - self.totals.unattributed_seconds
 
 
-AnyRecord: TypeAlias = Comparison | Tuning | Profile
+class Training(Record, kw_only=True, tag="train"):
+    recipe: dict[str, Value]
+    effects: dict[str, str] = {}
+    plan: Plan
+    optimizer: str
+    classes: list[str] = []
+    initial: Score | None = None
+    epochs: list[Epoch] = []
+    metric: float | None = None
+    score: Score | None = None
+    seconds_to_target: float | None = None
+    ranks: Ranks | None = None
+    operators: list[Operator] = []
+    files: list[str] = []
+
+    def made_files(self) -> list[str]:
+        return self.files
+
+
+AnyRecord: TypeAlias = Comparison | Tuning | Profile | Training
 
 
 class KnobListing(Struct, kw_only=True):

@@ -11,8 +11,9 @@ import torch
 from hotlap.calls import calling, get_call, rehearsing
 from hotlap.data.batches import Call
 from hotlap.engines import torch_files
-from hotlap.engines.shapes import open_axes
+from hotlap.engines.shapes import Axes, open_axes
 from hotlap.engines.signature import Signature, flat_form
+from hotlap.engines.trace_limits import safe_shapes
 from hotlap.errors import HotlapError, one_line
 from hotlap.knobs.converted import Converted
 from hotlap.knobs.engine import Engine
@@ -23,7 +24,7 @@ from hotlap.tensors import tensors_in
 FILE_NAMES = {"onnx": "model.onnx", "pt2": "model.pt2", "torchscript": "model.torchscript.pt"}
 
 # Loading is the caller's job once the model is a file.
-_NOT_STORED = ("batch_size", "workers", "prefetch", "pin_memory", "device")
+_NOT_STORED = ("batch_size", "workers", "prefetch", "pin_memory", "pipeline", "device")
 
 
 def model_calls(runner: Runner, batches: Sequence[Any]) -> list[Call]:
@@ -57,6 +58,8 @@ def save_artifact(
         try:
             with torch.no_grad(), rehearsing(runner.model):
                 signature = write(path)
+                traced = kind == "torchscript" and signature
+                shapes = _traced_shapes(runner, calls, path) if traced else None
             artifact = Artifact(
                 file=path.name,
                 kind=kind,
@@ -69,6 +72,7 @@ def save_artifact(
                     and (kind == "pt2" or not knob.is_backend)
                 },
                 signature=signature.to_json() if signature else None,
+                shapes=shapes,
                 extra_files=[file.name for file in folder.glob(f"{path.name}.*")],
             )
             verify(artifact)
@@ -111,9 +115,17 @@ def _write_converted(knob: Converted, path: Path) -> Signature | None:
 
 def _write_pt2(runner: Runner, calls: Sequence[Call], path: Path) -> Signature:
     flat, tensors = flat_form(runner.model, calls[0])
-    axes = open_axes([[tensor.shape for tensor in tensors_in(call)] for call in calls])
-    torch_files.save_pt2(flat, tensors, axes, path)
+    torch_files.save_pt2(flat, tensors, _varying_axes(calls), path)
     return flat.signature
+
+
+def _traced_shapes(runner: Runner, calls: Sequence[Call], path: Path) -> list[list[int | None]]:
+    traced = torch_files.load_torchscript(path, runner.device)
+    return safe_shapes(traced, *flat_form(runner.model, calls[0]), _varying_axes(calls))
+
+
+def _varying_axes(calls: Sequence[Call]) -> Axes:
+    return open_axes([[tensor.shape for tensor in tensors_in(call)] for call in calls])
 
 
 def _write_torchscript(runner: Runner, call: Call, method: str, path: Path) -> Signature | None:

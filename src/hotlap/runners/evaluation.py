@@ -4,8 +4,8 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hotlap.calls import evaluating
 from hotlap.data import batches, sources
 from hotlap.machine.flags import seeded
+from hotlap.results.training import Score
 from hotlap.runners.objective import predictions
 from hotlap.runners.runner import Runner
 
@@ -36,6 +37,14 @@ class Evaluation:
     def value(self) -> float:
         return float(np.average(self.scores, weights=self.weights))
 
+    def joined(self, others: Sequence["Evaluation"]) -> "Evaluation":
+        scores, weights = zip(*((e.scores, e.weights) for e in (self, *others)), strict=True)
+        return replace(self, scores=np.concatenate(scores), weights=np.concatenate(weights))
+
+    def score(self) -> Score:
+        error = 1.96 * float(np.std(self.scores)) / math.sqrt(len(self.scores))
+        return Score(name=self.name, value=self.value, error=error, samples=len(self.scores))
+
 
 def evaluate(
     runner: Runner,
@@ -43,10 +52,12 @@ def evaluate(
     most_batches: int | None = None,
     seconds: float = math.inf,
     piece_size: int | None = None,
+    source: Iterable[Any] | None = None,
 ) -> Evaluation | None:
     """None if the workload has no held-out data, no labels, or no metric that suits them.
 
     `piece_size` cuts the batches down, for variants that are prepared for one batch size.
+    `source` is the part of the held-out data to score, if not all of it.
     """
     workload = runner.workload
     if workload.val_data is None or workload.step:
@@ -55,7 +66,9 @@ def evaluate(
     classes: Counter[int] = Counter()
     start, count, complete = time.monotonic(), 0, True
     with seeded(0), evaluating(runner.model), torch.inference_mode():
-        for batch in itertools.islice(_held_out(runner), most_batches):
+        for batch in itertools.islice(
+            _held_out(runner) if source is None else source, most_batches
+        ):
             elapsed = time.monotonic() - start
             hopeless = elapsed > _UNTRAINED_SECONDS and not _beats_chance(scored, classes)
             if scored and most_batches is None and (elapsed > seconds or hopeless):

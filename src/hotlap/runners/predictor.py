@@ -11,6 +11,7 @@ from hotlap.calls import Forward
 from hotlap.data.batches import LABELS, to_device
 from hotlap.engines import onnx_export, torch_files
 from hotlap.engines.onnx_runtime import Session
+from hotlap.engines.shapes import require_fit
 from hotlap.engines.signature import Signature
 from hotlap.errors import BadInput, HotlapError, Unavailable, missing_file, one_line
 from hotlap.knobs import registry
@@ -36,6 +37,7 @@ class Predictor:
         if reason := registry.why_unavailable(recipe, Situation.of_machine("infer", self._device)):
             raise Unavailable(reason)
         self._signature = Signature.from_json(artifact.signature) if artifact.signature else None
+        self._shapes = artifact.shapes
         settings = Settings(recipe, Context("infer", self._device, folder))
         with flags_kept():
             before = TorchFlags.current()
@@ -63,8 +65,10 @@ class Predictor:
                 return self._model(*args, **kwargs)
             if names := self._signature.call.kwargs:
                 args, kwargs = _by_name(args, kwargs, names, len(self._signature.call.args))
-            outputs = self._model(*self._signature.flatten(args, kwargs))
-            return self._signature.fill_output(outputs)
+            tensors = self._signature.flatten(args, kwargs)
+            if self._shapes:
+                require_fit(self._shapes, tensors)
+            return self._signature.fill_output(self._model(*tensors))
 
     def _open(self, artifact: Artifact, path: Path, settings: Settings) -> Forward:
         if not path.is_file():

@@ -24,6 +24,9 @@ from hotlap.recipe import Mode, Value
 from hotlap.runners.objective import default_loss
 from hotlap.workload import Workload, move_to
 
+# With several ranks: the end of the backward phase, once this rank's own gradients are done.
+WAITING = "waiting"
+
 
 @dataclass
 class Steps:
@@ -35,6 +38,7 @@ class Steps:
     each: list[float] = field(default_factory=list)
     # Seconds in each phase over all these steps; empty where the phases were not timed.
     phases: dict[str, float] = field(default_factory=dict)
+    losses: list[torch.Tensor] = field(default_factory=list)
     page_faults: int = 0
     kernel_seconds: float = 0.0
 
@@ -85,10 +89,22 @@ class Runner:
         if self.optimizer:
             self.settings.on_optimizer(self.optimizer)
         self.timer = timer_for(self.device)
-        self._stream: Iterator[Any] = sources.endless(self.data)
+        # With several ranks: DDP's wrapper, and this rank's share of the step's samples.
+        self.training_loss: Callable[[Any], torch.Tensor] = self.loss
+        self.loss_weight = 1.0
+        self._keeps_losses = False
+        self._stream: Iterator[Any] = self._own_batches()
+        self.count_samples: Callable[[Any], int] = batches.count_samples
 
     def next_batch(self) -> Any:
         return next(self._stream)
+
+    def take_batches_from(self, stream: Iterator[Any]) -> None:
+        """Train on these from now on. `advance` then gives the losses, and stops at their end."""
+        self._stream, self._keeps_losses = stream, True
+
+    def begin_phase(self, phase: str) -> None:
+        self._on_phase(phase)
 
     @contextmanager
     def observed(
@@ -136,12 +152,16 @@ class Runner:
         start = last = clock()
         for _ in range(count):
             self._on_phase("data")
-            batch = next(self._stream)
+            if (batch := next(self._stream, None)) is None:
+                break
             steps.waited += clock() - last
-            self.step(batch)
+            if self._keeps_losses:
+                steps.losses.append(self.step(batch))
+            else:
+                self.step(batch)
             if wait_each:
                 devices.synchronize(self.device)
-            steps.samples += batches.count_samples(batch)
+            steps.samples += self.count_samples(batch)
             before, last = last, clock()
             steps.each.append(last - before)
         self._on_phase("other")
@@ -191,10 +211,10 @@ class Runner:
             self._on_phase("optimizer")
             optimizer.zero_grad()
             self._on_phase("forward")
-            loss = self.loss(batch)
+            loss = self.training_loss(batch)
             self._on_phase("backward")
             self._on_loss(loss)
-            scaler.scale(loss).backward()
+            scaler.scale(loss if self.loss_weight == 1 else loss * self.loss_weight).backward()
             self._on_phase("optimizer")
             return loss.detach()
 
@@ -207,6 +227,17 @@ class Runner:
                 scaler.step(optimizer)
                 scaler.update()
         return loss
+
+    def _own_batches(self) -> Iterator[Any]:
+        stream = sources.endless(self.data)
+        first = next(stream)
+        if (size := getattr(self.data, "batch_size", None)) and sources.epoch_length(
+            self.data
+        ) != 1:
+            self.count_samples = batches.sample_counter(first, size)
+        yield first
+        del first
+        yield from stream
 
     def _materialize_lazy_modules(self) -> None:
         if any(nn.parameter.is_lazy(parameter) for parameter in self.model.parameters()):

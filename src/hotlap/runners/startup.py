@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from hotlap.data.images import ImageDataset
 from hotlap.errors import BadInput, HotlapError, one_line
 from hotlap.knobs.situation import Situation
 from hotlap.machine.environment import describe_environment
@@ -36,6 +37,8 @@ def describe(runner: Runner, batch_size: int, seed: int) -> Description:
         seed=seed,
     )
     situation = replace(runner.situation, batch_size=batch_size)
+    if isinstance(images := getattr(runner.data, "dataset", None), ImageDataset):
+        situation = replace(situation, decoding_seconds=images.decoding_seconds())
     return Description(job, describe_environment(runner.device), situation)
 
 

@@ -14,6 +14,14 @@ from hotlap.trials.race import Race
 from hotlap.trials.session import Session
 
 
+def as_added(champion: Champion) -> list[Contribution]:
+    return [
+        Contribution(knob=name, value=champion.entry.recipe[name], speedup=gain, method="added")
+        for name, gain in champion.evidence.items()
+        if name in champion.entry.recipe
+    ]
+
+
 def prune(
     session: Session[Tuning], costs: Costs, champion: Champion
 ) -> tuple[Entry, list[Contribution]]:
@@ -45,15 +53,11 @@ def prune(
                     break
         race.close()
         if simpler is None:
-            return winner, [
-                Contribution(
-                    knob=name,
-                    value=winner.recipe[name],
-                    speedup=gains[name] if is_shown(gains.get(name)) else champion.evidence[name],
-                    method="left out" if is_shown(gains.get(name)) else "added",
-                )
-                for name in names
-            ]
+            contributions = as_added(Champion(winner, champion.evidence))
+            for each in contributions:
+                if is_shown(gains.get(each.knob)):
+                    each.speedup, each.method = gains[each.knob], "left out"
+            return winner, contributions
         winner, simpler.cut_short = simpler, False
 
 

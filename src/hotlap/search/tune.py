@@ -14,7 +14,7 @@ from hotlap.results.schema import Best, Contribution, Tuning, Variant
 from hotlap.search.climb import Champion, Climb
 from hotlap.search.costs import Costs
 from hotlap.search.ideas import Limits, gather_ideas
-from hotlap.search.prune import prune
+from hotlap.search.prune import as_added, prune
 from hotlap.trials import rows
 from hotlap.trials.compare import run_pairs
 from hotlap.trials.entry import Entry
@@ -52,6 +52,16 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
         bench.deadline = end - saving
         race = _confirm(session, winner)
         row = session.row(race.entries[0], race)
+        # The winner meets all the held-out data only now. If that breaks it, the one before stands.
+        for earlier in climb.champions[-2:0:-1]:
+            if row is None or row.speedup:
+                break
+            record.notes.append(
+                f"{winner.name} won the search, but then {row.verdict}: {row.reason}"
+            )
+            winner, contributions = earlier.entry, as_added(earlier)
+            race = _confirm(session, winner)
+            row = session.row(race.entries[0], race)
     session.update()
     bench.close(baseline)
 

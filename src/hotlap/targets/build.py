@@ -8,7 +8,8 @@ from hotlap.data.sources import as_batches
 from hotlap.errors import BadInput, Unavailable, missing_file, unknown
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
-from hotlap.targets import builtin
+from hotlap.targets import builtin, models
+from hotlap.targets.optimizers import set_optimizer
 from hotlap.targets.spec import TargetSpec
 from hotlap.targets.user_code import user_workload
 from hotlap.targets.weights import load_weights
@@ -22,7 +23,7 @@ def check_target(spec: TargetSpec) -> None:
         devices.parse_device(spec.device)
     if spec.weights and not Path(spec.weights).expanduser().is_file():
         raise missing_file("weights file", Path(spec.weights))
-    if builtin.is_builtin(target):
+    if models.is_builtin(target):
         return
     file = target if target.endswith(".py") else target.rpartition(":")[0]
     if file.endswith(".py") and not Path(file).expanduser().is_file():
@@ -30,13 +31,15 @@ def check_target(spec: TargetSpec) -> None:
     if target.endswith(".py"):
         raise BadInput(f"name the function that returns the workload: {target}:FUNCTION")
     if ":" not in target:
-        raise unknown("target", target, [*builtin.MODELS, "torchvision:NAME", "file.py:function"])
+        raise unknown(
+            "target", target, [*models.NAMES, "torchvision:NAME", "timm:NAME", "file.py:function"]
+        )
 
 
 def build_workload(spec: TargetSpec) -> Workload:
     """The same workload, weights included, each time that it is called with the same spec."""
     check_target(spec)
-    is_builtin = builtin.is_builtin(spec.target)
+    is_builtin = models.is_builtin(spec.target)
     with seeded(spec.seed):
         workload = builtin.builtin_workload(spec) if is_builtin else user_workload(spec)
     return with_options(workload, spec, devices.default_device() if is_builtin else None)
@@ -48,6 +51,9 @@ def with_options(
     """Apply the options that suit any workload, in place."""
     if spec.weights:
         load_weights(workload.model, Path(spec.weights).expanduser())
+    if spec.freeze_backbone:
+        models.freeze_backbone(workload.model)
+    set_optimizer(workload, spec)
     if spec.batch_size:
         try:
             workload.data = as_batches(

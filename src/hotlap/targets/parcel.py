@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from hotlap.calls import get_call, is_compiled
 from hotlap.errors import BadInput, one_line
 from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.targets.build import build_workload, with_options
@@ -65,6 +66,15 @@ class _Pickler(cloudpickle.Pickler):
             buffer = io.BytesIO()
             torch.jit.save(value, buffer)
             return _load_scripted, (buffer.getvalue(),)
+        if isinstance(value, torch.nn.Module) and is_compiled(get_call(value)):
+            raise pickle.PicklingError("a copy would lose the effect of module.compile()")
+        if isinstance(value, torch.optim.Optimizer):
+            # All of it, where torch keeps only the state; but not a scheduler's patch of `step`.
+            return (
+                object.__new__,
+                (type(value),),
+                {k: v for k, v in vars(value).items() if k != "step"},
+            )
         if isinstance(value, torch.utils.data.DataLoader):
             # Without the running iterator that persistent workers leave in it.
             return object.__new__, (type(value),), {**vars(value), "_iterator": None}

@@ -1,10 +1,13 @@
 """A TARGET and the options that shape it."""
 
+import math
 import os
 from dataclasses import dataclass
 
 from hotlap.errors import BadInput, unknown
 from hotlap.recipe import MODES, Mode
+
+OPTIMIZERS = ("adam", "adamw", "sgd")
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,23 @@ class TargetSpec:
     input_shape: tuple[int, ...] | None = None
     device: str | None = None
     seed: int = 0
+    subset: int | None = None
+    pretrained: bool = False
+    freeze_backbone: bool = False
+    optimizer: str | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise unknown("mode", self.mode, MODES)
-        for name in ("batch_size", "image_size", "num_classes"):
+        for name in ("batch_size", "image_size", "num_classes", "subset"):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise BadInput(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+        if self.optimizer not in (None, *OPTIMIZERS):
+            raise unknown("optimizer", self.optimizer, OPTIMIZERS)
+        if not all(0 <= (value or 0) < math.inf for value in (self.lr, self.weight_decay)):
+            raise BadInput("--lr and --weight-decay must be finite, and not negative")
         if self.input_shape is not None and min(self.input_shape, default=0) < 1:
             raise BadInput(f"--input-shape needs sizes of at least 1, not {self.input_shape}")

@@ -14,6 +14,7 @@ from torch import nn
 from hotlap.data.sources import StandIns
 from hotlap.errors import BadInput, missing_file, unknown
 from hotlap.targets import builtin
+from hotlap.targets.models import Classifier
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Origin, Workload
 
@@ -21,9 +22,11 @@ _GENERATED_BATCHES = 4
 
 
 def user_workload(spec: TargetSpec) -> Workload:
+    if spec.pretrained:
+        raise BadInput("--pretrained is for built-in targets; give your own model --weights")
     made = _call_target(spec.target)
     if isinstance(made, Workload):
-        for option in ("data", "image_size", "num_classes", "normalize", "input_shape"):
+        for option in ("data", "image_size", "num_classes", "normalize", "input_shape", "subset"):
             if getattr(spec, option) is not None:
                 flag = "--" + option.replace("_", "-")
                 raise BadInput(f"{flag} doesn't apply: {spec.target} brings its own data")
@@ -35,7 +38,7 @@ def user_workload(spec: TargetSpec) -> Workload:
             "but must return a hotlap.Workload or a torch.nn.Module"
         )
     if spec.data is not None:
-        return builtin.image_workload(made, builtin.read_images(spec), spec)
+        return builtin.image_workload(Classifier(made), builtin.read_images(spec), spec)
     if spec.input_shape is None:
         raise BadInput(
             f"{spec.target} returned a bare module, so give its input with --input-shape "

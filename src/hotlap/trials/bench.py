@@ -12,6 +12,7 @@ from hotlap.knobs import registry
 from hotlap.processes.workers import Worker, WorkerFailed, Workers
 from hotlap.profiling.step_times import StepTimes
 from hotlap.results.schema import Artifact, Risk
+from hotlap.results.training import Plan
 from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.runners.evaluation import Evaluation
 from hotlap.runners.runner import Steps
@@ -19,6 +20,7 @@ from hotlap.runners.startup import Description
 from hotlap.targets.parcel import Parcel
 from hotlap.trials.checks import check_metric
 from hotlap.trials.entry import Entry, Stopped
+from hotlap.trials.full_training import FullTraining
 from hotlap.trials.trial import TooSlow, Trial
 
 # Limits for calling a worker hung.
@@ -66,11 +68,13 @@ class ProcessBench:
     def begin(self, approximate: bool, evaluation_seconds: float) -> None:
         """Start the baseline, and record all that the variants will be held to."""
         self._say("Starting the baseline")
-        limit, scratch = _BASELINE_SECONDS, self._workers.scratch
-        worker = self._workers.start(
-            limit, Trial, self._parcel, self.baseline.recipe, scratch, matching_draws=True
-        )
-        self.reference, self.description = worker.call(limit, Trial.record_reference, approximate)
+        limit = _BASELINE_SECONDS
+        try:
+            worker = self._record_reference(approximate, float64=True)
+        except WorkerFailed as error:
+            if not error.out_of_memory:
+                raise
+            worker = self._record_reference(approximate, float64=False)
         self._pace = worker.call(limit, Trial.find_pace)
         self._warm_up(self.baseline, worker, limit)
         self.first_times = StepTimes(self.run_block(self.baseline) for _ in range(2))
@@ -175,10 +179,26 @@ class ProcessBench:
                 limit, Trial.evaluate, self.reference, self.evaluation.batches, math.inf
             )
             entry.judged, entry.metric = True, ours.value if ours else None
-            if approximate and self.checks_accuracy:
+            if self.checks_accuracy:
                 if ours is None:
                     raise Rejected("its outputs no longer fit the metric")
                 entry.check += "; " + check_metric(ours, self.evaluation, self.tolerance)
+
+    def train(self, entry: Entry, plan: Plan) -> Iterator[None]:
+        """Train it to the end in a fresh process, yielding after each epoch."""
+        limit, scratch = self._timeout or math.inf, self._workers.scratch
+        with self._costing_one_row(entry):
+            worker = self._workers.start(
+                limit, FullTraining, self._parcel, entry.recipe, scratch, self.reference, plan
+            )
+            try:
+                for epoch in range(1, plan.epochs + 1):
+                    self._say(f"Training {entry.name}: epoch {epoch} of {plan.epochs}")
+                    entry.trained = worker.call(limit, FullTraining.run_epoch)
+                    entry.metric = entry.trained.score.value if entry.trained.score else None
+                    yield
+            finally:
+                worker.close()
 
     def save(self, entry: Entry, folder: Path) -> Artifact:
         limit = self._timeout or _BASELINE_SECONDS
@@ -191,6 +211,18 @@ class ProcessBench:
     def close(self, entry: Entry) -> None:
         if lane := self._lanes.pop(entry, None):
             lane.worker.close()
+
+    def _record_reference(self, short_run: bool, float64: bool) -> Worker[Trial]:
+        """The float64 step needs twice the baseline's memory, and the checks can do without."""
+        limit, recipe, scratch = _BASELINE_SECONDS, self.baseline.recipe, self._workers.scratch
+        worker = self._workers.start(limit, Trial, self._parcel, recipe, scratch, None, True)
+        try:
+            found = worker.call(limit, Trial.record_reference, short_run, float64)
+        except HotlapError:
+            worker.close()
+            raise
+        self.reference, self.description = found
+        return worker
 
     def _needs_own_check(self, entry: Entry) -> bool:
         """Whether checking would leave the process unfit for timing."""

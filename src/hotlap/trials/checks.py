@@ -57,6 +57,8 @@ def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
             _require_update(runner, before, expected, allowed)
             before = expected.weights_after
             set_weights(runner.model, before)
+    if runner.mode == "infer" and not expected.seen.outputs:
+        return "nothing was compared: the output holds no tensor"
     what = "outputs, gradients and updates" if runner.mode == "train" else "outputs"
     return f"{what} match on {CHECKED_BATCHES} batches (output error {worst:.1e})"
 
@@ -66,6 +68,8 @@ def check_approximate(
 ) -> str:
     if runner.mode == "train":
         return _check_short_run(runner, reference, on_step, max(_LOSS_BOUND, tolerance))
+    if not reference.step(0).seen.outputs:
+        raise Rejected("the output holds no tensor, so its error can't be measured")
     bound = max(LOOSE_OUTPUT_BOUND if has_metric else OUTPUT_BOUND, tolerance)
     worst = 0.0
     for index in range(CHECKED_BATCHES):
@@ -90,7 +94,9 @@ def check_metric(ours: Evaluation, baseline: Evaluation, tolerance: float) -> st
     )
     # Which way is better is only known for accuracy.
     loss = -relative if ours.name == "accuracy" else abs(relative)
-    if not loss <= tolerance:
+    # The user's metric may be that of an untrained model, which any rounding moves by chance.
+    by_chance = ours.name != "accuracy" and abs(change) <= margin
+    if not (loss <= tolerance or by_chance):
         raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
     return summary
 

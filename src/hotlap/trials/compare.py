@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from hotlap.recipe import Recipe, Value, label
 from hotlap.results.schema import Comparison, Sweep, Variant
-from hotlap.trials.entry import Entry
+from hotlap.results.training import Plan
+from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.race import Race, Rule
-from hotlap.trials.session import Session
+from hotlap.trials.session import ACCURACY_UNCHECKED, Session
 
 # The sweet spot is the smallest value that gives up no more throughput than this.
 _NEARLY_BEST = 0.95
@@ -43,6 +44,7 @@ def compare(
     sweeps: Sequence[Sequence[Recipe]],
     pairs: int,
     budget: float,
+    plan: Plan | None,
 ) -> None:
     base = session.bench.baseline.recipe
     entries = [_entry(base, variant) for variant in variants]
@@ -56,11 +58,33 @@ def compare(
                 larger.follows = smaller
     try:
         run_pairs(race, pairs, session.began + budget, judge=True, say=session.say)
+        if plan:
+            _train_each(
+                session, [e for e in (session.bench.baseline, *listed) if e.is_running], plan
+            )
     finally:
         for sweep, members in zip(sweeps, swept, strict=True):
             found = [row for entry in members if (row := session.row(entry, race))]
             session.record.sweeps.append(summarize_sweep(next(iter(sweep[0])), found))
         session.update()
+
+
+def _train_each(session: Session[Comparison], entries: Sequence[Entry], plan: Plan) -> None:
+    record = session.record
+    record.notes = [note for note in record.notes if not note.startswith(ACCURACY_UNCHECKED)]
+    record.notes.append(
+        "Each was trained from the same seed, one after the other, so epoch times drift with the "
+        "machine. ± is the held-out set's 95% sampling error; another seed would differ too."
+    )
+    for entry in entries:
+        try:
+            for _ in session.bench.train(entry, plan):
+                score = entry.trained and entry.trained.score
+                record.accuracy_checked = bool(score)
+                record.metric_samples = score.samples if score else 0
+                session.update()
+        except Stopped as stop:
+            entry.stopped = stop
 
 
 def summarize_sweep(knob: str, rows: Sequence[Variant]) -> Sweep:

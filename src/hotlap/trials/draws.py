@@ -1,7 +1,7 @@
-"""Making random draws independent of memory layout, in a process that only checks results.
+"""Making random draws independent of layout and device, in a process that only checks results.
 
 PyTorch fills a random tensor in memory order, so channels_last would give another dropout mask
-from the same seed. The timed processes never have these replacements.
+from the same seed, as would another device. The timed processes never have these replacements.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,8 @@ def _dropout(
 ) -> torch.Tensor:
     if not training:
         return input
-    output = torch.dropout(input.contiguous(), p, training)
+    kept = torch.rand(input.shape, dtype=torch.float32, device=torch.device("cpu")) >= p
+    output = input * kept.to(input.device) / max(1 - p, 1e-4)
     return input.copy_(output) if inplace else output
 
 

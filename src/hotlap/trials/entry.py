@@ -6,6 +6,7 @@ from typing import Protocol
 
 from hotlap.recipe import Value
 from hotlap.results.schema import Verdict
+from hotlap.results.training import Trained
 from hotlap.runners.runner import Steps
 
 
@@ -38,6 +39,7 @@ class Entry:
     check: str = ""
     judged: bool = False
     metric: float | None = None
+    trained: Trained | None = None
     effects: dict[str, str] = field(default_factory=dict)
     peak_bytes: int | None = None
     # Seconds and samples of the first process, from applying the recipe to the end of warm-up.

@@ -11,13 +11,13 @@ from typing import Any
 import cloudpickle
 import torch
 
-from hotlap.data.batches import count_samples
 from hotlap.runners.runner import Runner
 from hotlap.tensors import map_tensors, snapshot
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.workload import Workload
 
 CHECKED_BATCHES = 3
+_MASK_VALUE = -1e4
 _SHORT_RUN_STEPS = 12
 _SHORT_RUN_SECONDS = 6.0
 
@@ -72,13 +72,15 @@ class Reference:
             runner.optimizer.load_state_dict(copy.deepcopy(start.optimizer_state))
 
 
-def record(runner: Runner, folder: Path, short_run: bool, on_step: OnStep) -> Reference:
+def record(
+    runner: Runner, folder: Path, short_run: bool, float64: bool, on_step: OnStep
+) -> Reference:
     """Run the baseline's first steps. `short_run` adds the steps that a loss is tracked over."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     optimizer, training = runner.optimizer, runner.mode == "train"
     state = optimizer.state_dict() if optimizer and optimizer.state else None
     _write(Start(snapshot(weights_of(runner.model)), snapshot(state)), folder / "start.pt")
-    twin = _float64_twin(runner, folder)
+    twin = _float64_twin(runner, folder) if float64 else None
     random, finite, rounding, steps = False, True, None, 0
     most, spent = _SHORT_RUN_STEPS if training and short_run else CHECKED_BATCHES, 0.0
     while steps < CHECKED_BATCHES or (steps < most and spent < _SHORT_RUN_SECONDS):
@@ -88,7 +90,7 @@ def record(runner: Runner, folder: Path, short_run: bool, on_step: OnStep) -> Re
         waited = time.perf_counter() - asked
         batch = snapshot(batch)
         seen = observe(runner, batch, steps, gradients=in_full)
-        on_step(waited + seen.seconds, count_samples(batch))
+        on_step(waited + seen.seconds, runner.count_samples(batch))
         spent += seen.seconds if steps else 0.0  # the first may compile
         if steps == 0 and twin:
             rounding, twin = _rounding(twin, batch, seen), None
@@ -125,8 +127,19 @@ def output_error(ours: list[torch.Tensor], expected: list[torch.Tensor]) -> floa
     """The largest relative error among a step's outputs."""
     if len(ours) != len(expected):
         return math.inf
-    pairs = zip(ours, expected, strict=True)
+    pairs = map(_without_masked, ours, expected)
     return max((distance(a, b) / max(size(b), 1e-12) for a, b in pairs), default=0.0)
+
+
+def _without_masked(
+    ours: torch.Tensor, expected: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Logits masked with -1e9 would dwarf the rest, so zero them where both sides have them."""
+    if ours.shape != expected.shape or not expected.is_floating_point() or not expected.numel():
+        return ours, expected
+    lowest = expected.min()
+    masked = (expected == lowest) & (lowest <= _MASK_VALUE) & (ours.cpu() <= _MASK_VALUE / 2)
+    return ours.cpu().masked_fill(masked, 0), expected.masked_fill(masked, 0)
 
 
 def _float64_twin(runner: Runner, scratch: Path) -> Runner | None:

@@ -73,6 +73,7 @@ def _measurements(
         "recipe": dict(entry.recipe),
         "peak_bytes": entry.peak_bytes,
         "metric": entry.metric,
+        "trained": entry.trained,
         "effects": entry.effects,
         "recompile_seconds": entry.recompile_seconds,
     }

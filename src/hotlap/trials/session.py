@@ -14,6 +14,8 @@ from hotlap.trials.bench import ProcessBench
 from hotlap.trials.entry import Entry
 from hotlap.trials.race import Race
 
+ACCURACY_UNCHECKED = "Accuracy was not checked"
+
 R = TypeVar("R", bound=Comparison)
 
 
@@ -75,9 +77,9 @@ def _notes(bench: ProcessBench) -> list[str]:
     if not bench.reference.finite:
         notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
     if evaluation is None:
-        notes.append("Accuracy was not checked: there is no labelled val_data that a metric fits.")
+        notes.append(f"{ACCURACY_UNCHECKED}: there is no labelled val_data that a metric fits.")
     elif not evaluation.trained:
-        notes.append("Accuracy was not checked: the model scores no better than chance.")
+        notes.append(f"{ACCURACY_UNCHECKED}: the model scores no better than chance.")
     elif not evaluation.complete:
         notes.append(f"There was time to score {len(evaluation.scores):,} held-out samples only.")
     if environment.threads > environment.cores:

@@ -64,9 +64,11 @@ class Trial:
         self._slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
         self._compilations = self._hopeless_steps = 0
 
-    def record_reference(self, short_run: bool) -> tuple[Reference, Description]:
+    def record_reference(self, short_run: bool, float64: bool) -> tuple[Reference, Description]:
         with blaming_shape_option(self.runner.workload):
-            reference = record(self.runner, self._scratch / "reference", short_run, self._note_step)
+            reference = record(
+                self.runner, self._scratch / "reference", short_run, float64, self._note_step
+            )
         return reference, describe(self.runner, self._first[0][1], self._seed)
 
     def find_pace(self) -> Pace:
@@ -90,7 +92,8 @@ class Trial:
                 self.runner, reference, self._note_step, tolerance, has_metric
             )
         self.runner.settings.read_back()  # a fall-back to eager would pass any check
-        return summary
+        own_checks = (knob.check() for knob in self.runner.settings.knobs)
+        return "; ".join(filter(None, [summary, *own_checks]))
 
     def warm_up(self) -> Warmed:
         devices.reset_peak_memory(self.runner.device)

@@ -1,0 +1,146 @@
+"""`train`, for the command line and for Python. It runs in the caller's own process."""
+
+import os
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from hotlap.api.result import Result
+from hotlap.api.run import Request, check_profiler, claimed, prepare_target
+from hotlap.errors import BadInput, HotlapError, missing_file, unknown
+from hotlap.knobs import registry
+from hotlap.machine.devices import device_of
+from hotlap.recipe import Recipe
+from hotlap.report import outputs
+from hotlap.results.schema import Training
+from hotlap.results.training import Plan
+from hotlap.runners.ranks import Team
+from hotlap.runners.runner import Runner
+from hotlap.targets.build import build_workload, with_options
+from hotlap.targets.spec import TargetSpec
+from hotlap.training import state
+from hotlap.training.job import TrainingJob, continued, saved_record
+from hotlap.training.schedules import SCHEDULES
+from hotlap.workload import Workload
+
+# A resumed run may find its files elsewhere, or go on on another device.
+_MAY_CHANGE = ("target", "data", "weights", "device")
+
+
+def run_train(
+    request: Request,
+    changes: Mapping[str, Any],
+    resume: bool | str | os.PathLike[str],
+    profiler: str | None,
+) -> Result | None:
+    """`changes` are fields of the plan, None where not given. Only rank 0 gets a result."""
+    team = Team.of_this_process()
+    check_plan(continued(Plan(), changes))
+    check_profiler(profiler)
+    if request.spec.mode != "train":
+        raise BadInput("train has no --mode infer")
+    team.choose_gpu()
+    with ExitStack() as stack:
+        stack.enter_context(team.joined(request.timeout))
+        out, checkpoint = (
+            _folder_and_checkpoint(request.out, resume) if team.leads else (None, None)
+        )
+        if out and resume and changes.get("dry_run"):
+            raise BadInput("--dry-run can't be combined with --resume")
+        if out:
+            stack.enter_context(claimed(out, resuming=bool(resume)))
+        checkpoint = team.from_leader(checkpoint)
+        spec, recipe, plan = request.spec, request.base_recipe(), Plan()
+        if checkpoint:
+            before = saved_record(checkpoint)
+            spec, plan = _with_saved_options(spec, checkpoint["options"]), before.plan
+            recipe = Recipe({**before.recipe, **recipe})
+        prepare_target(replace(request, spec=spec))
+        request.progress("Building the workload")
+        workload = (
+            with_options(request.workload, spec) if request.workload else build_workload(spec)
+        )
+        notes = _leave_out_gpu_knobs(recipe, workload)
+        home = out or tempfile.TemporaryDirectory(prefix="hotlap-result-")
+        folder = home if isinstance(home, Path) else Path(home.name)
+        kept: list[Training] = []
+
+        def keep(record: Training) -> None:
+            kept[:], record.elapsed_seconds = [record], time.monotonic() - request.began
+            if out:
+                outputs.write_outputs(out, record)
+
+        runner = Runner(workload, recipe, "train", folder)
+        options = {k: str(v) if isinstance(v, os.PathLike) else v for k, v in asdict(spec).items()}
+        plan = continued(plan, changes)
+        job = TrainingJob(
+            runner, recipe, plan, spec.seed, team, folder, options, request.progress, keep
+        )
+        try:
+            record = job.run(checkpoint, profiler, notes)
+        except BaseException as error:
+            if kept and out:
+                kept[0].status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                with suppress(OSError):  # the first error is the one to report
+                    keep(kept[0])
+            if isinstance(error, HotlapError) and out and (out / state.CHECKPOINT).exists():
+                error.args = (f"{error}. The last good checkpoint is {out / state.CHECKPOINT}",)
+            raise
+        record.status = "complete"
+        keep(record)
+    return Result(record, home) if team.leads else None
+
+
+def check_plan(plan: Plan) -> None:
+    if plan.epochs < 1:
+        raise BadInput(f"--epochs must be at least 1, not {plan.epochs}")
+    if plan.schedule not in SCHEDULES:
+        raise unknown("schedule", plan.schedule, SCHEDULES)
+    if plan.target_accuracy is not None and not 0 < plan.target_accuracy <= 1:
+        raise BadInput(f"--target-accuracy is a fraction such as 0.75, not {plan.target_accuracy}")
+
+
+def _folder_and_checkpoint(
+    out: str | os.PathLike[str] | None, resume: bool | str | os.PathLike[str]
+) -> tuple[Path | None, dict[str, Any] | None]:
+    """A run that stopped before its first checkpoint resumes from the start."""
+    folder = None if out is None else Path(out).expanduser().absolute()
+    if not resume:
+        return folder, None
+    source = folder if resume is True else Path(resume).expanduser().absolute()
+    if source is None:
+        raise BadInput("--resume needs the run's folder: --resume DIR")
+    if resume is not True and not source.exists():
+        raise missing_file("run to resume", source)
+    file = source if source.is_file() else source / state.CHECKPOINT
+    if folder and folder.resolve() != file.parent.resolve():
+        raise BadInput("a resumed run goes on in its own folder, so leave --out out")
+    return file.parent, state.read_checkpoint(file) if file.exists() else None
+
+
+def _with_saved_options(spec: TargetSpec, saved: Mapping[str, Any]) -> TargetSpec:
+    taken: dict[str, Any] = {}
+    for option in fields(spec):
+        given, before = getattr(spec, option.name), saved.get(option.name, option.default)
+        if given == option.default:
+            taken[option.name] = before
+        elif given != before and option.name not in _MAY_CHANGE:
+            flag = "--" + option.name.replace("_", "-")
+            was = "was not given" if before is None else f"was {before}"
+            raise BadInput(f"{flag} {was} in the run to resume, and can't change to {given}")
+    taken["weights"] = None  # the checkpoint has newer ones
+    return replace(spec, **taken)
+
+
+def _leave_out_gpu_knobs(recipe: Recipe, workload: Workload) -> list[str]:
+    """As in plain PyTorch, a command written for a GPU still trains without one."""
+    if str(recipe.get("device", device_of(workload.model))).startswith("cuda"):
+        return []
+    names = [knob.name for knob in registry.switched_on(recipe) if knob.is_for_cuda]
+    for name in names:
+        del recipe[name]
+    return [f"{name} was left out: it is unavailable without a CUDA GPU." for name in names]

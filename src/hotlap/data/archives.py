@@ -1,0 +1,63 @@
+"""Unpacking a data set's archive into the cache."""
+
+import hashlib
+import os
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+from hotlap.errors import BadInput, HotlapError, one_line
+from hotlap.files import cache_folder
+
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+
+
+def is_archive(path: Path) -> bool:
+    return path.is_file() and path.name.lower().endswith(_SUFFIXES)
+
+
+def unpacked(archive: Path) -> Path:
+    """The folder with the archive's files. It appears whole or not at all."""
+    status = archive.stat()
+    key = os.fsencode(f"{archive.resolve()} {status.st_size} {status.st_mtime_ns}")
+    stem = archive.name.partition(".")[0] or "data"
+    folder = cache_folder() / "unpacked" / hashlib.sha256(key).hexdigest()[:16] / stem
+    if folder.is_dir():
+        return folder
+    partial = folder.with_name(f".partial-{os.getpid()}")
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        for name, content in _files(archive):
+            parts = PureWindowsPath(name)  # which splits at both kinds of slash
+            if parts.anchor or ".." in parts.parts:
+                raise BadInput(f"{archive} has an entry that leaves its folder: {name}")
+            target = partial.joinpath(*parts.parts)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as file:
+                shutil.copyfileobj(content, file)
+        if not folder.is_dir():  # unless another process got there first
+            partial.rename(folder)
+    except HotlapError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise HotlapError(f"can't unpack {archive} into {folder}: {error.strerror}") from None
+        raise BadInput(f"{archive} is truncated or damaged ({one_line(error)})") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _files(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Regular files only: a link could lead later entries out of the folder."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            yield from ((e.filename, zipped.open(e)) for e in zipped.infolist() if not e.is_dir())
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.isfile() and (content := tar.extractfile(member)):
+                yield member.name, content

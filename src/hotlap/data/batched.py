@@ -1,0 +1,77 @@
+"""The input pipeline of `ImageDataset`, done on a whole batch of bytes at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+
+from hotlap.data.image_files import ImageFiles
+from hotlap.data.images import ImageDataset
+
+Batch = list[torch.Tensor]
+
+
+class BatchedImages(Dataset[Any]):
+    """For a DataLoader with `collate_fn=already_batched`, which keeps its sampler and workers."""
+
+    def __init__(self, source: ImageDataset, device: torch.device) -> None:
+        self.source, self.augment, self._device = source, source.augment, device
+        self._scale = (1 / (255 * source.std)).to(device)
+        self._shift = (-source.mean / source.std).to(device)
+        self._planes = self._load()
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        images, labels = self.__getitems__([index])
+        return images[0], labels[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        rows = np.asarray(indices)
+        images = torch.from_numpy(self._planes.take(rows, axis=0)).to(self._device)
+        if self.augment:
+            images = _cropped_and_flipped(images)
+        if images.shape[-1] != (size := self.source.size):
+            # Only the CPU resizes bytes, and rounds as PIL does.
+            images = images if self._device.type == "cpu" else images.float()
+            images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
+        pixels = images.to(torch.float32, memory_format=torch.contiguous_format)
+        torch.addcmul(self._shift, pixels, self._scale, out=pixels)
+        return [pixels, torch.from_numpy(self.source.split.labels[rows])]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_planes": None}  # a spawned worker maps the cache itself
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._planes = self._load()
+
+    def _load(self) -> np.ndarray:
+        images = self.source.split.images
+        if isinstance(images, ImageFiles):
+            return np.asarray(images.decoded())
+        return np.ascontiguousarray(images.transpose(0, 3, 1, 2))
+
+
+def already_batched(batch: Batch) -> Batch:
+    return batch
+
+
+def _cropped_and_flipped(images: torch.Tensor) -> torch.Tensor:
+    """The flip comes first, which gives the same distribution: the padding is symmetric."""
+    count, side = len(images), images.shape[-1]
+    padding = side // 8
+    top, left = torch.randint(2 * padding + 1, (2, count))
+    flipped = (torch.rand(count) < 0.5).nonzero()[:, 0].to(images.device)
+    images.index_copy_(0, flipped, images.index_select(0, flipped).flip(-1))
+    padded = F.pad(images, (padding,) * 4)
+    if images.device.type != "cpu":
+        return padded.unfold(2, side, 1).unfold(3, side, 1)[torch.arange(count), :, top, left]
+    # NumPy copies each window row by row, where torch would go pixel by pixel.
+    windows = sliding_window_view(padded.numpy(), (side, side), axis=(2, 3))
+    return torch.from_numpy(windows[np.arange(count), :, top.numpy(), left.numpy()])

@@ -1,0 +1,94 @@
+"""Images that stay in their files until they are asked for."""
+
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from hotlap.errors import BadInput, one_line
+from hotlap.files import cache_folder, replacing
+
+_SAMPLED = 16
+
+
+class ImageFiles:
+    """Indexed like an array of samples × side × side × RGB. Each image is cut to its centre."""
+
+    def __init__(self, paths: Sequence[str], side: int) -> None:
+        self.paths, self.side = paths, side
+        self.shape = (len(paths), side, side, 3)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]:
+        image = _decode(self.paths[index], self.side)
+        if image.size != (self.side, self.side):
+            image = ImageOps.fit(image, (self.side, self.side), Image.Resampling.BILINEAR)
+        return np.asarray(image)
+
+    def take(self, indices: Sequence[int] | NDArray[np.int64], axis: int = 0) -> "ImageFiles":
+        return ImageFiles([self.paths[index] for index in indices], self.side)
+
+    def decoding_seconds(self) -> float:
+        """A guess at how long `decoded` will take."""
+        if self._cache_file.exists():
+            return 0.0
+        start, count = time.perf_counter(), min(len(self), _SAMPLED)
+        for index in range(count):
+            self[index]
+        return (time.perf_counter() - start) / count * len(self)
+
+    def decoded(self) -> NDArray[np.uint8]:
+        """All of them as samples × RGB × side × side, mapped from a cache if one can be kept."""
+        shape, path = (len(self), 3, self.side, self.side), self._cache_file
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(path, mmap_mode="r")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Written as a stream: through a mapping, a full disk would kill the process.
+            with replacing(path) as partial, partial.open("wb") as file:
+                header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                for index in range(len(self)):
+                    file.write(self[index].transpose(2, 0, 1).tobytes())
+            return np.load(path, mmap_mode="r")
+        except OSError:
+            planes = np.empty(shape, np.uint8)
+            for index in range(len(self)):
+                planes[index] = self[index].transpose(2, 0, 1)
+            return planes
+
+    @cached_property
+    def _cache_file(self) -> Path:
+        digest = hashlib.sha256(str(self.side).encode())
+        for path in self.paths:
+            status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+            digest.update(os.fsencode(f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        return cache_folder() / "decoded" / f"{digest.hexdigest()[:24]}.npy"
+
+
+def usual_side(paths: Sequence[str]) -> int:
+    sampled = paths[:: max(1, len(paths) // _SAMPLED)]
+    return median_low(min(_decode(path).size) for path in sampled)
+
+
+def _decode(path: str, side: int | None = None) -> Image.Image:
+    try:
+        with Image.open(path) as file:
+            if side:
+                file.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a smaller scale
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I;16"):  # converting would clip it to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+    except Exception as error:
+        raise BadInput(f"the image {path} is broken ({one_line(error)})") from None

@@ -1,0 +1,74 @@
+"""Images and labels in a NumPy `.npz` file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotlap.data.images import ImageData, Split, split_by_seed
+from hotlap.errors import BadInput, one_line
+
+_IMAGES = ("x", "images", "imgs", "data")
+_LABELS = ("y", "labels", "targets", "target")
+_HELD_OUT = ("val", "valid", "test")
+
+
+def read_npz(path: Path, seed: int) -> ImageData:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            arrays = {key.lower(): file[key] for key in file.files}
+    except Exception as error:
+        raise BadInput(
+            f"{path} is truncated or not a plain .npz file ({one_line(error)})"
+        ) from None
+    train = _pair(arrays, "train") or _pair(arrays, "")
+    if train is None:
+        raise BadInput(
+            f"{path} needs x_train and y_train (with x_test and y_test, if any), or images and "
+            f"labels. It has: {', '.join(arrays)}"
+        )
+    pairs = [train, *filter(None, (_pair(arrays, name) for name in _HELD_OUT))][:2]
+    for images, labels in pairs:
+        if len(images) != len(labels):
+            raise BadInput(f"{path} has {len(images):,} images but {len(labels):,} labels")
+    classes = np.unique(np.concatenate([labels for _, labels in pairs]))
+    if classes.dtype.kind in "iu" and 0 <= classes[0] <= classes[-1] < 100_000:
+        classes = np.arange(int(classes[-1]) + 1)  # numbers keep their meaning, gaps or not
+    splits = [
+        Split(_as_rgb(images, path), np.searchsorted(classes, labels).astype(np.int64))
+        for images, labels in pairs
+    ]
+    train_split, held_out = splits if len(splits) == 2 else split_by_seed(splits[0], seed)
+    return ImageData(path.name, train_split, held_out, [str(name) for name in classes])
+
+
+def _pair(arrays: Mapping[str, np.ndarray], split: str) -> tuple[np.ndarray, np.ndarray] | None:
+    def find(names: tuple[str, ...]) -> np.ndarray | None:
+        keys = (key.strip("_") for name in names for key in (f"{name}_{split}", f"{split}_{name}"))
+        return next((arrays[key] for key in keys if key in arrays), None)
+
+    images, labels = find(_IMAGES), find(_LABELS)
+    if images is None or labels is None or not labels.size:
+        return None
+    labels = labels.reshape(len(labels), -1)
+    return images, labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
+
+
+def _as_rgb(images: np.ndarray, path: Path) -> NDArray[np.uint8]:
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.ndim == 4 and images.shape[3] not in (1, 3, 4):
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or images.shape[3] not in (1, 3, 4):
+        raise BadInput(f"{path}: the images must be N×H×W, N×H×W×C or N×C×H×W")
+    if images.dtype != np.uint8:
+        low, high = images.min(), images.max()
+        if not 0 <= low <= high <= 255:
+            raise BadInput(f"{path}: pixels must be 0 to 255 or 0 to 1, not {low:g} to {high:g}")
+        images = np.rint(images * (255.0 if high <= 1 else 1.0)).astype(np.uint8)
+    _, height, width, channels = images.shape
+    side = min(height, width)
+    top, left = (height - side) // 2, (width - side) // 2
+    images = images[:, top : top + side, left : left + side, :3]
+    return np.repeat(images, 3, axis=3) if channels == 1 else images

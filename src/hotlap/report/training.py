@@ -1,0 +1,80 @@
+"""The report of `train`."""
+
+from hotlap.recipe import label
+from hotlap.report import text
+from hotlap.report.document import Block, Document, Facts, Section, Table
+from hotlap.report.framing import framed
+from hotlap.report.profile import operator_table
+from hotlap.report.ranks import ranks_sections
+from hotlap.results.schema import Training
+from hotlap.results.training import Epoch, Score
+
+_TERMINAL_OPERATORS = 8
+
+
+def training_document(record: Training) -> Document:
+    name = record.score.name if record.score else record.initial.name if record.initial else None
+    rows = (
+        [["before", *[""] * 3, text.metric(name, record.initial.value), *[""] * 5]]
+        if record.initial
+        else []
+    )
+    for number, epoch in enumerate(record.epochs, 1):
+        rows.append(
+            [
+                str(number),
+                text.duration(epoch.seconds),
+                text.significant(epoch.samples_per_second),
+                f"{epoch.loss:.4f}",
+                text.metric(name, epoch.metric),
+                *text.main_phases(epoch.phases),
+                text.memory(epoch.peak_bytes),
+            ]
+        )
+    headers = ["Epoch", "Time", "Samples/s", "Loss", (name or "metric").capitalize()]
+    headers += ["Data", "Forward", "Backward", "Optimizer", "Peak memory"]
+    settings = [
+        ("optimizer", f"{record.optimizer}, {record.plan.schedule} schedule"),
+        ("recipe", label(record.recipe)),
+        *record.effects.items(),
+    ]
+    blocks: list[Block] = [
+        Table(headers, "r" * 10, rows).without_empty_columns(),
+        "An epoch's time leaves out scoring and saving. Phases are per step.",
+        Facts(settings),
+    ]
+    sections = [Section("Epochs", blocks), *ranks_sections(record.ranks)]
+    if record.operators:
+        top = record.operators[:_TERMINAL_OPERATORS]
+        sections.append(Section("Operators", [operator_table(top)], only="terminal"))
+        sections.append(Section("Operators", [operator_table(record.operators)], only="html"))
+    return framed(record, _answer(record), sections)
+
+
+def epoch_line(epoch: Epoch, score: Score | None) -> str:
+    parts = [
+        text.duration(epoch.seconds),
+        f"{text.significant(epoch.samples_per_second)} samples/s",
+        f"loss {epoch.loss:.4f}",
+        *([f"{score.name} {text.metric(score.name, score.value)}"] if score else []),
+    ]
+    return ", ".join(parts)
+
+
+def _answer(record: Training) -> str:
+    if not record.epochs:
+        return "No epoch has finished."
+    if record.plan.dry_run:
+        return f"Dry run: {record.epochs[0].steps} steps worked, and no checkpoint was saved."
+    seconds = text.duration(sum(epoch.seconds for epoch in record.epochs))
+    answer = f"Trained {len(record.epochs)} epoch(s) in {seconds}"
+    if score := record.score:
+        answer += (
+            f", to a held-out {score.name} of {text.score(score)} on {score.samples:,} samples"
+        )
+    if (target := record.plan.target_accuracy) is not None:
+        took = record.seconds_to_target
+        answer += f". The target of {target:.2%} " + (
+            "was not reached" if took is None else f"took {took:.1f} s of training"
+        )
+    return answer + "."

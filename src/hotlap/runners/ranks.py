@@ -1,0 +1,151 @@
+"""This process's place among those that torchrun started, and data-parallel steps across them."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from hotlap.calls import rehearsing
+from hotlap.errors import HotlapError, one_line
+from hotlap.results.profile import Phases
+from hotlap.results.training import Rank, Ranks
+from hotlap.runners.runner import WAITING, Runner
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 1800.0
+_LOST = re.compile(r"by peer|connection (reset|closed)|timed out|broken pipe", re.IGNORECASE)
+# A rank is the straggler when it computes for this much longer than the others do.
+_STRAGGLING = 1.3
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_this_process(cls) -> "Team":
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """So that every rank scores the model that the leader saves."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                shared = buffer.detach().contiguous()
+                dist.broadcast(shared, 0)
+                buffer.detach().copy_(shared)
+
+    @contextmanager
+    def joined(self, timeout: float | None) -> Iterator[None]:
+        """Connect to the other ranks. Losing one ends the block with an error that says so."""
+        ours = self.size > 1 and not dist.is_initialized()
+        try:
+            if ours:
+                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+                dist.init_process_group(
+                    backend, timeout=timedelta(seconds=timeout or _PATIENCE_SECONDS)
+                )
+            yield
+            self.gather(None)  # nobody leaves while another still needs it
+        except RuntimeError as error:
+            if self.size > 1 and _LOST.search(str(error)):
+                raise HotlapError(
+                    f"rank {self.rank} lost another rank, which died or hung ({one_line(error)})"
+                ) from None
+            raise
+        if ours:
+            dist.destroy_process_group()
+
+    def choose_gpu(self) -> None:
+        """Make "cuda" mean this rank's own GPU."""
+        if self.size > 1 and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+    def average_gradients(self, runner: Runner) -> None:
+        """From now on the runner's steps are data-parallel."""
+        if self.size == 1:
+            return
+        with rehearsing(runner.model):
+            runner.loss(runner.transfer(runner.next_batch())).backward()
+        unused = any(p.requires_grad and p.grad is None for p in runner.model.parameters())
+        runner.model.zero_grad()
+        # Buffers are shared once an epoch: doing it at each step would make the forward pass wait.
+        with warnings.catch_warnings(action="ignore"):  # the newer spelling needs torch 2.14
+            parallel = DistributedDataParallel(
+                _Loss(runner),
+                broadcast_buffers=False,
+                find_unused_parameters=any(self.gather(unused)),
+            )
+        self.share_buffers(runner.model)
+
+        def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+            if bucket.is_last():
+                runner.begin_phase(WAITING)
+            return allreduce_hook(group, bucket)
+
+        parallel.register_comm_hook(None, exchange)
+        runner.training_loss = parallel
+
+    def summarize(self, phases: Phases, waiting: float, samples: float, alone: float) -> Ranks:
+        """From this rank's figures per step, and the samples a second of one process alone."""
+        everyone = self.gather(
+            (Rank(rank=self.rank, phases=phases, waiting_seconds=waiting), samples)
+        )
+        ranks = [rank for rank, _ in everyone]
+        busy = [rank.phases.total - rank.waiting_seconds for rank in ranks]
+        slowest = busy.index(max(busy))
+        others = median(busy[:slowest] + busy[slowest + 1 :])
+        speed = sum(count for _, count in everyone) / max(rank.phases.total for rank in ranks)
+        alone = self.from_leader(alone)
+        return Ranks(
+            backend="nccl"
+            if "nccl" in dist.get_backend() and torch.cuda.is_initialized()
+            else "gloo",
+            ranks=ranks,
+            communication_seconds=min(rank.waiting_seconds for rank in ranks),
+            straggler=slowest if busy[slowest] > _STRAGGLING * others else None,
+            samples_per_second=speed,
+            alone_samples_per_second=alone,
+            scaling_efficiency=speed / (self.size * alone),
+        )
+
+
+class _Loss(nn.Module):
+    """DDP must see the whole forward pass as one call, however the workload makes it."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__()
+        self.model, self._runner = runner.model, runner
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        return self._runner.loss(batch)

@@ -1,0 +1,1 @@
+"""Training to the end, in one process or many."""
