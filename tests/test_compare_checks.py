@@ -129,6 +129,19 @@ def test_accuracy_is_held_to_the_tolerance():
     assert lenient.variants[0].verdict in PASSED
 
 
+def test_a_held_out_set_sorted_by_class_is_not_taken_for_an_untrained_model():
+    inputs, labels = tiny.vectors(600).tensors
+    inputs, labels = inputs[labels.argsort()], labels.sort().values
+    inputs[::5] *= -1  # which makes a fifth of the answers wrong
+    model = tiny.Before(lambda *_: tiny.spin(0.08), tiny.trained_mlp())
+    held_out = DataLoader(torch.utils.data.TensorDataset(inputs, labels), 12)
+    result = tiny.compare(Workload(model, inputs, val_data=held_out), "pin_memory=on", mode="infer")
+    assert (result.baseline.metric, result.to_dict()["accuracy_checked"]) == (
+        pytest.approx(0.8),
+        True,
+    )
+
+
 def test_a_users_metric_is_averaged_over_samples_not_batches():
     inputs, targets = torch.randn(50, 8), torch.randn(50, 3)
     model, data = tiny.mlp(), torch.utils.data.TensorDataset(inputs, targets)

@@ -95,6 +95,17 @@ def test_a_rejected_knob_is_never_chosen():
     assert [v.verdict for v in record.variants if "amp" in v.recipe] == ["rejected"]
 
 
+def test_when_the_winner_fails_on_held_out_data_the_one_before_it_stands(monkeypatch):
+    def judge(_, entry):
+        if "compile" in entry.recipe:
+            raise Stopped("rejected", "accuracy fell")
+
+    monkeypatch.setattr(FakeBench, "judge", judge)
+    record, _ = search(gains(allocator=1.3, compile=2.0), budget=600)
+    assert record.best.recipe == {"allocator": "on"}
+    assert "won the search, but then rejected: accuracy fell" in record.notes[0]
+
+
 def test_the_reported_figure_is_not_flattered_by_the_search():
     found = [search(gains(allocator=1.1), seed=seed)[0].best.speedup for seed in range(60)]
     found = [speedup for speedup in found if speedup]

@@ -41,7 +41,7 @@ class BatchedImages(Dataset[Any]):
             images = images if self._device.type == "cpu" else images.float()
             images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
         pixels = images.to(torch.float32, memory_format=torch.contiguous_format)
-        torch.addcmul(self._shift, pixels, self._scale, out=pixels)
+        pixels.mul_(self._scale).add_(self._shift)
         return [pixels, torch.from_numpy(self.source.split.labels[rows])]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,10 +68,13 @@ def _cropped_and_flipped(images: torch.Tensor) -> torch.Tensor:
     padding = side // 8
     top, left = torch.randint(2 * padding + 1, (2, count))
     flipped = (torch.rand(count) < 0.5).nonzero()[:, 0].to(images.device)
-    images.index_copy_(0, flipped, images.index_select(0, flipped).flip(-1))
-    padded = F.pad(images, (padding,) * 4)
+    mirrored = images.index_select(0, flipped).flip(-1)
     if images.device.type != "cpu":
+        padded = F.pad(images.index_copy_(0, flipped, mirrored), (padding,) * 4)
         return padded.unfold(2, side, 1).unfold(3, side, 1)[torch.arange(count), :, top, left]
-    # NumPy copies each window row by row, where torch would go pixel by pixel.
-    windows = sliding_window_view(padded.numpy(), (side, side), axis=(2, 3))
-    return torch.from_numpy(windows[np.arange(count), :, top.numpy(), left.numpy()])
+    # torch's indexing would go pixel by pixel. NumPy can take each cropped row as one item.
+    images.numpy()[flipped.numpy()] = mirrored.numpy()
+    padded_pixels = F.pad(images, (padding,) * 4).numpy()
+    rows = sliding_window_view(padded_pixels, side, axis=3).view(f"V{side}")[..., 0]
+    crops = sliding_window_view(rows, side, axis=2)[np.arange(count), :, top.numpy(), left.numpy()]
+    return torch.from_numpy(np.ascontiguousarray(crops).view(np.uint8).reshape(images.shape))

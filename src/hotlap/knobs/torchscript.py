@@ -19,6 +19,7 @@ class TorchScript(Converted):
     name = "torchscript"
     summary = "Run as TorchScript; frozen for inference"
     choices = ("off", "script", "trace")
+    fixes_shapes = True
     slow_calls = 3  # the executor profiles the first calls, then optimises
 
     @classmethod

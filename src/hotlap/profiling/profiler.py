@@ -146,10 +146,10 @@ class Profiler:
         runner, team = self._runner, self._team
         with team.joined(timeout):
             alone = self._times.step() if team.leads else None
-            count = team.from_leader(alone and math.ceil(_RANKS_SECONDS / alone.seconds))
             team.average_gradients(runner)
-            runner.advance(3 + queue_depth(runner.data))
-            times = StepTimes([runner.advance(min(max(count or 0, 5), 200), phases=True)])
+            last = runner.advance(3 + queue_depth(runner.data)).each[-1]
+            count = team.from_leader(min(max(math.ceil(_RANKS_SECONDS / last), 5), 200))
+            times = StepTimes([runner.advance(count, phases=True)])
             phases, speed = times.phases(), alone.samples / alone.seconds if alone else 0.0
             assert phases
             return team.summarize(phases, times.waiting(), times.step().samples, speed)

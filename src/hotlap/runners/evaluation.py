@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from hotlap.calls import evaluating
 from hotlap.data import batches, sources
@@ -27,7 +28,7 @@ _IGNORED_CLASS = -100
 @dataclass(frozen=True)
 class Evaluation:
     name: str
-    scores: NDArray[np.float64]  # one for each sample, in the data's order
+    scores: NDArray[np.float64]  # one for each sample, in an order that is the same each time
     weights: NDArray[np.float64]  # each sample's number of predictions, such as tokens
     batches: int
     complete: bool
@@ -92,9 +93,17 @@ def evaluate(
 
 def _held_out(runner: Runner) -> Iterator[Any]:
     source = sources.as_batches(runner.workload.val_data, shuffle=False)
-    if isinstance(source, torch.utils.data.DataLoader) and source.persistent_workers:
-        source = sources.reconfigured(source, persistent_workers=False)
-    return iter(source)
+    if not isinstance(source, DataLoader):
+        return iter(source)
+    settings: dict[str, Any] = {"persistent_workers": False}
+    plain = type(source.batch_sampler) is BatchSampler and isinstance(
+        source.sampler, SequentialSampler
+    )
+    if plain and not runner.workload.metric:
+        # Held-out sets are often sorted by class, and scoring may stop part of the way through.
+        order = torch.randperm(len(source.sampler)).tolist()  # type: ignore[arg-type]
+        settings["batch_sampler"] = BatchSampler(order, source.batch_size or 1, source.drop_last)
+    return iter(sources.reconfigured(source, **settings))
 
 
 def _forward(runner: Runner, batch: Any, size: int | None) -> tuple[Any, Any]:
