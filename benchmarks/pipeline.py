@@ -14,7 +14,7 @@ from loops import augmented_cifar10, forever
 
 import hotlap
 
-ROUNDS, BLOCK_SECONDS = 15, 0.3
+ROUNDS, BLOCK_SECONDS = 40, 0.15
 
 
 def loaders_for(path):

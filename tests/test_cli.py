@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from rich.console import Console
 
 from hotlap.cli import main
 from hotlap.knobs.registry import resolve
+from hotlap.report import terminal
+from hotlap.report.document import Document, Section, Table
 
 JOB = """
 import torch, hotlap, tiny
@@ -126,7 +129,7 @@ def test_every_output_labels_generated_data_and_keeps_users_text_as_text(capsys)
         ("tune job.py:nothing", "returned NoneType"),
         ("tune job.py:bare", "--input-shape"),
         ("tune job.py:bare --input-shape 4,9", "can't take input of 4×9"),
-        ("tune job.py:workload --data here", "--data doesn't apply"),
+        ("tune job.py:workload --image-size 8", "--image-size doesn't apply"),
         ("tune resnet20 --data nowhere", "data not found: nowhere"),
         ("tune resnet20 --weights none.pt", "weights file not found"),
         ("tune resnet20 --weights job.py", "not safetensors"),
@@ -154,6 +157,15 @@ def test_an_error_in_the_users_code_shows_their_frames_only(capfd):
     error = capfd.readouterr().err
     assert 'job.py", line 13, in forward\n    return self.misspelt(x)' in error
     assert error.count('File "') == 1
+
+
+def test_a_narrow_terminal_cuts_no_figure():
+    figures = [f"{index}23.45 ms" for index in range(10)]
+    table = Table([f"Column {index}" for index in range(10)], "r" * 10, [figures])
+    console = Console(width=50, record=True)
+    terminal.show(Document("", "", "", [], [Section("", [table])]), console)
+    shown = console.export_text()
+    assert all(figure in shown for figure in figures)
 
 
 def test_knobs_are_listed_with_their_availability(capsys):

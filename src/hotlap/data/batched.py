@@ -72,9 +72,12 @@ def _cropped_and_flipped(images: torch.Tensor) -> torch.Tensor:
     if images.device.type != "cpu":
         padded = F.pad(images.index_copy_(0, flipped, mirrored), (padding,) * 4)
         return padded.unfold(2, side, 1).unfold(3, side, 1)[torch.arange(count), :, top, left]
-    # torch's indexing would go pixel by pixel. NumPy can take each cropped row as one item.
-    images.numpy()[flipped.numpy()] = mirrored.numpy()
-    padded_pixels = F.pad(images, (padding,) * 4).numpy()
-    rows = sliding_window_view(padded_pixels, side, axis=3).view(f"V{side}")[..., 0]
+    # torch's indexing would go pixel by pixel. NumPy can take each row of pixels as one item.
+    padded_pixels = np.zeros((count, 3, side + 2 * padding, side + 2 * padding), np.uint8)
+    row = f"V{side}"
+    inside = padded_pixels[..., padding : padding + side, padding : padding + side].view(row)
+    inside[:] = images.numpy().view(row)
+    inside[flipped.numpy()] = mirrored.numpy().view(row)
+    rows = sliding_window_view(padded_pixels, side, axis=3).view(row)[..., 0]
     crops = sliding_window_view(rows, side, axis=2)[np.arange(count), :, top.numpy(), left.numpy()]
     return torch.from_numpy(np.ascontiguousarray(crops).view(np.uint8).reshape(images.shape))

@@ -26,8 +26,11 @@ class Table:
     def without_empty_columns(self) -> "Table":
         cells = self.cells()
         kept = [i for i in range(len(self.headers)) if any(row[i].text for row in cells)]
-        align = "".join(self.align[i] for i in kept)
-        return Table([self.headers[i] for i in kept], align, [[r[i] for i in kept] for r in cells])
+        return self.with_columns(kept)
+
+    def with_columns(self, kept: Sequence[int]) -> "Table":
+        rows = [[row[i] for i in kept] for row in self.rows]
+        return Table([self.headers[i] for i in kept], "".join(self.align[i] for i in kept), rows)
 
 
 @dataclass(frozen=True)

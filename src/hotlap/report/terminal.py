@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -12,6 +13,7 @@ from hotlap.report.document import Block, Cell, Chart, Document, Facts, Listing,
 from hotlap.report.text import printable
 from hotlap.results.schema import KnobListing
 
+_WRAPPED_WIDTH = 22
 _STYLES = {"good": "green", "bad": "red", "dim": "dim", "": ""}
 
 
@@ -21,7 +23,7 @@ def show(document: Document, console: Console) -> None:
     for section in document.sections:
         if section.only != "html":
             console.print(plain(f"\n{section.title}", "bold underline"))
-            blocks = [block for block in section.blocks if not isinstance(block, Chart)]
+            blocks = [part for block in section.blocks for part in _fitted(block, console.width)]
             for index, block in enumerate(blocks):
                 console.print(end="\n" if index else "")
                 console.print(_renderable(block), soft_wrap=isinstance(block, Listing))
@@ -55,18 +57,37 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def _fitted(block: Block, width: int) -> list[Block]:
+    """A table that is too wide goes on below under the same first column, so no figure is cut."""
+    if not isinstance(block, Table):
+        return [] if isinstance(block, Chart) else [block]
+    needs = [min(widest, _WRAPPED_WIDTH) + 2 for widest in _widths(block)]
+    groups = [[0]]
+    for column in range(1, len(needs)):
+        if len(groups[-1]) > 1 and sum(needs[i] for i in (*groups[-1], column)) - 2 > width:
+            groups.append([0])
+        groups[-1].append(column)
+    return [block.with_columns(group) for group in groups]
+
+
+def _widths(table: Table) -> list[int]:
+    columns = zip(
+        table.headers, *([cell.text for cell in row] for row in table.cells()), strict=True
+    )
+    return [max(map(cell_len, column)) for column in columns]
+
+
 def _renderable(block: Block) -> RenderableType:
     if isinstance(block, Table):
         table = RichTable(
             box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
         )
-        for index, (header, align) in enumerate(zip(block.headers, block.align, strict=True)):
-            widest = max((len(row[index].text) for row in block.cells()), default=0)
+        for header, align, widest in zip(block.headers, block.align, _widths(block), strict=True):
             table.add_column(
                 plain(header),
                 justify="right" if align == "r" else "left",
                 overflow="fold",
-                no_wrap=align == "r" or widest <= 15,
+                no_wrap=widest <= _WRAPPED_WIDTH,
             )
         for row in block.cells():
             table.add_row(*(plain(cell.text, _STYLES[cell.tone]) for cell in row))
