@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 LOOPS = Path(__file__).with_name("loops.py")
-ROUNDS = 15
+ROUNDS = 50
 
 
 def tune(arguments, run):
@@ -43,7 +43,7 @@ def time_in_turns(arguments, run):
     training = arguments.mode == "train"
     kinds = ["plain", "by-hand", "applied"] if training else ["plain", "loaded"]
     paths = [arguments.data, run, *([] if training else [arguments.weights])]
-    steps = 8 if training else 300
+    steps = 4 if training else 300
     processes, times = {}, {kind: [] for kind in kinds}
     try:
         for kind in kinds:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fake_bench import FakeBench
+from fake_bench import FakeBench, gaussian_noise
 
 from hotlap.knobs.situation import Situation
 from hotlap.machine.environment import describe_environment
@@ -31,8 +31,8 @@ def gains(**factors):
     return seconds
 
 
-def search(truth, budget=300, seed=0, **limits):
-    bench = FakeBench(truth, seed, situation=CPU)
+def search(truth, budget=300, seed=0, noise=0.08, **limits):
+    bench = FakeBench(truth, seed, gaussian_noise(random.Random(-seed - 1), noise), situation=CPU)
     bench.open(bench.baseline)
     job = Job(
         target="t", mode="train", data="", generated_data=True, batch_size=8, parameters=1, seed=0
@@ -74,6 +74,17 @@ def test_drops_a_setting_that_a_later_one_makes_pointless():
     record, _ = search(truth, budget=600)
     assert {"allocator": "on"} in [variant.recipe for variant in record.variants]
     assert record.best.recipe == {"compile": "on"}
+
+
+def test_a_real_gain_is_not_pruned_for_one_noisy_pair():
+    def kept(seed):
+        record, _ = search(gains(allocator=1.15, fused_optimizer=1.3), 600, seed, noise=0.2)
+        was_best = any(len(variant.recipe) == 3 for variant in record.variants)
+        return len(record.best.recipe) >= 2 if was_best else None
+
+    outcomes = [outcome for outcome in map(kept, range(80)) if outcome is not None]
+    assert len(outcomes) > 30
+    assert sum(outcomes) >= 0.95 * len(outcomes)
 
 
 def test_finds_a_knob_that_only_helps_after_another():

@@ -41,6 +41,11 @@ def is_promising(gain: Speedup | None) -> bool:
     return gain is not None and gain.value > 1 + 2 * BAND
 
 
+def is_open_question(gain: Speedup) -> bool:
+    """Not shown, but a gain worth having isn't ruled out either."""
+    return not is_shown(gain) and gain.high > 1 + 3 * BAND
+
+
 def is_accurate(session: Session[Tuning], race: Race, entry: Entry) -> bool:
     """Scoring takes a while, so it waits until an approximate recipe is about to be taken up."""
     judged = "approximate" in session.bench.risks(entry) and session.bench.checks_accuracy
@@ -74,6 +79,7 @@ class Climb:
     def run(self) -> None:
         # An idea can gain on a later recipe what it didn't on an earlier one.
         for second_pass in (False, True):
+            self._thorough = second_pass
             if second_pass:
                 self._queue = [idea for idea in self._ideas if self._deserves_retry(idea)]
             while picked := self._next_race():
@@ -167,7 +173,13 @@ class Climb:
         """A small gain needs more pairs to be shown. With a clear winner it waits its turn."""
         for _ in range(PAIRS - 1):
             gains = _gains(race, holder, picked)
-            close = [entry for entry, gain in gains.items() if is_promising(gain)]
+            close = [
+                entry
+                for entry, gain in gains.items()
+                # Once every idea has had its turn, the time left may go to fainter hopes.
+                if is_promising(gain)
+                or (self._thorough and gain.value > 1 and is_open_question(gain))
+            ]
             if not close or any(map(is_shown, gains.values())):
                 return
             if self._bench.now() + self._costs.heat(race.anchors + close) > self._bench.deadline:

@@ -6,7 +6,15 @@ from hotlap.defaults import PAIRS
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.results.schema import Contribution, Tuning
-from hotlap.search.climb import RULE, Champion, entry_for, is_accurate, is_promising, is_shown
+from hotlap.search.climb import (
+    RULE,
+    Champion,
+    entry_for,
+    is_accurate,
+    is_open_question,
+    is_promising,
+    is_shown,
+)
 from hotlap.search.costs import Costs
 from hotlap.stats.speedup import PAIRS_TO_TRUST, Speedup
 from hotlap.trials.entry import Entry, Stopped
@@ -43,7 +51,9 @@ def prune(
             # Only one goes at a time: two settings may each be able to stand in for the other.
             for name in sorted(gains, key=lambda name: gains[name].value):
                 pairs = sum(without[name] in heat.blocks for heat in race.heats)
-                settled = not is_promising(gains[name]) or pairs >= PAIRS_TO_TRUST
+                # Its gain was shown when it was added, so one noisy pair can't undo that.
+                enough = pairs >= PAIRS_TO_TRUST and not is_promising(gains[name])
+                settled = enough or not is_open_question(gains[name])
                 if (
                     not is_shown(gains[name])
                     and settled
@@ -88,7 +98,7 @@ def _measure(
     without: dict[str, Entry],
     gains: dict[str, Speedup],
 ) -> None:
-    """Fill `gains`, with more pairs for those that look real but are not yet shown."""
+    """Fill `gains`, with more pairs for those that are neither shown nor ruled out."""
     (winner,), unsure = race.anchors, list(without.values())
     for _ in range(PAIRS):
         race.close()
@@ -96,9 +106,7 @@ def _measure(
         for name, entry in without.items():
             if not entry.stopped and (loss := race.speedup(entry, winner)):
                 gains[name] = loss.inverse()
-        unsure = [
-            without[n] for n, gain in gains.items() if is_promising(gain) and not is_shown(gain)
-        ]
+        unsure = [without[name] for name, gain in gains.items() if is_open_question(gain)]
         if (
             not unsure
             or session.bench.now() + costs.heat([winner, *unsure]) > session.bench.deadline
