@@ -62,7 +62,7 @@ def _fitted(block: Block, width: int) -> list[Block]:
     if not isinstance(block, Table):
         return [] if isinstance(block, Chart) else [block]
     needs = [min(widest, _WRAPPED_WIDTH) + 2 for widest in _widths(block)]
-    groups = [[0]]
+    groups = [[0]] if needs else []
     for column in range(1, len(needs)):
         if len(groups[-1]) > 1 and sum(needs[i] for i in (*groups[-1], column)) - 2 > width:
             groups.append([0])
