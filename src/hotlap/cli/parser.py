@@ -98,6 +98,9 @@ def _train(parser: argparse.ArgumentParser) -> None:
     schedule_option(parser)
     add("--target-accuracy", type=accuracy, metavar="75%", help="report the time to reach it")
     add("--dry-run", action="store_true", help="do two steps, and save no checkpoint")
+    add(
+        "--qat", action="store_true", default=None, help="fine-tune for int8, and save an ONNX file"
+    )
     add("--profile", metavar="cprofile|torch", help="profile a few steps before training")
     add(
         "--resume",

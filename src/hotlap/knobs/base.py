@@ -72,6 +72,8 @@ class Knob:
     # Runs the model outside PyTorch, where the knobs with `tunes_kernels` do nothing.
     is_foreign: ClassVar[bool] = False
     tunes_kernels: ClassVar[bool] = False
+    # Makes another model of it, whose outputs are not the baseline's.
+    changes_outputs: ClassVar[bool] = False
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False

@@ -8,6 +8,7 @@ from hotlap.recipe import label
 from hotlap.report import charts, text
 from hotlap.report.document import Block, Cell, Document, Facts, Listing, Section, Table
 from hotlap.report.framing import findings_section, framed
+from hotlap.report.models import footprint_cells
 from hotlap.results.schema import Best, Comparison, Measured, Sweep, Tuning, Variant
 
 _TONES = {"faster": "good", "slower": "bad", "rejected": "bad", "failed": "bad"}
@@ -22,6 +23,7 @@ def comparison_document(record: Comparison) -> Document:
     sections = [
         Section("Speed", [charts.speedup_chart(rows), _speed_table(record, rows), _READING]),
         *(_sweep_section(record, sweep) for sweep in record.sweeps if sweep.variants),
+        *_trained_sections(record),
         Section("Phases", [_phase_table(record.baseline, rows)]),
         Section("Costs", [_cost_table(record.baseline, rows)]),
         Section("Checks, and what ran", [_details(rows)]),
@@ -125,6 +127,28 @@ def _speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
     return Table(headers, "llrrrrrr", body).without_empty_columns()
 
 
+def _trained_sections(record: Comparison) -> list[Section]:
+    sizes = [each.batch_size for each in record.baseline.inference]
+
+    def cells(name: str, row: Measured) -> list[str]:
+        found = {each.batch_size: each for each in row.inference}
+        times = [
+            f"{text.duration(each.seconds)}  {text.ratio(each.speedup)}".strip() if each else ""
+            for each in map(found.get, sizes)
+        ]
+        memory = text.memory(found[sizes[-1]].peak_bytes) if sizes[-1] in found else ""
+        score = text.score(row.trained and row.trained.score)
+        return [name, *times, memory, text.memory(row.peak_bytes), score]
+
+    if not sizes:
+        return []
+    headers = ["Variant", *(f"Batch {size}" for size in sizes), f"Memory at {sizes[-1]}"]
+    headers += ["Memory in training", (record.metric_name or "metric").capitalize()]
+    rows = [cells("baseline", record.baseline), *(cells(v.name, v) for v in record.variants)]
+    table = Table(headers, "l" + "r" * (len(headers) - 1), rows)
+    return [Section("Inference of each trained model", [table.without_empty_columns()])]
+
+
 def _phase_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
     """Means, where the step time is a geometric mean, so the total may be a little higher."""
     body = []
@@ -142,6 +166,7 @@ def _cost_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
             name,
             *map(text.duration, latency),
             text.memory(row.peak_bytes),
+            *footprint_cells(row.footprint),
             "" if row.startup_seconds is None else f"{row.startup_seconds:.1f} s",
             f"{row.recompile_seconds:.1f} s" if row.recompile_seconds else "",
             "" if payback is None else f"{payback:,} steps" if payback > 1 else "at once",
@@ -155,11 +180,13 @@ def _cost_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
         "p90",
         "p99",
         "Peak memory",
+        "File",
+        "Integer kernels",
         "Start-up",
         "Recompiling",
         "Pays back",
     ]
-    return Table(headers, "lrrrrrrr", body).without_empty_columns()
+    return Table(headers, "lrrrrrrrrr", body).without_empty_columns()
 
 
 def _details(rows: Sequence[Variant]) -> Facts:

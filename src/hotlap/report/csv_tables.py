@@ -8,10 +8,12 @@ from msgspec.structs import asdict
 
 from hotlap.recipe import label
 from hotlap.report.text import layer_name, printable, shape
+from hotlap.results.models import Footprint, SavedModel
 from hotlap.results.profile import PHASES, Layer, Phases
 from hotlap.results.schema import (
     AnyRecord,
     Comparison,
+    Export,
     Measured,
     Profile,
     Training,
@@ -27,8 +29,30 @@ def tables_of(record: AnyRecord) -> dict[str, list[Row]]:
     if isinstance(record, Profile):
         return _profile_tables(record)
     if isinstance(record, Training):
-        return {"epochs.csv": [_epoch(n, epoch) for n, epoch in enumerate(record.epochs, 1)]}
+        epochs = [_epoch(n, epoch) for n, epoch in enumerate(record.epochs, 1)]
+        return {"epochs.csv": epochs} | _model_tables(record.models)
+    if isinstance(record, Export):
+        return _model_tables(record.models)
     return _comparison_tables(record)
+
+
+def _model_tables(models: list[SavedModel]) -> dict[str, list[Row]]:
+    rows: list[Row] = [
+        {
+            "name": model.name,
+            "file": model.artifact and model.artifact.file,
+            **_footprint(model.footprint),
+            "output_error": max(model.errors.values(), default=None),
+            "metric": model.score and model.score.value,
+            "reason": model.reason,
+        }
+        for model in models
+    ]
+    return {"models.csv": rows} if rows else {}
+
+
+def _footprint(footprint: Footprint | None) -> dict[str, object]:
+    return {name: footprint and getattr(footprint, name) for name in Footprint.__struct_fields__}
 
 
 def _epoch(number: int, epoch: Epoch) -> Row:
@@ -56,7 +80,8 @@ def _profile_tables(profile: Profile) -> dict[str, list[Row]]:
             "share_of_limit": row.limit and row.limit.share,
         }
 
-    return {
+    nodes: list[Row] = [asdict(node) | {"layers": "; ".join(node.layers)} for node in profile.nodes]
+    return ({"nodes.csv": nodes} if nodes else {}) | {
         "phases.csv": [{"phase": p, "seconds": getattr(profile.phases, p)} for p in PHASES],
         "layers.csv": [layer(row) for row in profile.layers],
         "calls.csv": [{"call": n} | asdict(row) for n, row in enumerate(profile.calls, 1)],
@@ -113,4 +138,5 @@ def _variant(name: str, row: Measured) -> Row:
         "metric_error": row.trained and row.trained.score and row.trained.score.error,
         "reason": variant and variant.reason,
         "check": variant and variant.check,
+        **_footprint(row.footprint),
     }

@@ -4,18 +4,19 @@ from pathlib import Path
 
 from hotlap import recipe
 from hotlap.files import write_text
-from hotlap.report import comparison, csv_tables, profile, training
+from hotlap.report import comparison, csv_tables, models, profile, training
 from hotlap.report.document import Document, Section
 from hotlap.report.html import to_html
 from hotlap.report.terminal import to_text
 from hotlap.results.folder import write_record
-from hotlap.results.schema import AnyRecord, Profile, Training, Tuning
+from hotlap.results.schema import AnyRecord, Export, Profile, Training, Tuning
 
 REPORT = "report.html"
 RECIPE = "recipe.toml"
 PLAIN_CODE = "plain_pytorch.py"
 OPERATORS = "operators.txt"
 _TABLES = ["variants.csv", "epochs.csv", "phases.csv", "layers.csv", "calls.csv", "operators.csv"]
+_TABLES += ["nodes.csv", "models.csv"]
 FILE_NAMES = [REPORT, RECIPE, PLAIN_CODE, OPERATORS, *_TABLES]
 
 
@@ -24,6 +25,8 @@ def document_of(record: AnyRecord) -> Document:
         return profile.profile_document(record)
     if isinstance(record, Training):
         return training.training_document(record)
+    if isinstance(record, Export):
+        return models.export_document(record)
     if isinstance(record, Tuning):
         return comparison.tuning_document(record)
     return comparison.comparison_document(record)

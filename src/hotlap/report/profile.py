@@ -7,6 +7,7 @@ from hotlap.recipe import label
 from hotlap.report import charts, text
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
 from hotlap.report.framing import findings_section, framed
+from hotlap.report.models import node_sections
 from hotlap.report.ranks import ranks_sections
 from hotlap.results.profile import PHASES, CallRow, Layer, Limit, Operator
 from hotlap.results.schema import Profile
@@ -21,6 +22,7 @@ def profile_document(profile: Profile) -> Document:
     sections = [
         Section("Phases", _phases(profile)),
         *ranks_sections(profile.ranks),
+        *node_sections(profile.nodes),
         Section("Layers", [_tree(profile, brief=True), _accounting(profile)], only="terminal"),
         Section("By type", [_by_type(profile, _TERMINAL_ROWS)], only="terminal"),
         Section("By type", [_by_type(profile, None)], only="html"),
@@ -79,6 +81,8 @@ def _phases(profile: Profile) -> list[Block]:
         if (seconds := getattr(phases, phase))
     ]
     rows.append(["step", text.duration(phases.total), ""])
+    if profile.validation_seconds:
+        rows.append(["validation, besides", text.duration(profile.validation_seconds), ""])
     blocks: list[Block] = [Table(["Phase", "Time", "Share"], "lrr", rows)]
     if profile.recipe:
         blocks.append(Facts([("recipe", label(profile.recipe)), *profile.effects.items()]))

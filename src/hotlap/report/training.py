@@ -4,6 +4,7 @@ from hotlap.recipe import label
 from hotlap.report import text
 from hotlap.report.document import Block, Document, Facts, Section, Table
 from hotlap.report.framing import framed
+from hotlap.report.models import model_blocks
 from hotlap.report.profile import operator_table
 from hotlap.report.ranks import ranks_sections
 from hotlap.results.schema import Training
@@ -44,6 +45,10 @@ def training_document(record: Training) -> Document:
         Facts(settings),
     ]
     sections = [Section("Epochs", blocks), *ranks_sections(record.ranks)]
+    if record.models:
+        sections.append(
+            Section("The saved files, run in ONNX Runtime", model_blocks(record.models))
+        )
     if record.operators:
         top = record.operators[:_TERMINAL_OPERATORS]
         sections.append(Section("Operators", [operator_table(top)], only="terminal"))
@@ -77,4 +82,7 @@ def _answer(record: Training) -> str:
         answer += f". The target of {target:.2%} " + (
             "was not reached" if took is None else f"took {took:.1f} s of training"
         )
+    scored = [(model.name, model.score) for model in record.models if model.score]
+    if files := [f"{name} {text.metric(score.name, score.value)}" for name, score in scored]:
+        answer += f". From the saved files: {', '.join(files)}"
     return answer + "."

@@ -4,11 +4,12 @@ Stored results must open in every later release: give each new field a default, 
 or reinterpret one without raising FORMAT and adding a migration.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from hotlap.recipe import Mode, Value
+from hotlap.results.models import Artifact, Footprint, Inference, Node, SavedModel
 from hotlap.results.profile import (
     CallRow,
     Finding,
@@ -53,6 +54,8 @@ class Job(Struct, kw_only=True):
     batch_size: int
     parameters: int
     seed: int
+    # The user's own script, which hotlap attached to.
+    script: bool = False
 
 
 class Latency(Struct):
@@ -86,6 +89,8 @@ class Measured(Struct, kw_only=True):
     trained: Trained | None = None
     effects: dict[str, str] = {}
     timings: list[Pair] = []
+    footprint: Footprint | None = None
+    inference: list[Inference] = []
 
 
 class Variant(Measured, kw_only=True):
@@ -117,17 +122,11 @@ class Sweep(Struct, kw_only=True):
     stopped: str = ""
 
 
-class Artifact(Struct, kw_only=True):
-    """The saved inference model, and what is needed to call it."""
+class Gate(Struct, kw_only=True):
+    """`--fail-above`: it trips when a variant is shown to be slower by more than this fraction."""
 
-    file: str
-    kind: Literal["onnx", "pt2", "torchscript"]
-    device: str
-    recipe: dict[str, Value]
-    signature: dict[str, Any] | None = None
-    # Of a trace: the input sizes that it is right for, with None for any size.
-    shapes: list[list[int | None]] | None = None
-    extra_files: list[str] = []
+    fail_above: float
+    tripped: bool = False
 
 
 class Record(Struct, kw_only=True, tag_field="kind"):
@@ -156,6 +155,9 @@ class Comparison(Record, kw_only=True, tag="compare"):
     metric_samples: int = 0
     accuracy_checked: bool = False
     tolerance: float
+    # The other target of `--against`, which is then the first variant.
+    against: str | None = None
+    gate: Gate | None = None
 
 
 class Tuning(Comparison, kw_only=True, tag="tune"):
@@ -166,7 +168,7 @@ class Tuning(Comparison, kw_only=True, tag="tune"):
     artifact: Artifact | None = None
 
     def made_files(self) -> list[str]:
-        return [self.artifact.file, *self.artifact.extra_files] if self.artifact else []
+        return self.artifact.files if self.artifact else []
 
 
 class Profile(Record, kw_only=True, tag="profile"):
@@ -186,6 +188,9 @@ class Profile(Record, kw_only=True, tag="profile"):
     timings: list[float]
     files: list[str]
     ranks: Ranks | None = None
+    nodes: list[Node] = []
+    # Of a script: its validation, spread over the steps. It is no part of `step`.
+    validation_seconds: float = 0.0
 
     def made_files(self) -> list[str]:
         return self.files
@@ -210,12 +215,25 @@ class Training(Record, kw_only=True, tag="train"):
     ranks: Ranks | None = None
     operators: list[Operator] = []
     files: list[str] = []
+    # Of `--qat`: the float, post-training and QAT files.
+    models: list[SavedModel] = []
 
     def made_files(self) -> list[str]:
         return self.files
 
 
-AnyRecord: TypeAlias = Comparison | Tuning | Profile | Training
+class Export(Record, kw_only=True, tag="export"):
+    recipe: dict[str, Value]
+    effects: dict[str, str] = {}
+    models: list[SavedModel] = []
+    # Of the model in PyTorch.
+    score: Score | None = None
+
+    def made_files(self) -> list[str]:
+        return [name for model in self.models if model.artifact for name in model.artifact.files]
+
+
+AnyRecord: TypeAlias = Comparison | Tuning | Profile | Training | Export
 
 
 class KnobListing(Struct, kw_only=True):

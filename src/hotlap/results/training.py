@@ -10,6 +10,7 @@ class Plan(Struct, kw_only=True):
     schedule: str = "constant"
     target_accuracy: float | None = None
     dry_run: bool = False
+    qat: bool = False
 
 
 class Score(Struct, kw_only=True):

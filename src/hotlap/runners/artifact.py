@@ -17,7 +17,7 @@ from hotlap.engines.trace_limits import safe_shapes
 from hotlap.errors import HotlapError, one_line
 from hotlap.knobs.converted import Converted
 from hotlap.knobs.engine import Engine
-from hotlap.results.schema import Artifact
+from hotlap.results.models import Artifact
 from hotlap.runners.runner import Runner
 from hotlap.tensors import tensors_in
 

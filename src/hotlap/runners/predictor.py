@@ -20,7 +20,7 @@ from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags, flags_kept
-from hotlap.results.schema import Artifact
+from hotlap.results.models import Artifact
 
 
 class Predictor:

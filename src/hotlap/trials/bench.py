@@ -11,7 +11,8 @@ from hotlap.errors import HotlapError, Rejected, Unavailable
 from hotlap.knobs import registry
 from hotlap.processes.workers import Worker, WorkerFailed, Workers
 from hotlap.profiling.step_times import StepTimes
-from hotlap.results.schema import Artifact, Risk
+from hotlap.results.models import Artifact
+from hotlap.results.schema import Risk
 from hotlap.results.training import Plan
 from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.runners.evaluation import Evaluation

@@ -12,7 +12,7 @@ from hotlap.data.sources import epoch_length, queue_depth
 from hotlap.errors import HotlapError
 from hotlap.machine import devices
 from hotlap.recipe import Value
-from hotlap.results.schema import Artifact
+from hotlap.results.models import Artifact
 from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.blocks import Warmed
 from hotlap.runners.evaluation import Evaluation, evaluate

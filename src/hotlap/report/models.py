@@ -1,0 +1,72 @@
+"""The report of `export`, and the parts of other reports that are about model files and engines."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from hotlap.report import text
+from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
+from hotlap.report.framing import framed
+from hotlap.results.models import Footprint, Node, SavedModel
+from hotlap.results.schema import Export
+
+_TERMINAL_NODES = 12
+
+
+def export_document(record: Export) -> Document:
+    blocks = model_blocks(record.models)
+    facts = list(record.effects.items())
+    if record.score:
+        facts.append((f"{record.score.name} in PyTorch", text.score(record.score)))
+    saved = [model.artifact.file for model in record.models if model.artifact]
+    answer = f"Saved {', '.join(saved)}." if saved else "Nothing was saved."
+    if errors := [error for model in record.models for error in model.errors.values()]:
+        answer += f" Loaded again, the outputs are within {max(errors):.1e} of PyTorch's."
+    return framed(record, answer, [Section("Files", [*blocks, *([Facts(facts)] if facts else [])])])
+
+
+def model_blocks(models: Sequence[SavedModel]) -> list[Block]:
+    rows: list[list[Cell | str]] = [
+        [
+            model.name,
+            model.artifact.file if model.artifact else Cell("not saved", "bad"),
+            *footprint_cells(model.footprint),
+            ", ".join(map(str, model.errors)),
+            f"{max(model.errors.values()):.1e}" if model.errors else "",
+            text.score(model.score),
+        ]
+        for model in models
+    ]
+    metric = next((model.score.name for model in models if model.score), "metric").capitalize()
+    headers = ["Model", "File", "Size", "Integer kernels", "Batch sizes", "Output error", metric]
+    reasons = [(model.name, model.reason) for model in models if model.reason]
+    table = Table(headers, "llrrrrr", rows).without_empty_columns()
+    return [table, Facts(reasons)] if reasons else [table]
+
+
+def footprint_cells(footprint: Footprint | None) -> list[str]:
+    """The file's size, and its share of integer kernels."""
+    if footprint is None:
+        return ["", ""]
+    share = f"{footprint.integer_kernels} of {footprint.kernels}"
+    return [text.memory(footprint.file_bytes), share if footprint.integer_kernels else ""]
+
+
+def node_sections(nodes: Sequence[Node]) -> list[Section]:
+    total = sum(node.seconds for node in nodes)
+
+    def section(most: int | None, only: Literal["terminal", "html"]) -> Section:
+        rows: list[list[Cell | str]] = [
+            [
+                ", ".join(map(text.layer_name, node.layers)) or Cell("(the engine's own)", "dim"),
+                node.type,
+                text.duration(node.seconds),
+                Cell(f"{node.seconds / total:.1%}", bar=node.seconds / total),
+                Cell(node.name if only == "html" else "", "dim"),
+            ]
+            for node in sorted(nodes, key=lambda node: -node.seconds)[:most]
+        ]
+        table = Table(["Layers", "Kernel", "Time", "Share", "Node"], "llrrl", rows)
+        about = f"{len(nodes)} nodes take {text.duration(total)} a step in the engine's profiler."
+        return Section("Inside the engine", [table.without_empty_columns(), about], only)
+
+    return [section(_TERMINAL_NODES, "terminal"), section(None, "html")] if total else []
