@@ -1,5 +1,7 @@
 """torch.compile, for real. Each of these takes seconds, so they are few."""
 
+import re
+
 import pytest
 import tiny
 import torch
@@ -15,7 +17,9 @@ def test_training_with_dropout_and_a_short_last_batch():
     workload = Workload(model, DataLoader(tiny.vectors(8 * 20 + 3), 8))
     (row,) = tiny.compare(workload, "compile=on").variants
     assert row.speedup is not None, row.reason
-    assert row.effects == {"compile": "graphs: 2, graph breaks: 0"}
+    assert re.fullmatch(
+        r"graphs: 2, graph breaks: 0, generated kernels: [1-9]", row.effects["compile"]
+    )
     assert row.recompile_seconds > 10 * max(row.timings[0].steps)
     assert row.startup_seconds > 10 * row.seconds
 

@@ -1,6 +1,6 @@
 """The Python face of hotlap, which joins results to reports."""
 
-from hotlap.api.measuring import compare, profile, train, tune
+from hotlap.api.measuring import compare, export, profile, train, tune
 from hotlap.api.result import Result
 from hotlap.api.using import Applied, apply, load, load_workload
 
@@ -9,6 +9,7 @@ __all__ = [
     "Result",
     "apply",
     "compare",
+    "export",
     "load",
     "load_workload",
     "profile",

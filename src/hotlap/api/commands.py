@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from hotlap.api.result import Result
 from hotlap.api.run import Request, Run, check_profiler, running
@@ -80,13 +81,15 @@ def run_compare(
     plan: Plan | None,
 ) -> Result:
     base = request.base_recipe()
-    if plan:
-        check_plan(plan)
-        if request.spec.mode != "train":
-            raise BadInput("--epochs trains each variant, so it can't go with --mode infer")
     recipes = [registry.resolve(variant) for variant in variants]
     swept = [[registry.resolve(each) for each in parse_sweep(sweep)] for sweep in sweeps]
     everything = [*recipes, *(each for sweep in swept for each in sweep)]
+    if plan:
+        check_plan(plan)
+        if any(map(registry.model_changes, everything)):  # which times their inference too
+            request = replace(request, spec=replace(request.spec, mode="train"))
+        if request.spec.mode != "train":
+            raise BadInput("--epochs trains each variant, so it can't go with --mode infer")
     if not everything:
         raise BadInput("give at least one variant, such as channels_last=on, or a --sweep")
     if len(everything) > _MOST_VARIANTS:

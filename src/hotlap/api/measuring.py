@@ -6,6 +6,7 @@ from typing import Any
 
 from hotlap import defaults
 from hotlap.api.commands import run_compare, run_profile, run_tune
+from hotlap.api.exporting import run_export
 from hotlap.api.result import Result
 from hotlap.api.run import Request
 from hotlap.api.training import run_train
@@ -155,6 +156,7 @@ def train(
     schedule: str | None = None,
     target_accuracy: float | None = None,
     dry_run: bool = False,
+    qat: bool | None = None,
     profile: str | None = None,
     resume: bool | str | os.PathLike[str] = False,
     seed: int = 0,
@@ -168,6 +170,7 @@ def train(
         schedule: "constant" (the default), "cosine", "onecycle" or "step".
         target_accuracy: Report how long it takes to reach this fraction.
         dry_run: Do two steps, and save no checkpoint.
+        qat: Fine-tune with fake quantization, and save float, post-training and QAT ONNX files.
         profile: "torch" or "cprofile", to profile a few steps first.
         resume: A run folder to go on with; or True, to go on with `out` if it has a checkpoint.
         out: A run folder, which gets a checkpoint after each epoch.
@@ -177,7 +180,45 @@ def train(
     changes = {"epochs": epochs, "schedule": schedule, "target_accuracy": target_accuracy}
     with Progress(progress and Team.of_this_process().leads) as say:
         request = _request(workload, "train", seed, recipe=recipe, out=out, progress=say)
-        return run_train(request, changes | {"dry_run": dry_run}, resume, profile)
+        return run_train(request, changes | {"dry_run": dry_run, "qat": qat}, resume, profile)
+
+
+def export(
+    workload: Workload | str,
+    formats: Sequence[str] | str = (),
+    *,
+    unfused: bool = False,
+    recipe: RecipeLike | None = None,
+    tolerance: float = defaults.TOLERANCE,
+    timeout: float | None = None,
+    max_memory: int | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Save the model for inference. Each file is loaded again and checked before it is kept.
+
+    Args:
+        formats: Any of "onnx", "pt2", "torchscript", "openvino" and "tensorrt". By default that of
+            the recipe's engine, or ONNX.
+        unfused: Keep batch norm and dropout as ONNX nodes, for reading the graph.
+        recipe: Settings such as "int8=static".
+
+    The other arguments are those of `compare`.
+    """
+    with Progress(progress) as say:
+        request = _request(
+            workload,
+            "infer",
+            seed,
+            recipe=recipe,
+            out=out,
+            timeout=timeout,
+            max_memory=max_memory,
+            progress=say,
+        )
+        listed = [formats] if isinstance(formats, str) else formats
+        return run_export(request, listed, unfused, tolerance)
 
 
 def _request(workload: Workload | str, mode: Mode, seed: int, **options: Any) -> Request:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hotlap.api.result import Result
 from hotlap.data.recognize import GENERATED, locate
+from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import BadInput, unknown
 from hotlap.files import replacing
 from hotlap.knobs.registry import resolve
@@ -22,16 +23,16 @@ from hotlap.report import outputs
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord, Status
-from hotlap.runners.artifact import FILE_NAMES as MODEL_FILES
 from hotlap.runners.ranks import Team
 from hotlap.targets.build import check_target
 from hotlap.targets.parcel import Parcel, pack
 from hotlap.targets.spec import TargetSpec
+from hotlap.training.qat import FILES as QAT_FILES
 from hotlap.training.state import CHECKPOINT, WEIGHTS
 from hotlap.workload import Workload
 
 _PROFILERS = ("torch", "cprofile")
-_PRELOADED = ["hotlap.trials.trial", "hotlap.profiling.profiler"]
+_PRELOADED = ["hotlap.trials.trial", "hotlap.profiling.profiler", "hotlap.api.exporting"]
 
 
 @dataclass
@@ -113,7 +114,7 @@ def prepare_target(request: Request) -> None:
 
 @contextmanager
 def claimed(folder: Path, resuming: bool = False) -> Iterator[None]:
-    made = [*MODEL_FILES.values(), TRACE, CPROFILE, CHECKPOINT, WEIGHTS]
+    made = [*MODEL_FILES.values(), "model.bin", *QAT_FILES, TRACE, CPROFILE, CHECKPOINT, WEIGHTS]
     folders.claim(folder, [*outputs.FILE_NAMES, *made], resuming)
     try:
         yield

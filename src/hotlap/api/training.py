@@ -21,9 +21,11 @@ from hotlap.results.training import Plan
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.targets.build import build_workload, with_options
+from hotlap.targets.models import is_builtin
 from hotlap.targets.spec import TargetSpec
 from hotlap.training import state
 from hotlap.training.job import TrainingJob, continued, saved_record
+from hotlap.training.qat import check_qat
 from hotlap.training.schedules import SCHEDULES
 from hotlap.workload import Workload
 
@@ -41,6 +43,8 @@ def run_train(
     team = Team.of_this_process()
     check_plan(continued(Plan(), changes))
     check_profiler(profiler)
+    if request.spec.is_model_file:
+        raise BadInput(f"{request.spec.target} is for inference, and can't be trained")
     if request.spec.mode != "train":
         raise BadInput("train has no --mode infer")
     team.choose_gpu()
@@ -59,6 +63,13 @@ def run_train(
             before = saved_record(checkpoint)
             spec, plan = _with_saved_options(spec, checkpoint["options"]), before.plan
             recipe = Recipe({**before.recipe, **recipe})
+            if changes.get("qat") not in (None, plan.qat):
+                raise BadInput(
+                    "--qat can't change in a resumed run: give its --weights to a new one"
+                )
+        plan = continued(plan, changes)
+        if plan.qat:
+            check_qat(recipe)
         prepare_target(replace(request, spec=spec))
         request.progress("Building the workload")
         workload = (
@@ -76,10 +87,11 @@ def run_train(
 
         runner = Runner(workload, recipe, "train", folder)
         options = {k: str(v) if isinstance(v, os.PathLike) else v for k, v in asdict(spec).items()}
-        plan = continued(plan, changes)
         job = TrainingJob(
             runner, recipe, plan, spec.seed, team, folder, options, request.progress, keep
         )
+        built_in = bool(spec.optimizer) or workload.optimizer is None or is_builtin(spec.target)
+        job.has_own_rate = spec.lr is not None or not built_in
         try:
             record = job.run(checkpoint, profiler, notes)
         except BaseException as error:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.engines.runtimes import FILE_NAMES
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs import registry
 from hotlap.recipe import MODES, Mode, Recipe, RecipeLike
 from hotlap.results.folder import RESULT, read_record
-from hotlap.results.schema import Tuning
+from hotlap.results.schema import Export, Training, Tuning
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.targets.build import build_workload
@@ -60,19 +61,32 @@ def apply(recipe: RecipeLike, workload: Workload, *, mode: Mode | None = None) -
 
 
 def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
-    """The model that `tune --mode infer` saved in a run folder: tensors in, tensors out."""
-    folder = Path(run).expanduser()
-    folder = folder.parent if folder.name == RESULT else folder
+    """The model that `tune --mode infer`, `export` or `train --qat` saved: tensors in and out.
+
+    `run` is the run folder, or one of the model files in it.
+    """
+    path = Path(run).expanduser()
+    folder = path.parent if path.is_file() else path
     record = read_record(folder)
-    if not isinstance(record, Tuning) or record.job.mode != "infer":
+    if isinstance(record, Tuning) and record.job.mode == "infer":
+        artifacts = [record.artifact] if record.artifact else []
+    elif isinstance(record, Export) or (isinstance(record, Training) and record.plan.qat):
+        artifacts = [model.artifact for model in record.models if model.artifact]
+        artifacts.sort(key=lambda artifact: artifact.file != FILE_NAMES[artifact.kind])
+    else:
         raise BadInput(
-            f"{folder} holds no model: only tune --mode infer saves one. "
+            f"{folder} holds no model: only tune --mode infer, export and train --qat save one. "
             "Use a training recipe with hotlap.apply(recipe, workload)."
         )
-    if record.artifact is None:
+    if not artifacts or record.status != "complete":
         why = "the run didn't finish." if record.status != "complete" else record.notes[-1]
         raise BadInput(f"{folder} holds no model: {why}")
-    return Predictor(record.artifact, folder)
+    if path == folder or path.name == RESULT:
+        return Predictor(artifacts[0], folder)
+    by_name = {artifact.file: artifact for artifact in artifacts}
+    if path.name not in by_name:
+        raise unknown("model file", path.name, by_name)
+    return Predictor(by_name[path.name], folder)
 
 
 def load_workload(

@@ -22,7 +22,7 @@ from hotlap.processes.child import end_with_parent
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
-from hotlap.results.schema import Profile, Training, Tuning
+from hotlap.results.schema import Export, Profile, Training, Tuning
 from hotlap.results.training import Plan
 from hotlap.targets.spec import TargetSpec
 
@@ -77,6 +77,7 @@ def _measure(
 ) -> "Result | None":
     # These import torch, which takes seconds: by now the progress display is up.
     from hotlap.api.commands import run_compare, run_profile, run_tune
+    from hotlap.api.exporting import run_export
     from hotlap.api.run import Request
     from hotlap.api.training import run_train
 
@@ -98,6 +99,8 @@ def _measure(
             redirect_stdout(sys.stderr if arguments.json else sys.stdout),
         ):
             return run_train(request, changes, arguments.resume, arguments.profile)
+    if arguments.command == "export":
+        return run_export(request, arguments.format, arguments.unfused, arguments.tolerance)
     budget, tolerance = arguments.budget, arguments.tolerance
     if arguments.command == "tune":
         return run_tune(
@@ -138,8 +141,8 @@ def _users_errors_explained() -> Iterator[None]:
 
 def _say_where(result: "Result", out: Path, console: Console) -> None:
     record, lines = result._record, [f"Report: {out / outputs.REPORT}"]
-    if isinstance(record, Profile | Training):
-        for path in (out / name for name in record.files):
+    if isinstance(record, Profile | Training | Export):
+        for path in (out / name for name in record.made_files()):
             viewable = path.suffix in (".json", ".prof")
             lines.append(
                 f"Open:   hotlap view {shlex.quote(str(path))}" if viewable else f"Saved:  {path}"
@@ -147,8 +150,8 @@ def _say_where(result: "Result", out: Path, console: Console) -> None:
     if isinstance(record, Tuning):
         recipe = str(out / outputs.RECIPE)
         lines.append(f"Recipe: hotlap.apply({json.dumps(recipe, ensure_ascii=False)}, workload)")
-        if record.artifact:
-            lines.append(f"Model:  hotlap.load({json.dumps(str(out), ensure_ascii=False)})")
+    if getattr(record, "artifact", None) or getattr(record, "models", None):
+        lines.append(f"Model:  hotlap.load({json.dumps(str(out), ensure_ascii=False)})")
     console.print(terminal.plain("\n".join(lines)), soft_wrap=True)
 
 

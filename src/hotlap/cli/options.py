@@ -7,8 +7,8 @@ from hotlap import defaults
 
 _TARGET_HELP = (
     "resnet20, resnet20-pad, resnet20-plain, resnet18, resnet50, convnext, torchvision:NAME, "
-    "timm:NAME, or file.py:function or package.module:function returning a hotlap.Workload or "
-    "a module"
+    "timm:NAME, an .onnx or .pt2 file, or file.py:function or package.module:function returning "
+    "a hotlap.Workload or a module"
 )
 # Flags that stand for a knob: the knob, and the value when none is given.
 KNOB_FLAGS = {

@@ -113,9 +113,24 @@ def _train(parser: argparse.ArgumentParser) -> None:
     nproc_option(parser)
 
 
+def _export(parser: argparse.ArgumentParser) -> None:
+    target_options(parser)
+    add = parser.add_argument
+    add(
+        "--format",
+        action="append",
+        default=[],
+        metavar="NAME,...",
+        help="onnx, pt2, torchscript, openvino or tensorrt (that of --set engine=, or onnx)",
+    )
+    add("--unfused", action="store_true", help="keep batch norm and dropout as ONNX nodes")
+    tolerance_option(parser)
+    parser.set_defaults(mode="infer")
+
+
 def _view(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a run folder, report.html, trace.json or .prof"
+        "file", metavar="FILE", help="a run folder, report.html, trace.json, .prof or .onnx"
     )
     parser.add_argument("--port", type=int, metavar="N", help="the port to use on 127.0.0.1")
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
@@ -183,6 +198,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "tune": ("Find the fastest recipe that passes its checks", _tune),
     "compare": ("Time variants against the baseline, and check their results", _compare),
     "train": ("Train to the end under a recipe, with checkpoints", _train),
-    "view": ("Open a report, a trace or a .prof file in its viewer", _view),
+    "export": ("Save the model as ONNX, .pt2, TorchScript or an engine's file, checked", _export),
+    "view": ("Open a report, a trace, a .prof or an .onnx file in its viewer", _view),
     "knobs": ("List the speed-ups, and whether each is available here", _knobs),
 }

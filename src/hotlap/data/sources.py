@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from hotlap.data import batches
 from hotlap.errors import BadInput, Unavailable
@@ -100,6 +100,18 @@ def reconfigured(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     elif changed.prefetch_factor is None:
         changed.prefetch_factor = 2
     return changed
+
+
+def for_one_pass(source: Iterable[Any], mixed: bool) -> Iterable[Any]:
+    """`mixed` shuffles a loader that goes in order, since data is often sorted by class."""
+    if not isinstance(source, DataLoader):
+        return source
+    settings: dict[str, Any] = {"persistent_workers": False}
+    plain = type(source.batch_sampler) is BatchSampler
+    if mixed and plain and isinstance(source.sampler, SequentialSampler):
+        order = torch.randperm(len(source.sampler)).tolist()
+        settings["batch_sampler"] = BatchSampler(order, source.batch_size or 1, source.drop_last)
+    return reconfigured(source, **settings)
 
 
 def endless(source: Iterable[Any]) -> Iterator[Any]:

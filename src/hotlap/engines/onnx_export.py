@@ -1,37 +1,61 @@
-"""Exporting to ONNX, once for each set of shapes."""
+"""Exporting to ONNX, once for all the engines and processes of a run."""
 
 import hashlib
-import importlib.util
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
-from hotlap.engines.shapes import Axes, Tensors, export_open
+from hotlap.engines import onnx_files
+from hotlap.engines.onnx_model import OnnxModel
+from hotlap.engines.shapes import Axes, Tensors, export_open, fits
 from hotlap.engines.signature import Flat
 from hotlap.errors import HotlapError, one_line
 
-FILE = "model.onnx"
-INSTALL = 'pip install ".[onnx]" in the hotlap folder'
+PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
-def missing_packages() -> list[str]:
-    names = ("onnx", "onnxscript", "onnxruntime")
-    return [name for name in names if importlib.util.find_spec(name) is None]
-
-
-def export_onnx(model: Flat, tensors: Tensors, axes: Axes, cache: Path) -> Path:
+def export_onnx(
+    model: Flat, tensors: Tensors, axes: Axes, cache: Path, unfused: bool = False
+) -> Path:
     """The exported file, in a folder of its own under `cache`, which is for one model only."""
-    key = repr([axes, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]])
-    folder = cache / f"onnx-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    if folder.exists():
-        return folder / FILE
-    names = [f"input{index}" for index in range(len(tensors))]
+    sizes = [tuple(tensor.shape) for tensor in tensors]
+    opened = [
+        [None if dim in dims else size for dim, size in enumerate(shape)]
+        for shape, dims in zip(sizes, axes, strict=True)
+    ]
+    # The second is for a model that turned out to need the very sizes that it was exported with.
+    for shapes in (opened, [opened, sizes]):
+        key = repr([shapes, [tensor.dtype for tensor in tensors], unfused])
+        path = cache / f"onnx-{hashlib.sha256(key.encode()).hexdigest()[:16]}" / onnx_files.FILE
+        if not path.exists():
+            with onnx_files.new_folder(path.parent) as folder:
+                _write(model, tensors, axes, folder / path.name, unfused)
+            break
+        if fits((given.shape for given in onnx_files.inputs_of(path)), tensors):
+            break
+    return path
+
+
+def _write(model: Flat, tensors: Tensors, axes: Axes, path: Path, unfused: bool) -> None:
+    if isinstance(model.model, OnnxModel):
+        onnx_files.copy(model.model.path, path)
+        return
+    exported = _WithDropout(model.model, model.signature) if unfused else model
 
     def export(examples: Tensors, dynamic_shapes: Any) -> Any:
         return torch.onnx.export(
-            model, tuple(examples), input_names=names, dynamic_shapes=dynamic_shapes, verbose=False
+            exported,
+            tuple(examples),
+            input_names=[f"input{index}" for index in range(len(tensors))],
+            dynamic_shapes=dynamic_shapes,
+            optimize=not unfused,
+            verbose=False,
         )
 
     try:
@@ -42,8 +66,21 @@ def export_onnx(model: Flat, tensors: Tensors, axes: Axes, cache: Path) -> Path:
     for node in program.model.graph.all_nodes():
         # These hold the user's source lines and paths, and the file is made to be shipped.
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
-    partial = folder.with_suffix(".partial")
-    partial.mkdir(parents=True, exist_ok=True)
-    program.save(partial / FILE)  # weights go to a second file only above protobuf's 2 GB
-    partial.rename(folder)
-    return folder / FILE
+    program.save(path)  # weights go to a second file only above protobuf's 2 GB
+
+
+class _WithDropout(Flat):
+    """In evaluation the exporter leaves dropout out. This keeps it, as nodes that do nothing."""
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _DropoutNodes():
+            return super().forward(*tensors)
+
+
+class _DropoutNodes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _DROPOUTS or kwargs["training"]:
+            return func(*args, **kwargs)
+        x, ratio = args[0], torch.tensor(float(kwargs["p"]))
+        return torch.onnx.ops.symbolic("Dropout", (x, ratio), dtype=x.dtype, shape=x.shape)

@@ -1,11 +1,12 @@
 """PyTorch's own model files, which load without the model's source: TorchScript and `.pt2`."""
 
+import io
 import json
 import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ _PLAIN_PT2_ENTRY = re.compile(
     r"[^/]+/(archive_format|archive_version|byteorder|\.data/\w+|models/model\.json"
     r"|data/(weights|constants)/(weight_\d+|tensor_\d+|model_\w+_config\.json))"
 )
+_SKIPPED_PT2_ENTRY = re.compile(r"[^/]+/(data/sample_inputs|extra)/")
 
 
 def to_torchscript(
@@ -53,18 +55,38 @@ def save_pt2(model: Flat, tensors: Tensors, axes: Axes, path: Path) -> None:
         torch.export.save(program, path)
 
 
-def load_pt2(path: Path) -> nn.Module:
+def load_pt2(path: Path) -> torch.export.ExportedProgram:
     """Load a file of graph and plain tensors. `torch.export.load` would unpickle anything else."""
-    with zipfile.ZipFile(path) as archive:
+    plain = io.BytesIO()
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(plain, "w") as copy:
         for entry in archive.infolist():
-            pickled = entry.file_size and not _PLAIN_PT2_ENTRY.fullmatch(entry.filename)
-            if not pickled and entry.filename.endswith("_config.json"):
-                payloads = json.loads(archive.read(entry))["config"].values()
+            # The example inputs are a pickle, and the graph says all that is needed of them.
+            content = b"" if _SKIPPED_PT2_ENTRY.match(entry.filename) else archive.read(entry)
+            pickled = content and not _PLAIN_PT2_ENTRY.fullmatch(entry.filename)
+            if content and not pickled and entry.filename.endswith("_config.json"):
                 pickled = any(
                     payload["use_pickle"] or not re.match("weight_|tensor_", payload["path_name"])
-                    for payload in payloads
+                    for payload in json.loads(content)["config"].values()
                 )
             if pickled:
                 raise BadInput(f"{path} holds more than a graph and tensors ({entry.filename})")
+            copy.writestr(entry.filename, content)
+    plain.seek(0)
     with warnings.catch_warnings(action="ignore"):
-        return torch.export.load(path).module()
+        return torch.export.load(plain)
+
+
+class Loaded(nn.Module):
+    """An ordinary module around a loaded one, which knobs can hook into."""
+
+    def __init__(self, loaded: nn.Module) -> None:
+        super().__init__()
+        self.loaded = loaded
+        self.training = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.loaded(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        """The file's mode is fixed, and an exported program raises when asked to change it."""
+        return self

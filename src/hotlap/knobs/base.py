@@ -1,6 +1,6 @@
 """What a knob is. A new one is a subclass of `Knob` in any file of this package."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -9,9 +9,13 @@ import torch
 from torch import nn
 
 from hotlap.calls import Forward
+from hotlap.defaults import TOLERANCE
+from hotlap.engines.int8_search import Samples
+from hotlap.engines.signature import Signature
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import MODES, Mode, Value
+from hotlap.results.models import Footprint, Node
 from hotlap.results.schema import Risk
 
 NO_EFFECT = "no effect: "
@@ -31,6 +35,13 @@ class Context:
     scaler: torch.amp.GradScaler = field(
         default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
     )
+    tolerance: float = TOLERANCE
+    # For quantizing: inputs from the training data, flattened as this signature says.
+    training_samples: Callable[[Signature], Samples] = field(init=False)
+    # The settings that an engine carries out in place of their own knobs.
+    delegated: dict[str, Value] = field(default_factory=dict)
+    # Where exports of this very model are kept, for all processes of the run.
+    exports: Path = field(init=False)
 
 
 class Candidate(NamedTuple):
@@ -38,6 +49,8 @@ class Candidate(NamedTuple):
 
     value: Value
     gain: float
+    # Other settings to try it with.
+    along: Mapping[str, Value] = {}
 
 
 @dataclass
@@ -72,6 +85,8 @@ class Knob:
     # Runs the model outside PyTorch, where the knobs with `tunes_kernels` do nothing.
     is_foreign: ClassVar[bool] = False
     tunes_kernels: ClassVar[bool] = False
+    # The knobs that carry this one out, with the values that they get if the recipe has none.
+    needs: ClassVar[Mapping[str, Value]] = {}
     # Makes another model of it, whose outputs are not the baseline's.
     changes_outputs: ClassVar[bool] = False
     is_for_cuda: ClassVar[bool] = False
@@ -104,6 +119,11 @@ class Knob:
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
         return "exact"
+
+    @classmethod
+    def carries_out(cls, value: Value) -> Mapping[str, tuple[str, ...]]:
+        """Of a foreign knob: the values of other knobs that it applies in its own way."""
+        return {}
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -150,3 +170,15 @@ class Knob:
     def read_back(self) -> str:
         """What really ran, after some steps. Raises HotlapError if that was something else."""
         raise NotImplementedError
+
+    def read_back_of(self, name: str) -> str:
+        """The same, for a setting that it carries out."""
+        raise NotImplementedError
+
+    def footprint(self) -> Footprint | None:
+        """Of the model file that it runs, if it runs one."""
+        return None
+
+    def nodes(self, runs: int) -> list[Node]:
+        """The times inside an engine, where PyTorch's profiler can't see."""
+        return []

@@ -64,13 +64,13 @@ class Compile(Knob):
         return Code(imports=("torch._inductor.config",), process=freezing, model=model)
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        from torch._inductor import config
+        from torch._inductor import config, metrics
 
         torch._dynamo.config.suppress_errors = False  # or a failure would run eager, unseen
         if self.context.matching_draws:
             config.fallback_random = True
         self._before = {key: _counter(key) for key in ("stats", "graph_break", "unimplemented")}
-        self._called = False
+        self._called, self._kernels_before = False, metrics.generated_kernel_count
 
         def call_model(*args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs)
@@ -117,7 +117,13 @@ class Compile(Knob):
                     ]
                 )
             )
-        return f"graphs: {self.compilations()}, graph breaks: {self._since('graph_break').total()}"
+        from torch._inductor import metrics
+
+        kernels = metrics.generated_kernel_count - self._kernels_before
+        breaks = self._since("graph_break").total()
+        return (
+            f"graphs: {self.compilations()}, graph breaks: {breaks}, generated kernels: {kernels}"
+        )
 
     def _since(self, key: str) -> Counter[str]:
         return _counter(key) - self._before[key]

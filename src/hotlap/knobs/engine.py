@@ -1,19 +1,29 @@
-"""Running inference in another engine."""
+"""Running inference in another engine, in float or in int8."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.engines import onnx_export
-from hotlap.engines.onnx_runtime import PROVIDERS, Session, import_runtime
-from hotlap.engines.shapes import Tensors, open_axes
+from hotlap.engines import int8_search, onnx_export, onnx_files
+from hotlap.engines.int8 import Scheme
+from hotlap.engines.onnx_layers import Layers
+from hotlap.engines.runtimes import RUNTIMES
+from hotlap.engines.session import Session, Setup, why_missing
+from hotlap.engines.shapes import Tensors, fits, open_axes
 from hotlap.engines.signature import Signature, flat_form
 from hotlap.errors import HotlapError
-from hotlap.knobs.base import Candidate, Code
+from hotlap.knobs import engine_code
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code
 from hotlap.knobs.converted import Converted
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.report import text
+from hotlap.results.models import Footprint, Node
 
 _MOST_EXPORTS = 8
 
@@ -21,61 +31,88 @@ _MOST_EXPORTS = 8
 class Engine(Converted):
     name = "engine"
     summary = "Export the model and run it in another runtime"
-    choices = ("torch", "onnxruntime")
+    choices = ("torch", *RUNTIMES)
     modes = ("infer",)
     is_foreign = True
+    # For `export` and QAT, to be set before the first call.
+    unfused = False
+    learned: int8_search.Learned | None = None
+
+    @classmethod
+    def carries_out(cls, value: Value) -> Mapping[str, tuple[str, ...]]:
+        return RUNTIMES[str(value)].takes
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        if missing := onnx_export.missing_packages():
-            return f"{', '.join(missing)} not installed: {onnx_export.INSTALL}"
-        if situation.device not in PROVIDERS:
-            return f"ONNX Runtime is not set up for {situation.device}"
-        provider = PROVIDERS[situation.device]
-        if (
-            situation.device == "cuda"
-            and provider not in import_runtime().get_available_providers()
-        ):
-            return "this ONNX Runtime is built without CUDA: pip install onnxruntime-gpu"
-        return None
+        runtime = RUNTIMES[str(value)]
+        return runtime.why_unavailable(situation.device) or why_missing(
+            onnx_export.PACKAGES, "onnx"
+        )
 
     @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("onnxruntime", 3.0)]
+        if situation.device == "cuda":
+            half = Candidate("tensorrt", 4.0, along={"amp": "fp16"})
+            return [half, Candidate("tensorrt", 3.0), Candidate("onnxruntime", 2.0)]
+        found = [] if situation.is_onnx_file else [Candidate("onnxruntime", 3.0)]
+        half = Candidate("openvino", 2.4, along={"amp": "bf16"})
+        return [
+            *found,
+            Candidate("openvino", 2.5),
+            *([half] if situation.is_native("bf16") else []),
+        ]
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
-        return 3 + 0.03 * situation.modules
+        building = 20 + 0.3 * situation.modules if situation.device == "cuda" else 0
+        return 3 + 0.03 * situation.modules + building
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
-        threads = min(situation.threads, situation.cores)
-        return Code(
-            imports=("onnxruntime",),
-            model=(
-                "options = onnxruntime.SessionOptions()",
-                f"options.intra_op_num_threads = {threads}",
-                f'session = onnxruntime.InferenceSession("{onnx_export.FILE}", options, '
-                f'["{PROVIDERS[situation.device]}"])',
-                'model = lambda x: torch.from_numpy(session.run(None, {"input0": '
-                "x.numpy(force=True)})[0])",
-            ),
-        )
+        return engine_code.lines(str(value), situation)
 
     def on_process(self) -> None:
         self.sessions: list[Session] = []
+        self.choice: int8_search.Choice | None = None
+        self._runtime = RUNTIMES[self.value]
         self._by_shapes: dict[tuple[torch.Size, ...], Session] = {}
+        self._samples: int8_search.Samples | None = None
 
     def convert(self, model: nn.Module, call: Call) -> tuple[Forward, Signature | None]:
         self._flat, _ = flat_form(model, call)
         return self._run, self._flat.signature
 
     def compilations(self) -> int:
-        return len(self.sessions)
+        return sum(session.preparations for session in self.sessions)
 
     def described(self) -> str:
-        session = self.sessions[-1]
-        return f"{session.provider}, threads: {session.threads}"
+        return self.sessions[-1].described()
+
+    def read_back_of(self, name: str) -> str:
+        if name != "int8" or self.choice is None:
+            return f"left to {self._runtime.title}"
+        choice, footprint = self.choice, self.choice.footprint
+        if not footprint.integer_kernels:
+            return f"{NO_EFFECT}{self._runtime.title} runs no integer kernel for it"
+        spared = ", ".join(map(text.layer_name, choice.float_layers))
+        return (
+            f"{footprint.integer_kernels} of {footprint.kernels} kernels are integer; "
+            f"{text.memory(footprint.file_bytes)} instead of {text.memory(choice.float_bytes)}; "
+            + choice.scheme.described()
+            + (f" (the best of {choice.tries})" if choice.tries else "")
+            + (f"; left in float: {spared}" if spared else "")
+        )
+
+    def footprint(self) -> Footprint | None:
+        if self.choice:
+            return self.choice.footprint
+        return Footprint(file_bytes=self._file_bytes) if self.sessions else None
+
+    def nodes(self, runs: int) -> list[Node]:
+        if not self.sessions:
+            return []
+        session = self._by_shapes[tuple(tensor.shape for tensor in self._example)]
+        return list(map(Layers(self._exported).row, session.kernels(self._example, runs)))
 
     def _run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         shapes = tuple(tensor.shape for tensor in tensors)
@@ -88,9 +125,50 @@ class Engine(Converted):
         """Sizes stay fixed, which is faster, until they are seen to change."""
         if len(self.sessions) == _MOST_EXPORTS:
             raise HotlapError("the input shapes keep changing, and the export needs fixed ones")
-        axes = open_axes([*self._by_shapes, shapes])
+        context, seen = self.context, [*self._by_shapes, shapes]
         with rehearsing(self._flat.model):
-            examples = [tensor.detach().clone() for tensor in tensors]
-            path = onnx_export.export_onnx(self._flat, examples, axes, self.context.scratch)
-        self.sessions.append(Session(path, self.context.device, self.context.threads))
+            self._example = [tensor.detach().clone() for tensor in tensors]
+            if "int8" in context.delegated:
+                self._samples = self._samples or context.training_samples(self._flat.signature)
+                drawn = [*self._samples.calibration, *self._samples.selection]
+                seen += [tuple(tensor.shape for tensor in each) for each in drawn]
+            path = self._exported = onnx_export.export_onnx(
+                self._flat, self._example, open_axes(seen), context.exports, self.unfused
+            )
+        if self._samples:
+            path = self._quantized(path, self._samples)
+        elif "amp" in context.delegated and self._runtime.is_strongly_typed:
+            path = onnx_files.in_half_precision(path)
+        self._file_bytes = onnx_files.size_of(path)
+        self.sessions.append(self._open(path))
         return self.sessions[-1]
+
+    def _open(self, path: Path) -> Session:
+        context = self.context
+        setup = Setup(context.device, context.threads, context.delegated)
+        return self._runtime(path, setup, self._example)
+
+    def _quantized(self, path: Path, samples: int8_search.Samples) -> Path:
+        context, example = self.context, self._example
+
+        def fitting() -> int8_search.Samples:
+            """An export with fixed sizes can't take a short batch."""
+            shapes = [given.shape for given in onnx_files.inputs_of(path)]
+            calibration, selection = (
+                [each for each in group if fits(shapes, each)] or [example]
+                for group in (samples.calibration, samples.selection)
+            )
+            whole = list(map(id, selection)) == list(map(id, samples.selection))
+            loss = samples.metric_loss if whole else lambda *_: None
+            return int8_search.Samples(calibration, selection, loss)
+
+        first = Scheme(
+            dynamic=context.delegated["int8"] == "dynamic",
+            symmetric=self._runtime.is_strongly_typed,
+        )
+        key = repr([self.value, sorted(context.delegated.items())]).encode()
+        folder = path.parent / f"int8-{hashlib.sha256(key).hexdigest()[:16]}"
+        path, self.choice = int8_search.quantized(
+            path, first, self._open, fitting, context.tolerance, folder, self.learned
+        )
+        return path

@@ -47,9 +47,30 @@ def resolve(source: RecipeLike) -> Recipe:
     return recipe
 
 
+def completed(recipe: Mapping[str, Value]) -> dict[str, Value]:
+    """With the settings that others need, where the recipe leaves them out."""
+    needed = (knob.needs for knob in _named_and_on(recipe))
+    return {name: value for needs in needed for name, value in needs.items()} | dict(recipe)
+
+
 def switched_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
+    return _named_and_on(completed(recipe))
+
+
+def _named_and_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
     knobs = all_knobs().values()
     return [knob for knob in knobs if knob.name in recipe and not knob.is_off(recipe[knob.name])]
+
+
+def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
+    """The settings that an engine carries out."""
+    recipe = completed(recipe)
+    return {
+        name: recipe[name]
+        for knob in switched_on(recipe)
+        for name, values in knob.carries_out(recipe[knob.name]).items()
+        if recipe.get(name) in values
+    }
 
 
 def inert(recipe: Mapping[str, Value]) -> list[str]:
@@ -57,19 +78,33 @@ def inert(recipe: Mapping[str, Value]) -> list[str]:
     knobs = switched_on(recipe)
     if not any(knob.is_foreign for knob in knobs):
         return []
-    return [knob.name for knob in knobs if knob.tunes_kernels]
+    return [k.name for k in knobs if k.tunes_kernels and k.name not in delegated(recipe)]
+
+
+def model_changes(recipe: Mapping[str, Value]) -> dict[str, Value]:
+    """The settings that make another model of it."""
+    return {knob.name: recipe[knob.name] for knob in switched_on(recipe) if knob.changes_outputs}
 
 
 def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | None:
+    recipe = completed(recipe)
     knobs = switched_on(recipe)
     backends = [knob.name for knob in knobs if knob.is_backend]
     if len(backends) > 1:
         return f"{' and '.join(backends)} each replace eager execution: choose one"
     situation = under(recipe, situation)
-    for knob in knobs:
+    for knob in sorted(knobs, key=lambda knob: not knob.needs):
         if situation.mode not in knob.modes:
             return f"{knob.name} is for --mode {knob.modes[0]} only"
-        if reason := knob.unavailable(recipe[knob.name], situation):
+    for knob in knobs:
+        value, in_engine = recipe[knob.name], knob.name in delegated(recipe)
+        if knob.needs and not in_engine:
+            named = ",".join(f"{name}={recipe[name]}" for name in knob.needs)
+            return f"{named} can't run {knob.name}={value}"
+        needs_torch = knob.tunes_kernels or knob.changes_outputs or knob.is_backend
+        if situation.is_onnx_file and needs_torch and not (knob.is_foreign or in_engine):
+            return f"{knob.name} needs a PyTorch model, and the target is an ONNX file"
+        if reason := knob.unavailable(value, situation):
             return reason
     return None
 
@@ -81,6 +116,8 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
         device=str(recipe.get("device", situation.device)).partition(":")[0],
         workers=int(recipe.get("workers", situation.workers)),
         threads=int(recipe.get("threads", situation.threads)),
+        engine=str(completed(recipe).get("engine", situation.engine)),
+        amp=str(delegated(recipe).get("amp", "")),
     )
 
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from hotlap.calls import get_call, set_call
 from hotlap.knobs import registry
-from hotlap.knobs.base import NO_EFFECT, Context
-from hotlap.recipe import Value
+from hotlap.knobs.base import NO_EFFECT, Context, Knob
+from hotlap.recipe import Value, label
 
 # The call that a model had before its first recipe, so that a second one replaces the first.
 _UNTUNED = "untuned_call"
@@ -19,16 +19,24 @@ class Settings:
     """Each hook runs those of all the knobs. They can be called whenever the object appears."""
 
     def __init__(self, recipe: Mapping[str, Value], context: Context) -> None:
+        recipe = registry.completed(recipe)
         self.context = context
+        context.delegated = registry.delegated(recipe)
+        context.exports = context.scratch / f"exports-{label(registry.model_changes(recipe))}"
         self._inert = registry.inert(recipe)
         self.knobs = [
             knob(recipe[name], context)
             for name, knob in registry.all_knobs().items()
             if name in recipe
-            and name not in self._inert
+            and name not in (*self._inert, *context.delegated)
             and context.mode in knob.modes
             and (knob.turns_off or not knob.is_off(recipe[name]))
         ]
+
+    @property
+    def backend(self) -> Knob | None:
+        """The knob that replaces eager execution."""
+        return next((knob for knob in self.knobs if knob.is_backend), None)
 
     def on_process(self) -> None:
         for knob in self.knobs:
@@ -60,4 +68,7 @@ class Settings:
 
     def read_back(self) -> dict[str, str]:
         inert = dict.fromkeys(self._inert, f"{NO_EFFECT}the engine runs its own kernels")
-        return {knob.name: knob.read_back() for knob in self.knobs} | inert
+        effects = {knob.name: knob.read_back() for knob in self.knobs}
+        if backend := self.backend:
+            effects |= {name: backend.read_back_of(name) for name in self.context.delegated}
+        return effects | inert

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from hotlap.data.images import ImageDataset
+from hotlap.engines.onnx_model import OnnxModel
 from hotlap.machine import devices, limits
 from hotlap.recipe import Mode
 
@@ -25,7 +26,13 @@ class Situation:
     workers: int = 0
     optimizer: str = "Adam"
     has_conv2d: bool = True
+    is_mostly_linear: bool = False
+    is_onnx_file: bool = False
+    engine: str = "torch"
+    # The half precision that the engine computes in, if any.
+    amp: str = ""
     modules: int = 1
+    parameters: int = 0
     batch_size: int = 1
     data_share: float = 0.0
     # How long decoding all the images would take; None where hotlap doesn't load them itself.
@@ -50,6 +57,8 @@ class Situation:
         self, model: nn.Module, data: object, optimizer: torch.optim.Optimizer | None
     ) -> "Situation":
         images = getattr(data, "dataset", None)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        in_matrices = sum(p.numel() for p in model.parameters() if p.ndim == 2)
         return replace(
             self,
             decoding_seconds=0.0 if isinstance(images, ImageDataset) else None,
@@ -57,5 +66,8 @@ class Situation:
             workers=getattr(data, "num_workers", 0),
             optimizer=type(optimizer).__name__,
             has_conv2d=any(parameter.ndim == 4 for parameter in model.parameters()),
+            is_mostly_linear=2 * in_matrices >= parameters,
+            is_onnx_file=isinstance(model, OnnxModel),
+            parameters=parameters,
             modules=sum(1 for _ in model.modules()),
         )

@@ -11,7 +11,8 @@ from hotlap.machine import devices, limits
 from hotlap.results.schema import Environment
 from hotlap.version import __version__
 
-_PACKAGES = ("torchvision", "triton", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu")
+_ENGINES = ("onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt")
+_PACKAGES = ("torchvision", "triton", "onnx", "onnxscript", *_ENGINES)
 
 
 def describe_environment(device: torch.device) -> Environment:

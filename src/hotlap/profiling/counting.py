@@ -50,8 +50,7 @@ def _count(
 ) -> Counts:
     model, counter = runner.model, _Counter(runner.model)
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
-    converted = any(knob.is_backend for knob in runner.settings.knobs)
-    eager = calling(model, None) if converted else nullcontext()
+    eager = calling(model, None) if runner.settings.backend else nullcontext()
     saved = counter.watching_saved() if watch_saved else nullcontext()
     with eager, torch.compiler.set_stance("force_eager"):
         recorder = Recorder(runner, sites, lambda: tuple(counter.totals), shapes=True)

@@ -46,6 +46,7 @@ _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 _CAPTURED_STEPS, _CAPTURED_SECONDS, _CAPTURED_OPERATORS = 5, 0.5, 10_000
 _CPROFILE_SECONDS = 2.0
 _RANKS_SECONDS = 3.0
+_ENGINE_SECONDS, _ENGINE_RUNS = 1.0, 50
 
 
 def run_cprofile(runner: Runner, steps: int, folder: Path) -> None:
@@ -102,6 +103,9 @@ class Profiler:
         self._memory = memory_profile(captured, self._runner, self._process_bytes)
         write_trace(captured, folder / TRACE, self._description.job.data)
         self._files.append(TRACE)
+        runs = int(min(max(_ENGINE_SECONDS / self._plan.step_seconds, 3), _ENGINE_RUNS))
+        backend = self._runner.settings.backend
+        self._nodes = backend.nodes(runs) if backend else []
 
     def run_cprofile(self, folder: Path) -> None:
         run_cprofile(self._runner, math.ceil(_CPROFILE_SECONDS / self._plan.step_seconds), folder)
@@ -190,6 +194,7 @@ class Profiler:
             ),
             timings=self._times.recent_blocks(),
             files=self._files,
+            nodes=self._nodes,
         )
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
@@ -207,7 +212,7 @@ class Profiler:
         notes = (
             [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
         )
-        if self._sites[0].block:
+        if self._sites[0].block and not self._runner.situation.is_onnx_file:
             notes.append(
                 f"Under {self._sites[0].block} the model is one block, with the FLOPs of its eager "
                 "form. Profile it eager to see its layers."

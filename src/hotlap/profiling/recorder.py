@@ -71,7 +71,7 @@ class Site:
 
 def find_sites(runner: Runner) -> list[Site]:
     """Every module once, parents first. A compiled or scripted one stands for all that it holds."""
-    backend = next((knob.name for knob in runner.settings.knobs if knob.is_backend), None)
+    backend = runner.settings.backend.name if runner.settings.backend else None
     sites, seen = [], set()
     pending: list[tuple[str, nn.Module, Site | None]] = [("", runner.model, None)]
     while pending:

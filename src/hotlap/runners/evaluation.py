@@ -6,19 +6,21 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from hotlap.calls import evaluating
 from hotlap.data import batches, sources
+from hotlap.errors import Rejected
 from hotlap.machine.flags import seeded
 from hotlap.results.training import Score
 from hotlap.runners.objective import predictions
-from hotlap.runners.runner import Runner
+
+if TYPE_CHECKING:
+    from hotlap.runners.runner import Runner
 
 # After this long, an evaluation that shows no learning is not worth finishing.
 _UNTRAINED_SECONDS = 1.0
@@ -48,7 +50,7 @@ class Evaluation:
 
 
 def evaluate(
-    runner: Runner,
+    runner: "Runner",
     *,
     most_batches: int | None = None,
     seconds: float = math.inf,
@@ -91,22 +93,38 @@ def evaluate(
     return Evaluation(name, scores, weights, count, complete, _beats_chance(scored, classes))
 
 
-def _held_out(runner: Runner) -> Iterator[Any]:
-    source = sources.as_batches(runner.workload.val_data, shuffle=False)
-    if not isinstance(source, DataLoader):
-        return iter(source)
-    settings: dict[str, Any] = {"persistent_workers": False}
-    plain = type(source.batch_sampler) is BatchSampler and isinstance(
-        source.sampler, SequentialSampler
+def check_metric(ours: Evaluation, baseline: Evaluation, tolerance: float) -> str:
+    """The held-out metric, paired by sample."""
+    if ours.scores.shape != baseline.scores.shape:
+        raise Rejected("the held-out data gave other samples than it did for the baseline")
+    change = ours.value - baseline.value
+    relative = change / max(abs(baseline.value), 1e-12)
+    margin = 1.96 * paired_error(ours, baseline)
+    summary = (
+        f"{ours.name} {ours.value:.4f} against {baseline.value:.4f} "
+        f"({change:+.4f} ± {margin:.4f} on {len(ours.scores):,} held-out samples)"
     )
-    if plain and not runner.workload.metric:
-        # Held-out sets are often sorted by class, and scoring may stop part of the way through.
-        order = torch.randperm(len(source.sampler)).tolist()  # type: ignore[arg-type]
-        settings["batch_sampler"] = BatchSampler(order, source.batch_size or 1, source.drop_last)
-    return iter(sources.reconfigured(source, **settings))
+    # Which way is better is only known for accuracy.
+    loss = -relative if ours.name == "accuracy" else abs(relative)
+    # The user's metric may be that of an untrained model, which any rounding moves by chance.
+    by_chance = ours.name != "accuracy" and abs(change) <= margin
+    if not (loss <= tolerance or by_chance):
+        raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
+    return summary
 
 
-def _forward(runner: Runner, batch: Any, size: int | None) -> tuple[Any, Any]:
+def paired_error(ours: Evaluation, baseline: Evaluation) -> float:
+    """The standard error of the difference between the two."""
+    return float(np.std(ours.scores - baseline.scores)) / math.sqrt(len(ours.scores))
+
+
+def _held_out(runner: "Runner") -> Iterator[Any]:
+    source = sources.as_batches(runner.workload.val_data, shuffle=False)
+    # Scoring may stop part of the way through. The user's own metric may depend on the batches.
+    return iter(sources.for_one_pass(source, mixed=not runner.workload.metric))
+
+
+def _forward(runner: "Runner", batch: Any, size: int | None) -> tuple[Any, Any]:
     count = batches.count_samples(batch)
     if size in (None, count):
         return runner.forward(runner.transfer(batch))

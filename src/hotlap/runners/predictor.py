@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from hotlap.calls import Forward
 from hotlap.data.batches import LABELS, to_device
-from hotlap.engines import onnx_export, torch_files
-from hotlap.engines.onnx_runtime import Session
+from hotlap.engines import torch_files
+from hotlap.engines.runtimes import BY_KIND
+from hotlap.engines.session import Setup
 from hotlap.engines.shapes import require_fit
 from hotlap.engines.signature import Signature
 from hotlap.errors import BadInput, HotlapError, Unavailable, missing_file, one_line
@@ -45,7 +45,7 @@ class Predictor:
             self._flags = {
                 name: value
                 for name, value in TorchFlags.current()._asdict().items()
-                if value != getattr(before, name) and artifact.kind != "onnx"
+                if value != getattr(before, name) and artifact.kind not in BY_KIND
             }
             self._model = self._open(artifact, folder / Path(artifact.file).name, settings)
 
@@ -73,33 +73,22 @@ class Predictor:
     def _open(self, artifact: Artifact, path: Path, settings: Settings) -> Forward:
         if not path.is_file():
             raise missing_file("model file", path)
-        if artifact.kind == "onnx" and "onnxruntime" in onnx_export.missing_packages():
-            raise Unavailable(f"{path} needs onnxruntime: {onnx_export.INSTALL}")
+        runtime = BY_KIND.get(artifact.kind)
+        if runtime and (reason := runtime.why_unavailable(self._device.type)):
+            raise Unavailable(f"{path} can't run here: {reason}")
         try:
-            if artifact.kind == "onnx":
-                return Session(path, self._device, settings.context.threads)
+            if runtime:
+                return runtime(path, Setup(self._device, settings.context.threads, artifact.recipe))
             if artifact.kind == "pt2":
-                model = _Holder(torch_files.load_pt2(path))
+                model = torch_files.Loaded(torch_files.load_pt2(path).module())
             else:
-                model = _Holder(torch_files.load_torchscript(path, self._device))
+                model = torch_files.Loaded(torch_files.load_torchscript(path, self._device))
         except HotlapError:
             raise
         except Exception as error:
             raise BadInput(f"{path} can't be loaded: {one_line(error)}") from None
         settings.on_model(model)
         return model
-
-
-class _Holder(nn.Module):
-    """An ordinary module around a loaded one, which knobs can hook into."""
-
-    def __init__(self, loaded: nn.Module) -> None:
-        super().__init__()
-        self.loaded = loaded
-        self.training = False
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.loaded(*args, **kwargs)
 
 
 def _by_name(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from hotlap.calls import evaluating
 from hotlap.data import batches, sources
+from hotlap.defaults import TOLERANCE
 from hotlap.errors import BadInput, Unavailable
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
@@ -21,6 +23,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.machine import devices, memory
 from hotlap.machine.timers import timer_for
 from hotlap.recipe import Mode, Value
+from hotlap.runners.calibration import training_samples
 from hotlap.runners.objective import default_loss
 from hotlap.workload import Workload, move_to
 
@@ -57,6 +60,7 @@ class Runner:
         mode: Mode,
         scratch: Path,
         matching_draws: bool = False,
+        tolerance: float = TOLERANCE,
     ) -> None:
         self.workload, self.model, self.mode = workload, workload.model, mode
         self._on_phase: Callable[[str], None] = _unobserved
@@ -77,7 +81,11 @@ class Runner:
             move_to(workload, torch.device(str(recipe["device"])))
             self.device = devices.device_of(self.model)
 
-        self.context = Context(mode, self.device, scratch, matching_draws)
+        if self.situation.is_onnx_file and recipe.get("engine", "torch") == "torch":
+            recipe = {**recipe, "engine": "onnxruntime"}
+
+        self.context = Context(mode, self.device, scratch, matching_draws, tolerance=tolerance)
+        self.context.training_samples = partial(training_samples, self)
         self.settings = Settings(recipe, self.context)
         self.data = self.settings.on_loader(self.data)  # first, since it may still refuse
         if mode == "infer":
@@ -180,8 +188,7 @@ class Runner:
         else:
             self._on_phase("forward")
             with torch.inference_mode():
-                step = self.workload.step
-                result = step(self.model, batch) if step else self.forward(batch)[0]
+                result = self.infer(batch)
         self._on_phase("other")
         return result
 
@@ -198,6 +205,10 @@ class Runner:
         if self._skips_labels:
             call.kwargs.pop(batches.LABELS, None)
         return self.model(*call.args, **call.kwargs), target
+
+    def infer(self, batch: Any) -> Any:
+        step = self.workload.step
+        return step(self.model, batch) if step else self.forward(batch)[0]
 
     def loss(self, batch: Any) -> torch.Tensor:
         if self.workload.step:

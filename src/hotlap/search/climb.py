@@ -1,5 +1,6 @@
 """The search itself: add whatever beats the best recipe so far, until ideas or time run out."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -132,7 +133,7 @@ class Climb:
         ):
             affordable = [top]
         picked: dict[Entry, Idea] = {}
-        for idea in affordable[:_RACE_SIZE]:
+        for idea in _varied(affordable)[:_RACE_SIZE]:
             # One that compiles runs alone, so that running out of time loses nothing else.
             if picked and (cost[idea] > left or _backend(recipes[idea]) == "compile"):
                 break
@@ -207,6 +208,16 @@ class Climb:
                 together.evidence |= dict.fromkeys(picked[other].settings, gains[other])
         if len(together.settings) > 1:
             self._queue.insert(0, together)
+
+
+def _varied(ideas: list[Idea]) -> list[Idea]:
+    """Each knob's likeliest value first: a race of four worker counts would learn one thing."""
+    seen: Counter[tuple[str, ...]] = Counter()
+    turns = {}
+    for idea in ideas:
+        turns[idea] = 0 if idea.is_backend else seen[tuple(idea.settings)]
+        seen[tuple(idea.settings)] += 1
+    return sorted(ideas, key=lambda idea: (idea.is_backend, turns[idea]))
 
 
 def _gains(race: Race, holder: Entry, picked: dict[Entry, Idea]) -> dict[Entry, Speedup]:

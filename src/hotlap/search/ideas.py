@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hotlap.knobs import registry
-from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 from hotlap.results.profile import Finding
@@ -44,25 +43,34 @@ def gather_ideas(
             continue
         reasons = []
         candidates = knob.candidates(situation)
-        for value, gain in candidates:
-            if reason := _excluded(knob, value, base, situation, limits):
+        for value, gain, along in candidates:
+            along = {key: other for key, other in along.items() if base.get(key) != other}
+            settings = {**along, name: value}
+            problems = (_excluded(key, settings, base, situation, limits) for key in settings)
+            if reason := next(filter(None, reversed(list(problems))), None):
                 reasons.append(reason)
             else:
                 # What was measured on this workload outranks what is usual.
                 gain = max(
                     [gain, *(1 + f.max_gain for f in findings if name in f.knobs and f.max_gain)]
                 )
-                seconds = _TRY_SECONDS + knob.preparation_seconds(situation)
-                ideas.append(Idea({name: value}, (gain - 1) / seconds, knob.is_backend))
+                knobs = registry.switched_on(settings)
+                seconds = _TRY_SECONDS + sum(k.preparation_seconds(situation) for k in knobs)
+                ideas.append(Idea(settings, (gain - 1) / seconds, any(k.is_backend for k in knobs)))
         if len(reasons) == len(candidates):
             untried[name] = reasons[0] if reasons else knob.why_no_candidates
     return sorted(ideas, key=lambda idea: (idea.is_backend, -idea.promise)), untried
 
 
 def _excluded(
-    knob: type[Knob], value: Value, base: Mapping[str, Value], situation: Situation, limits: Limits
+    name: str,
+    settings: Mapping[str, Value],
+    base: Mapping[str, Value],
+    situation: Situation,
+    limits: Limits,
 ) -> str | None:
-    risk = knob.risk(value, situation.mode)
+    knob = registry.find_knob(name)
+    risk = knob.risk(settings[name], situation.mode)
     if knob.name in limits.skip:
         return "left out by --skip"
     if knob.name in base:
@@ -74,4 +82,4 @@ def _excluded(
         return "left out by --exact"
     # Prefetching becomes possible if workers are taken up on the way.
     with_workers = {"workers": 1} if knob.name == "prefetch" and situation.has_loader else {}
-    return registry.why_unavailable({**with_workers, **base, knob.name: value}, situation)
+    return registry.why_unavailable({**with_workers, **base, **settings}, situation)

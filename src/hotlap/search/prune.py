@@ -79,7 +79,9 @@ def _affordable_omissions(
     checked = [e for race in session.races for e in race.entries if e.check and not e.stopped]
     options = {}
     for name in names:
-        entry = entry_for({k: v for k, v in winner.recipe.items() if k != name}, base)
+        # What a setting carries out goes with it.
+        gone = [name, *(k.name for k in registry.switched_on(winner.recipe) if name in k.needs)]
+        entry = entry_for({k: v for k, v in winner.recipe.items() if k not in gone}, base)
         if not registry.why_unavailable(entry.recipe, costs.situation):
             options[name] = next((e for e in checked if e.recipe == entry.recipe), entry)
             options[name].cut_short = False

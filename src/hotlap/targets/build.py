@@ -9,6 +9,7 @@ from hotlap.errors import BadInput, Unavailable, missing_file, unknown
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.targets import builtin, models
+from hotlap.targets.model_files import file_workload
 from hotlap.targets.optimizers import set_optimizer
 from hotlap.targets.spec import TargetSpec
 from hotlap.targets.user_code import user_workload
@@ -24,6 +25,10 @@ def check_target(spec: TargetSpec) -> None:
     if spec.weights and not Path(spec.weights).expanduser().is_file():
         raise missing_file("weights file", Path(spec.weights))
     if models.is_builtin(target):
+        return
+    if spec.is_model_file:
+        if not Path(target).expanduser().is_file():
+            raise missing_file("model file", Path(target))
         return
     file = target if target.endswith(".py") else target.rpartition(":")[0]
     if file.endswith(".py") and not Path(file).expanduser().is_file():
@@ -41,7 +46,10 @@ def build_workload(spec: TargetSpec) -> Workload:
     check_target(spec)
     is_builtin = models.is_builtin(spec.target)
     with seeded(spec.seed):
-        workload = builtin.builtin_workload(spec) if is_builtin else user_workload(spec)
+        if spec.is_model_file:
+            workload = file_workload(spec)
+        else:
+            workload = builtin.builtin_workload(spec) if is_builtin else user_workload(spec)
     return with_options(workload, spec, devices.default_device() if is_builtin else None)
 
 

@@ -11,6 +11,7 @@ import cloudpickle
 import torch
 
 from hotlap.calls import get_call, is_compiled
+from hotlap.defaults import TOLERANCE
 from hotlap.errors import BadInput, one_line
 from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.targets.build import build_workload, with_options
@@ -23,6 +24,7 @@ class Parcel:
     spec: TargetSpec
     flags: TorchFlags
     file: Path | None = None
+    tolerance: float = TOLERANCE
 
     def open(self) -> Workload:
         """In a worker: the workload, under the caller's torch settings."""

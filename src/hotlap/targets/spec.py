@@ -33,6 +33,8 @@ class TargetSpec:
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise unknown("mode", self.mode, MODES)
+        if self.is_model_file:
+            object.__setattr__(self, "mode", "infer")
         for name in ("batch_size", "image_size", "num_classes", "subset"):
             value = getattr(self, name)
             if value is not None and value < 1:
@@ -43,3 +45,8 @@ class TargetSpec:
             raise BadInput("--lr and --weight-decay must be finite, and not negative")
         if self.input_shape is not None and min(self.input_shape, default=0) < 1:
             raise BadInput(f"--input-shape needs sizes of at least 1, not {self.input_shape}")
+
+    @property
+    def is_model_file(self) -> bool:
+        """Such a target is for inference, whatever the mode."""
+        return self.target.lower().endswith((".onnx", ".pt2"))

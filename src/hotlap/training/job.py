@@ -1,6 +1,7 @@
 """A training run from start to end: its record, its checkpoints, and resuming from one."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +21,7 @@ from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import describe
 from hotlap.training import state, window
+from hotlap.training.qat import Qat
 from hotlap.training.trainer import Trainer
 
 
@@ -35,14 +37,17 @@ class TrainingJob:
     options: dict[str, Any]
     progress: Progress
     on_change: Callable[[Training], None]
+    # Whether the user chose the learning rate.
+    has_own_rate: bool = True
 
     def run(
         self, checkpoint: dict[str, Any] | None, profiler: str | None, notes: list[str]
     ) -> Training:
         runner, team = self.runner, self.team
         seed_everything(self.seed)
-        trainer = Trainer(runner, self.plan, self.seed, team)
         record = self._new_record(notes)
+        self._qat = self._begin_qat(checkpoint, record) if self.plan.qat else None
+        trainer = Trainer(runner, self.plan, self.seed, team)
         if profiler and team.leads:
             self.progress("Profiling a few steps")
             file, record.operators = window.profile_window(runner, profiler, self.folder)
@@ -55,8 +60,9 @@ class TrainingJob:
             self.progress("Scoring before training")
             record.initial = trainer.score()
         self.on_change(record)
-        for epoch in range(len(record.epochs), 1 if self.plan.dry_run else self.plan.epochs):
-            self._run_epoch(epoch, trainer, record, alone)
+        with self._qat.rounding() if self._qat else nullcontext():
+            for epoch in range(len(record.epochs), 1 if self.plan.dry_run else self.plan.epochs):
+                self._run_epoch(epoch, trainer, record, alone)
         if record.epochs and trainer.times.count:
             try:
                 record.effects = runner.settings.read_back()
@@ -65,8 +71,32 @@ class TrainingJob:
         if team.leads and not self.plan.dry_run:
             state.write_weights(self.folder, state.state_of(runner)["model"])
             record.files.append(state.WEIGHTS)
+        if self._qat and team.leads:
+            self.progress("Saving and scoring the int8 model")
+            record.models[2:] = [self._qat.finish()]
+        record.files += [name for m in record.models if m.artifact for name in m.artifact.files]
         record.files = list(dict.fromkeys(record.files))
         return record
+
+    def _begin_qat(self, checkpoint: dict[str, Any] | None, record: Training) -> Qat:
+        runner, team = self.runner, self.team
+        qat = Qat(runner, self.folder, score=not self.plan.dry_run)
+        if checkpoint:
+            qat.restore(checkpoint["qat"])
+            record.models = saved_record(checkpoint).models
+        else:
+            if team.leads:
+                self.progress("Saving and scoring the float and the post-training int8 model")
+                record.models = qat.begin()
+            qat.restore(team.from_leader(qat.state()))
+            if not self.has_own_rate:
+                qat.lower_rate()
+        if not qat.fine_tunes:
+            record.notes.append(
+                "--qat is for fine-tuning, but the model began no better than chance, and so are "
+                "the float and post-training files. Give it trained --weights."
+            )
+        return qat
 
     def _run_epoch(self, epoch: int, trainer: Trainer, record: Training, alone: float) -> None:
         title = f"Epoch {epoch + 1} of {self.plan.epochs}"
@@ -84,7 +114,8 @@ class TrainingJob:
         if self.team.leads and not self.plan.dry_run:
             if state.CHECKPOINT not in record.files:
                 record.files.append(state.CHECKPOINT)
-            extras = {"full_rates": trainer.full_rates, "options": self.options}
+            extras: dict[str, Any] = {"full_rates": trainer.full_rates, "options": self.options}
+            extras |= {"qat": self._qat.state()} if self._qat else {}
             content = state.state_of(self.runner) | extras | {"result": to_json(record)}
             state.write_checkpoint(self.folder, content)
         self.on_change(record)

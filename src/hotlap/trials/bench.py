@@ -15,14 +15,13 @@ from hotlap.results.models import Artifact
 from hotlap.results.schema import Risk
 from hotlap.results.training import Plan
 from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
-from hotlap.runners.evaluation import Evaluation
+from hotlap.runners.evaluation import Evaluation, check_metric
 from hotlap.runners.runner import Steps
 from hotlap.runners.startup import Description
 from hotlap.targets.parcel import Parcel
-from hotlap.trials.checks import check_metric
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.full_training import FullTraining
-from hotlap.trials.trial import TooSlow, Trial
+from hotlap.trials.trial import Check, TooSlow, Trial
 
 # Limits for calling a worker hung.
 _BASELINE_SECONDS = 900.0
@@ -51,7 +50,8 @@ class ProcessBench:
         say: Callable[[str], None],
     ) -> None:
         self.baseline, self.tolerance = baseline, tolerance
-        self._workers, self._parcel, self._timeout, self._say = workers, parcel, timeout, say
+        self._workers, self._timeout, self._say = workers, timeout, say
+        self._parcel = replace(parcel, tolerance=tolerance)
         self._lanes: dict[Entry, _Lane] = {}
         self._largest_bytes = 0
 
@@ -156,7 +156,7 @@ class ProcessBench:
         untimed, timed = plan.untimed_steps(), plan.timed_steps()
         limit = self._limit(entry, (untimed + timed) * plan.step_seconds)
         with self._costing_one_row(entry):
-            peak, entry.effects, entry.phase_block = worker.call(
+            peak, entry.effects, entry.footprint, entry.phase_block = worker.call(
                 limit, Trial.inspect, untimed, timed
             )
         entry.peak_bytes = max(entry.peak_bytes or 0, peak)
@@ -180,7 +180,7 @@ class ProcessBench:
                 limit, Trial.evaluate, self.reference, self.evaluation.batches, math.inf
             )
             entry.judged, entry.metric = True, ours.value if ours else None
-            if self.checks_accuracy:
+            if self.checks_accuracy and self._kind_of_check(entry) != "changed":
                 if ours is None:
                     raise Rejected("its outputs no longer fit the metric")
                 entry.check += "; " + check_metric(ours, self.evaluation, self.tolerance)
@@ -201,11 +201,19 @@ class ProcessBench:
             finally:
                 worker.close()
 
+    def for_inference(self, baseline: Entry, batch_size: int) -> "ProcessBench":
+        """Another bench, not yet begun, for the same target. This one's workers must be closed."""
+        spec = replace(self._parcel.spec, mode="infer", batch_size=batch_size)
+        parcel = replace(self._parcel, spec=spec)
+        return ProcessBench(
+            self._workers, parcel, baseline, self.tolerance, self._timeout, self._say
+        )
+
     def save(self, entry: Entry, folder: Path) -> Artifact:
         limit = self._timeout or _BASELINE_SECONDS
         with self._trial(entry, limit) as worker:
-            exact = "approximate" not in self.risks(entry)
-            artifact = worker.call(limit, Trial.save, self.reference, folder, exact)
+            kind = self._kind_of_check(entry)
+            artifact = worker.call(limit, Trial.save, self.reference, folder, kind)
             worker.close()
         return artifact
 
@@ -231,12 +239,17 @@ class ProcessBench:
         resized = entry.recipe.get("batch_size") != self.baseline.recipe.get("batch_size")
         return self.reference.draws_random or (resized and any(k.fixes_shapes for k in knobs))
 
+    def _kind_of_check(self, entry: Entry) -> Check:
+        if registry.model_changes(entry.recipe) != registry.model_changes(self.baseline.recipe):
+            return "changed"
+        return "approximate" if "approximate" in self.risks(entry) else "exact"
+
     def _check(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
-        exact = "approximate" not in self.risks(entry)
+        kind = self._kind_of_check(entry)
         entry.check = worker.call(
-            limit, Trial.check, self.reference, exact, self.tolerance, self.checks_accuracy
+            limit, Trial.check, self.reference, kind, self.tolerance, self.checks_accuracy
         )
-        if not exact and not self.checks_accuracy:
+        if kind == "approximate" and not self.checks_accuracy:
             entry.check += "; accuracy was not checked"
 
     def _warm_up(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:

@@ -3,23 +3,14 @@
 import math
 from statistics import fmean
 
-import numpy as np
 import torch
 
+from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, distance, output_error, size
 from hotlap.data.batches import count_samples
 from hotlap.errors import Rejected
-from hotlap.runners.evaluation import Evaluation
 from hotlap.runners.runner import Runner
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
-from hotlap.trials.reference import (
-    CHECKED_BATCHES,
-    OnStep,
-    Recorded,
-    Reference,
-    distance,
-    output_error,
-    size,
-)
+from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Recorded, Reference
 
 # An exact knob may be this many times as far from the baseline as that is from float64.
 _ROUNDING_MARGIN = 20
@@ -28,9 +19,6 @@ _WITHOUT_FLOAT64 = 1e-3
 _GRADIENT_FLOOR = 0.02
 _UPDATE_ERROR = 1e-3
 
-OUTPUT_BOUND = 0.05
-# Where the metric or the loss is the judge, this only catches what they might be blind to.
-LOOSE_OUTPUT_BOUND = 0.30
 _LOOSEST_OUTPUT_BOUND = 0.75
 _BF16_OVER_FP32 = 2**16
 _LOSS_BOUND = 0.05
@@ -80,25 +68,15 @@ def check_approximate(
     return f"output error {worst:.2%} (bound {bound:.0%})"
 
 
-def check_metric(ours: Evaluation, baseline: Evaluation, tolerance: float) -> str:
-    """The held-out metric, paired by sample."""
-    if ours.scores.shape != baseline.scores.shape:
-        raise Rejected("the held-out data gave other samples than it did for the baseline")
-    change = ours.value - baseline.value
-    relative = change / max(abs(baseline.value), 1e-12)
-    differences = ours.scores - baseline.scores
-    margin = 1.96 * float(np.std(differences)) / math.sqrt(len(differences))
-    summary = (
-        f"{ours.name} {ours.value:.4f} against {baseline.value:.4f} "
-        f"({change:+.4f} ± {margin:.4f} on {len(differences):,} held-out samples)"
-    )
-    # Which way is better is only known for accuracy.
-    loss = -relative if ours.name == "accuracy" else abs(relative)
-    # The user's metric may be that of an untrained model, which any rounding moves by chance.
-    by_chance = ours.name != "accuracy" and abs(change) <= margin
-    if not (loss <= tolerance or by_chance):
-        raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
-    return summary
+def check_changed(runner: Runner, reference: Reference, on_step: OnStep) -> str:
+    """Another model can't be held to the baseline's outputs, only to giving numbers at all."""
+    for index in range(CHECKED_BATCHES):
+        batch = reference.step(index).batch
+        seen = observe(runner, batch, index, gradients=False)
+        on_step(seen.seconds, count_samples(batch))
+        if reference.finite and any(output.isnan().any() for output in seen.outputs):
+            raise Rejected(f"some outputs are NaN on batch {index + 1}")
+    return "a changed model, so its outputs were not compared"
 
 
 def exact_bound(reference: Reference, outputs: list[torch.Tensor]) -> float:

@@ -4,15 +4,21 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from hotlap.errors import HotlapError
+from hotlap.knobs import registry
 from hotlap.recipe import Recipe, Value, label
+from hotlap.results.models import Inference
 from hotlap.results.schema import Comparison, Sweep, Variant
 from hotlap.results.training import Plan
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.race import Race, Rule
+from hotlap.trials.rows import baseline_row
 from hotlap.trials.session import ACCURACY_UNCHECKED, Session
 
 # The sweet spot is the smallest value that gives up no more throughput than this.
 _NEARLY_BEST = 0.95
+_INFERENCE_BATCH_SIZES = (1, 64)
+_INFERENCE_PAIRS = 2
 
 
 def run_pairs(
@@ -62,6 +68,8 @@ def compare(
             _train_each(
                 session, [e for e in (session.bench.baseline, *listed) if e.is_running], plan
             )
+            if any(registry.model_changes(entry.recipe) for entry in listed):
+                _time_inference(session, [entry for entry in listed if entry.is_running], pairs)
     finally:
         for sweep, members in zip(sweeps, swept, strict=True):
             found = [row for entry in members if (row := session.row(entry, race))]
@@ -85,6 +93,41 @@ def _train_each(session: Session[Comparison], entries: Sequence[Entry], plan: Pl
                 session.update()
         except Stopped as stop:
             entry.stopped = stop
+
+
+def _time_inference(session: Session[Comparison], entries: Sequence[Entry], pairs: int) -> None:
+    """A changed model is chosen for how it serves, so time that too. Weights don't affect it."""
+    knobs = registry.all_knobs()
+    for size in _INFERENCE_BATCH_SIZES:
+        twins = {
+            entry: Entry(
+                f"{entry.name} at batch {size}",
+                {k: v for k, v in entry.recipe.items() if "infer" in knobs[k].modes}
+                | {"batch_size": size},
+            )
+            for entry in (session.bench.baseline, *entries)
+        }
+        baseline, *others = twins.values()
+        bench = session.bench.for_inference(baseline, size)
+        race = Race(bench, [baseline], others, session.rng)
+        try:
+            bench.begin(approximate=True, evaluation_seconds=0)
+            run_pairs(race, min(pairs, _INFERENCE_PAIRS), say=session.say)
+        except (HotlapError, Stopped) as error:
+            session.record.notes.append(f"Inference at batch {size} was not timed: {error}")
+        race.close()
+        for entry, twin in twins.items():
+            row = baseline_row(twin, race.heats, "infer")
+            if row.seconds and not twin.stopped:
+                speedup = None if twin is baseline else race.speedup(twin, baseline)
+                entry.inference.append(
+                    Inference(
+                        batch_size=size,
+                        seconds=row.seconds,
+                        peak_bytes=row.peak_bytes,
+                        speedup=speedup,
+                    )
+                )
 
 
 def summarize_sweep(knob: str, rows: Sequence[Variant]) -> Sweep:

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Protocol
 
 from hotlap.recipe import Value
+from hotlap.results.models import Footprint, Inference
 from hotlap.results.schema import Verdict
 from hotlap.results.training import Trained
 from hotlap.runners.runner import Steps
@@ -42,6 +43,8 @@ class Entry:
     trained: Trained | None = None
     effects: dict[str, str] = field(default_factory=dict)
     peak_bytes: int | None = None
+    footprint: Footprint | None = None
+    inference: list[Inference] = field(default_factory=list)
     # Seconds and samples of the first process, from applying the recipe to the end of warm-up.
     first_steps: tuple[float, int] | None = None
     recompile_seconds: float = 0.0

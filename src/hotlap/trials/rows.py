@@ -75,6 +75,8 @@ def _measurements(
         "metric": entry.metric,
         "trained": entry.trained,
         "effects": entry.effects,
+        "footprint": entry.footprint,
+        "inference": entry.inference,
         "recompile_seconds": entry.recompile_seconds,
     }
     heats = [heat for heat in heats if heat.blocks.get(entry)]

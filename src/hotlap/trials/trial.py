@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Literal, NamedTuple
 
 import torch
 
+from hotlap.closeness import LOOSE_OUTPUT_BOUND
 from hotlap.data.sources import epoch_length, queue_depth
 from hotlap.errors import HotlapError
 from hotlap.machine import devices
 from hotlap.recipe import Value
-from hotlap.results.models import Artifact
+from hotlap.results.models import Artifact, Footprint
 from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.blocks import Warmed
 from hotlap.runners.evaluation import Evaluation, evaluate
@@ -30,6 +32,8 @@ _BASELINE_WARM_SECONDS = 8.0
 _HOPELESS_RATIO = 8
 _WORTH_CUTTING_SECONDS = 0.25
 
+Check = Literal["exact", "approximate", "changed"]
+
 
 class TooSlow(HotlapError):
     """So much slower than the baseline that timing it properly would waste the run."""
@@ -42,6 +46,14 @@ class Pace:
     first_per_sample: list[float]
     steady_per_sample: float
     slow_steps: int
+
+
+class Inspection(NamedTuple):
+    peak_bytes: int
+    effects: dict[str, str]
+    footprint: Footprint | None
+    # Where the timed blocks don't have the phases.
+    phase_block: Steps | None
 
 
 class Trial:
@@ -57,7 +69,9 @@ class Trial:
         if matching_draws:
             draw_in_logical_order()
         start = time.perf_counter()
-        self.runner = Runner(workload, recipe, parcel.spec.mode, scratch, matching_draws)
+        self.runner = Runner(
+            workload, recipe, parcel.spec.mode, scratch, matching_draws, parcel.tolerance
+        )
         self._setup_seconds = time.perf_counter() - start
         self._seed, self._scratch, self._pace = parcel.spec.seed, scratch, pace
         self._first: list[tuple[float, int]] = []
@@ -83,9 +97,11 @@ class Trial:
         self._pace = Pace(per_sample, median(per_sample[-3:]), slow)
         return self._pace
 
-    def check(self, reference: Reference, exact: bool, tolerance: float, has_metric: bool) -> str:
+    def check(self, reference: Reference, kind: Check, tolerance: float, has_metric: bool) -> str:
         reference.restore(self.runner)
-        if exact:
+        if kind == "changed":
+            summary = checks.check_changed(self.runner, reference, self._note_step)
+        elif kind == "exact":
             summary = checks.check_exact(self.runner, reference, self._note_step)
         else:
             summary = checks.check_approximate(
@@ -121,13 +137,14 @@ class Trial:
         compiled = self.runner.settings.compilations() != before
         return steps, max(settling.each + steps.each) if compiled else 0.0
 
-    def inspect(self, untimed: int, count: int) -> tuple[int, dict[str, str], Steps | None]:
-        """Peak memory, what ran, and the phases if the timed blocks don't have them."""
+    def inspect(self, untimed: int, count: int) -> Inspection:
         runner, phased = self.runner, None
         if not runner.timer.is_free:
             runner.advance(untimed)
             phased = runner.advance(count, phases=True)
-        return devices.peak_memory(runner.device), runner.settings.read_back(), phased
+        peak, backend = devices.peak_memory(runner.device), runner.settings.backend
+        footprint = backend.footprint() if backend else None
+        return Inspection(peak, runner.settings.read_back(), footprint, phased)
 
     def evaluate(
         self, reference: Reference, most_batches: int | None, seconds: float
@@ -144,23 +161,23 @@ class Trial:
         finally:
             devices.reset_peak_memory(self.runner.device)
 
-    def save(self, reference: Reference, folder: Path, exact: bool) -> Artifact:
+    def save(self, reference: Reference, folder: Path, kind: Check) -> Artifact:
         """Write the model to `folder`, and check what the file gives when it is loaded again."""
         reference.restore(self.runner)
         recorded = [reference.step(index) for index in range(CHECKED_BATCHES)]
         calls = model_calls(self.runner, [step.batch for step in recorded])
 
         def verify(artifact: Artifact) -> None:
-            if reference.draws_random:
-                return
             predict = Predictor(artifact, folder, compiled=False)
+            if reference.draws_random or kind == "changed":
+                return
             for index, (call, step) in enumerate(zip(calls, recorded, strict=True)):
                 with torch.no_grad():
                     outputs = list(tensors_in(snapshot(predict(*call.args, **call.kwargs))))
                 expected = step.seen.outputs[: len(outputs)]
                 bound = checks.exact_bound(reference, expected)
                 checks.require_outputs(
-                    outputs, expected, bound if exact else checks.LOOSE_OUTPUT_BOUND, index
+                    outputs, expected, bound if kind == "exact" else LOOSE_OUTPUT_BOUND, index
                 )
 
         return save_artifact(self.runner, calls, folder, verify)

@@ -1,0 +1,103 @@
+"""`export`, for the command line and for Python."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import cast, get_args
+
+from hotlap.api.result import Result
+from hotlap.api.run import Request, running
+from hotlap.engines.runtimes import BY_KIND, FILE_NAMES, RUNTIMES
+from hotlap.errors import BadInput, HotlapError, unknown
+from hotlap.knobs import registry
+from hotlap.processes.workers import WorkerFailed
+from hotlap.recipe import Value
+from hotlap.results.models import FileKind, SavedModel
+from hotlap.results.schema import Export
+from hotlap.runners.exporting import Exporter
+from hotlap.runners.runner import Runner
+from hotlap.runners.startup import Description, blaming_shape_option, describe
+from hotlap.targets.parcel import Parcel
+
+_KINDS: tuple[FileKind, ...] = get_args(FileKind)
+_SPELLINGS = {"onnxruntime": "onnx", "jit": "torchscript", "xml": "openvino", "ir": "openvino"}
+
+
+def run_export(request: Request, formats: Sequence[str], unfused: bool, tolerance: float) -> Result:
+    """A format that fails costs its own row. It is an error if none is left."""
+    recipe, limit = request.base_recipe(), request.timeout or math.inf
+    kinds = _kinds(formats, recipe)
+    if unfused and (kinds != ["onnx"] or registry.delegated(recipe)):
+        raise BadInput("--unfused is for reading a float ONNX graph, so it goes with nothing else")
+    if request.out and Path(request.out).suffix in {Path(n).suffix for n in FILE_NAMES.values()}:
+        raise BadInput(f"--out is the folder that will hold {FILE_NAMES[kinds[0]]}, not a file")
+    with running(replace(request, spec=replace(request.spec, mode="infer"))) as run:
+        worker = run.workers.start(limit, _described, run.parcel, run.workers.scratch)
+        about = worker.call(limit, replace)
+        worker.close()
+        record = Export(
+            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            environment=about.environment,
+            job=about.job,
+            recipe=dict(recipe),
+        )
+        for kind in kinds:
+            request.progress(f"Exporting and checking {kind}")
+            job = _Job(run.parcel, recipe, kind, run.workers.scratch, tolerance, unfused)
+            exporting = run.workers.start(limit, replace, job)
+            try:
+                record = exporting.call(limit, _Job.add_to, record, run.staging)
+            except HotlapError as error:
+                if isinstance(error, BadInput) and len(kinds) == 1:
+                    raise
+                reason = error.reason if isinstance(error, WorkerFailed) else str(error)
+                record.models.append(SavedModel(name=kind, reason=reason))
+            exporting.close()
+        if not record.made_files():
+            reasons = "; ".join(f"{model.name}: {model.reason}" for model in record.models)
+            raise HotlapError(f"nothing was exported. {reasons}")
+        return run.finish(record, request.began)
+
+
+def _kinds(formats: Sequence[str], recipe: Mapping[str, Value]) -> list[FileKind]:
+    words = [word.strip(" .").lower() for each in formats for word in each.split(",")]
+    names = [_SPELLINGS.get(word, word) for word in words if word]
+    for name in names:
+        if name not in _KINDS:
+            raise unknown("format", name, _KINDS)
+    runtime = RUNTIMES.get(str(recipe.get("engine")), BY_KIND["onnx"])
+    return cast(list[FileKind], list(dict.fromkeys(names))) or [runtime.kind]
+
+
+def _described(parcel: Parcel, scratch: Path) -> Description:
+    runner = Runner(parcel.open(), {}, "infer", scratch)
+    with blaming_shape_option(runner.workload):
+        return describe(runner, runner.advance(1).samples, parcel.spec.seed)
+
+
+@dataclass
+class _Job:
+    """One format, in a worker of its own."""
+
+    parcel: Parcel
+    recipe: Mapping[str, Value]
+    kind: FileKind
+    scratch: Path
+    tolerance: float
+    unfused: bool
+
+    def add_to(self, record: Export, folder: Path) -> Export:
+        workload = self.parcel.open()
+        exporter = Exporter(workload, self.recipe, self.kind, self.scratch, self.tolerance)
+        if self.unfused:
+            exporter.engine.unfused = True
+        record.models.append(exporter.save(folder))
+        for name, effect in exporter.runner.settings.read_back().items():
+            if name != "engine":
+                record.effects[name if len(record.models) == 1 else f"{name} ({self.kind})"] = (
+                    effect
+                )
+        record.score = exporter.in_pytorch.score() if exporter.in_pytorch else record.score
+        return record

@@ -1,0 +1,196 @@
+"""Choosing how to quantize: on the engine that will run it, and on training data alone."""
+
+import heapq
+import itertools
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
+from hotlap.engines import onnx_files
+from hotlap.engines.int8 import Quantizer, Scheme
+from hotlap.engines.onnx_layers import Layers
+from hotlap.engines.session import Session
+from hotlap.engines.shapes import Tensors
+from hotlap.errors import HotlapError, Rejected, one_line
+from hotlap.results.models import Footprint
+
+Outputs = list[list[torch.Tensor]]  # for each batch
+
+# The share of the allowed error to aim for, since the held-out check sees other samples.
+_AIM = 0.7
+# Below this output error no other calibration is worth its time.
+_NEGLIGIBLE = 0.01
+_MOST_TRIES = 40
+_CHOICE = "choice.json"
+
+
+@dataclass(frozen=True)
+class Samples:
+    calibration: list[Tensors]
+    selection: list[Tensors]
+    # From the int8 and the float outputs on `selection`: the relative loss in the metric that is
+    # beyond chance. None where there is no metric to go by.
+    metric_loss: Callable[[Outputs, Outputs], float | None]
+
+
+@dataclass(frozen=True)
+class Learned:
+    """What quantization-aware training fixed: its scheme, and each layer's input range."""
+
+    scheme: Scheme
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+
+class Choice(msgspec.Struct):
+    scheme: Scheme
+    tries: int
+    float_layers: list[str]
+    footprint: Footprint
+    float_bytes: int
+
+
+def quantized(
+    source: Path,
+    first: Scheme,
+    open_session: Callable[[Path], Session],
+    samples: Callable[[], Samples],
+    tolerance: float,
+    folder: Path,
+    learned: Learned | None = None,
+) -> tuple[Path, Choice]:
+    """The best int8 form of `source`. It is kept in `folder`, where later processes find it."""
+    if not folder.exists():
+        with onnx_files.new_folder(folder) as partial:
+            search = _Search(source, open_session, samples(), tolerance, partial)
+            choice = search.keep(search.pinned(learned) if learned else search.best(first))
+            (partial / _CHOICE).write_bytes(msgspec.json.encode(choice))
+    return folder / onnx_files.FILE, msgspec.json.decode(
+        (folder / _CHOICE).read_bytes(), type=Choice
+    )
+
+
+@dataclass(frozen=True)
+class _Try:
+    scheme: Scheme
+    error: float
+    # As a share of what the checks allow.
+    excess: float
+    summary: str
+
+
+class _Search:
+    def __init__(
+        self,
+        source: Path,
+        open_session: Callable[[Path], Session],
+        samples: Samples,
+        tolerance: float,
+        folder: Path,
+    ) -> None:
+        self._source, self._open, self._samples = source, open_session, samples
+        self._tolerance, self._folder = tolerance, folder
+        self._work = folder / "tries"
+        self._work.mkdir()
+        self._quantizer = Quantizer(source, samples.calibration, self._work)
+        self._layers = Layers(source)
+        self._expected = self._outputs(source)
+        self._ranges: dict[str, tuple[float, float]] = {}
+        self._tries = 0
+
+    def best(self, first: Scheme) -> Scheme:
+        best = self._try(first)
+        if not first.symmetric:
+            best = self._better(best, replace(first, seven_bit_weights=True))
+        if not first.dynamic and best.error > _NEGLIGIBLE:
+            best = self._better(best, replace(best.scheme, calibration="percentile"))
+        if best.excess > _AIM and not (first.dynamic or first.symmetric):
+            best = self._better(best, replace(best.scheme, products_only=True))
+        if best.excess > _AIM:
+            best = self._spare_sensitive_layers(best)
+        if best.excess > 1:
+            spared = len(best.scheme.float_nodes)
+            raise Rejected(
+                f"the best of {self._tries} int8 forms, with {spared} layer(s) left in float, "
+                f"still {best.summary} on training samples"
+            )
+        return best.scheme
+
+    def pinned(self, learned: Learned) -> Scheme:
+        for node in self._layers.products:
+            for path in self._layers.of_node(node)[:1]:
+                if path in learned.ranges:
+                    self._ranges[node.input[0]] = learned.ranges[path]
+        return learned.scheme
+
+    def keep(self, scheme: Scheme) -> Choice:
+        path = self._folder / onnx_files.FILE
+        self._quantizer.write(scheme, path, self._ranges)
+        shutil.rmtree(self._work)
+        footprint = self._open(path).footprint(self._samples.selection[0], onnx_files.size_of(path))
+        nodes = [node for node in self._layers.products if node.name in scheme.float_nodes]
+        spared = [next(iter(self._layers.of_node(node)), node.name) for node in nodes]
+        return Choice(scheme, self._tries, spared, footprint, onnx_files.size_of(self._source))
+
+    def _better(self, best: _Try, scheme: Scheme) -> _Try:
+        try:
+            other = self._try(scheme)
+        except HotlapError:  # not every model suits every scheme
+            return best
+        return min(best, other, key=lambda each: (max(each.excess, _AIM), each.error))
+
+    def _spare_sensitive_layers(self, best: _Try) -> _Try:
+        """Leave the worst layers in float, one after the other, but at most half of them."""
+        start = replace(best.scheme, products_only=True)
+        names = [node.name for node in self._layers.products]
+        spared: tuple[str, ...] = ()
+        for name in itertools.islice(self._worst_first(start, names), len(names) // 2):
+            spared += (name,)
+            best = self._better(best, replace(start, float_nodes=spared))
+            if best.excess <= _AIM:
+                break
+        return best
+
+    def _worst_first(self, scheme: Scheme, names: Sequence[str]) -> Iterator[str]:
+        """By the error that each causes alone. Halving groups finds it in a few tries."""
+        groups = [(-math.inf, list(names))]
+        while groups and self._tries < _MOST_TRIES:
+            _, group = heapq.heappop(groups)
+            if len(group) <= 1:
+                yield from group
+                continue
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                others = tuple(name for name in names if name not in half)
+                heapq.heappush(
+                    groups, (-self._try(replace(scheme, float_nodes=others)).error, half)
+                )
+
+    def _try(self, scheme: Scheme) -> _Try:
+        self._tries += 1
+        folder = self._work / str(self._tries)
+        folder.mkdir()
+        try:
+            self._quantizer.write(scheme, folder / onnx_files.FILE)
+            outputs = self._outputs(folder / onnx_files.FILE)
+        except Exception as error:
+            raise HotlapError(f"quantizing failed: {one_line(error)}") from None
+        shutil.rmtree(folder)
+        errors = list(map(output_error, outputs, self._expected))
+        typical = math.sqrt(sum(error**2 for error in errors) / len(errors))
+        loss = self._samples.metric_loss(outputs, self._expected)
+        bound = max(OUTPUT_BOUND if loss is None else LOOSE_OUTPUT_BOUND, self._tolerance)
+        by_outputs, by_metric = typical / bound, (loss or 0) / max(self._tolerance, 1e-9)
+        summary = f"changes the outputs by {typical:.1%} (allowed: {bound:.0%})"
+        if loss and by_metric > by_outputs:
+            summary = f"loses {loss:.1%} of the metric (--tolerance is {self._tolerance:.2%})"
+        return _Try(scheme, typical, max(by_outputs, by_metric), summary)
+
+    def _outputs(self, path: Path) -> Outputs:
+        session = self._open(path)
+        return [[output.cpu() for output in session(*each)] for each in self._samples.selection]

@@ -1,0 +1,107 @@
+"""What an engine is: a model file, opened, with torch tensors in and out."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from hotlap.engines.shapes import Tensors, fits, require_fit
+from hotlap.machine import limits
+from hotlap.recipe import Value
+from hotlap.results.models import FileKind, Footprint
+
+# Both runtimes read these when they are imported, which the ONNX exporter may do too.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    threads: int | None = None
+    # The recipe's settings that the engine carries out itself.
+    settings: Mapping[str, Value] = field(default_factory=dict)
+
+
+class Kernel(NamedTuple):
+    """A node of the graph that the engine really runs."""
+
+    name: str
+    type: str
+    # Names of the ONNX nodes or tensors that it may have come from.
+    sources: Sequence[str]
+    seconds: float
+    # A convolution or a matrix product.
+    is_product: bool
+    is_integer: bool
+
+
+class Session:
+    """Opens an ONNX file, or a file of the engine's own `kind`."""
+
+    title: ClassVar[str]
+    kind: ClassVar[FileKind]
+    packages: ClassVar[tuple[str, ...]]
+    extra: ClassVar[str]
+    # For each knob that it can carry out, the values.
+    takes: ClassVar[Mapping[str, tuple[str, ...]]]
+    # Whether it needs int8 with a zero point of 0, and half precision written into the file.
+    is_strongly_typed: ClassVar[bool] = False
+
+    # For each input. Anything but a number is any size.
+    shapes: Sequence[Sequence[object]]
+
+    def __init__(self, path: Path, setup: Setup, example: Tensors | None = None) -> None:
+        """`example` has the shapes to be fastest at."""
+        self.path, self.setup = path, setup
+        # Left alone, the runtimes count the host's cores and ignore container limits.
+        self.threads = setup.threads or min(torch.get_num_threads(), limits.usable_cores())
+        self.preparations = 1
+
+    @classmethod
+    def why_unavailable(cls, device: str) -> str | None:
+        return why_missing(cls.packages, cls.extra) or cls.why_not_on(device)
+
+    @classmethod
+    def why_not_on(cls, device: str) -> str | None:
+        raise NotImplementedError
+
+    def accepts(self, tensors: Tensors) -> bool:
+        return fits(self.shapes, tensors)
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        try:
+            return self.run(tensors)
+        except Exception:
+            require_fit(self.shapes, tensors)
+            raise
+
+    def run(self, tensors: Tensors) -> list[torch.Tensor]:
+        raise NotImplementedError
+
+    def described(self) -> str:
+        """What really runs."""
+        raise NotImplementedError
+
+    def kernels(self, tensors: Tensors, runs: int) -> list[Kernel]:
+        """From the engine's own profiler, with mean seconds a run."""
+        raise NotImplementedError
+
+    def save(self, path: Path) -> list[Path]:
+        """Write the engine's own file. Returns the others that belong to it."""
+        raise NotImplementedError
+
+    def footprint(self, tensors: Tensors, file_bytes: int) -> Footprint:
+        products = [kernel for kernel in self.kernels(tensors, 1) if kernel.is_product]
+        integer = sum(kernel.is_integer for kernel in products)
+        return Footprint(file_bytes=file_bytes, kernels=len(products), integer_kernels=integer)
+
+
+def why_missing(packages: Sequence[str], extra: str) -> str | None:
+    missing = ", ".join(name for name in packages if importlib.util.find_spec(name) is None)
+    install = f'pip install ".[{extra}]" in the hotlap folder'
+    return f"{missing} not installed: {install}" if missing else None

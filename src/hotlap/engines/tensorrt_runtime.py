@@ -1,0 +1,169 @@
+"""TensorRT. Networks are strongly typed, so the precision is whatever the ONNX file says."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from hotlap.engines.session import Kernel, Session, Setup
+from hotlap.engines.shapes import Tensors
+from hotlap.engines.signature import WrongCall
+from hotlap.errors import HotlapError
+from hotlap.files import replacing
+
+# An engine is built for a range of each open size: from 1 to this, or to twice the example's.
+_ROOM = 256
+_PRODUCT = re.compile(r"conv|gemm|matmul|matrixmultiply", re.IGNORECASE)
+
+
+class TensorRt(Session):
+    title = "TensorRT"
+    kind = "tensorrt"
+    packages = ("tensorrt",)
+    extra = "tensorrt"
+    takes: ClassVar = {"int8": ("static",), "amp": ("fp16",), "tf32": ("on",)}
+    is_strongly_typed = True
+
+    @classmethod
+    def why_unavailable(cls, device: str) -> str | None:
+        return cls.why_not_on(device) or super().why_unavailable(device)
+
+    @classmethod
+    def why_not_on(cls, device: str) -> str | None:
+        return None if device == "cuda" else "TensorRT needs a CUDA GPU"
+
+    def __init__(self, path: Path, setup: Setup, example: Tensors | None = None) -> None:
+        import tensorrt as trt
+
+        super().__init__(path, setup)
+        self._logger = trt.Logger(trt.Logger.ERROR)
+        self._stream = torch.cuda.Stream(setup.device)  # the default one would synchronise
+        with torch.cuda.device(setup.device):
+            self._plan = path if example is None else self._built(example)
+            self._runtime = trt.Runtime(self._logger)
+            self._engine = self._runtime.deserialize_cuda_engine(self._plan.read_bytes())
+            if self._engine is None:
+                raise HotlapError(f"{self._plan.name} was built for another GPU or TensorRT")
+            self._context = self._engine.create_execution_context()
+        engine = self._engine
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        self._outputs = [name for name in names if name not in self._inputs]
+        self._dtypes = {
+            name: getattr(torch, trt.nptype(engine.get_tensor_dtype(name)).__name__.rstrip("_"))
+            for name in names
+        }
+        self._largest = [list(engine.get_tensor_profile_shape(name, 0)[2]) for name in self._inputs]
+        self.shapes = [
+            [None if size < 0 else size for size in engine.get_tensor_shape(name)]
+            for name in self._inputs
+        ]
+
+    def accepts(self, tensors: Tensors) -> bool:
+        return super().accepts(tensors) and all(
+            size <= most
+            for tensor, largest in zip(tensors, self._largest, strict=True)
+            for size, most in zip(tensor.shape, largest, strict=True)
+        )
+
+    def run(self, tensors: Tensors) -> list[torch.Tensor]:
+        return self._execute(self._context, tensors)
+
+    def described(self) -> str:
+        import tensorrt as trt
+
+        return f"TensorRT {trt.__version__}, {self.setup.settings.get('amp', 'fp32')}"
+
+    def kernels(self, tensors: Tensors, runs: int) -> list[Kernel]:
+        import tensorrt as trt
+
+        seconds: defaultdict[str, float] = defaultdict(float)
+
+        class Profiler(trt.IProfiler):
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                seconds[layer_name] += ms / 1000 / runs
+
+        context, profiler = self._engine.create_execution_context(), Profiler()
+        self._execute(context, tensors)
+        context.profiler = profiler
+        for _ in range(runs):
+            self._execute(context, tensors)
+        self._stream.synchronize()
+        inspector = self._engine.create_engine_inspector()
+        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+        return [_kernel(layer, seconds[layer["Name"]]) for layer in layers["Layers"]]
+
+    def save(self, path: Path) -> list[Path]:
+        path.write_bytes(self._plan.read_bytes())
+        return []
+
+    def _execute(self, context: Any, tensors: Tensors) -> list[torch.Tensor]:
+        device, held = self.setup.device, []
+        for name, tensor in zip(self._inputs, tensors, strict=True):
+            held.append(tensor.detach().to(device, self._dtypes[name]).contiguous())
+            if not context.set_input_shape(name, tuple(tensor.shape)):
+                raise WrongCall(f"the engine was built for shapes up to {self._largest}")
+            context.set_tensor_address(name, held[-1].data_ptr())
+        outputs = []
+        for name in self._outputs:
+            shape = tuple(context.get_tensor_shape(name))
+            if any(size < 0 for size in shape):
+                raise HotlapError(f"the size of the output {name} depends on the inputs' values")
+            outputs.append(torch.empty(shape, dtype=self._dtypes[name], device=device))
+            context.set_tensor_address(name, outputs[-1].data_ptr())
+        # Waiting both ways also keeps the allocator from reusing these tensors too early.
+        ours = torch.cuda.current_stream(device)
+        self._stream.wait_stream(ours)
+        with torch.cuda.device(device):
+            if not context.execute_async_v3(self._stream.cuda_stream):
+                raise HotlapError("TensorRT could not run the engine")
+        ours.wait_stream(self._stream)
+        return outputs
+
+    def _built(self, example: Tensors) -> Path:
+        """The engine's file, beside the ONNX file, so that other processes needn't build it."""
+        import tensorrt as trt
+
+        tf32 = "tf32" in self.setup.settings
+        key = hashlib.sha256(repr([tf32, [tensor.shape for tensor in example]]).encode())
+        plan = self.path.with_name(f"{key.hexdigest()[:16]}.engine")
+        if plan.exists():
+            return plan
+        builder = trt.Builder(self._logger)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, self._logger)
+        if not parser.parse_from_file(str(self.path)):
+            errors = (parser.get_error(index).desc() for index in range(parser.num_errors))
+            raise HotlapError(f"TensorRT can't read the model: {'; '.join(errors)}")
+        config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if not tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        for index, tensor in enumerate(example):
+            given = network.get_input(index)
+            profile.set_shape(given.name, *shape_range(list(given.shape), list(tensor.shape)))
+        config.add_optimization_profile(profile)
+        built = builder.build_serialized_network(network, config)
+        if built is None:
+            raise HotlapError("TensorRT could not build an engine for this model")
+        with replacing(plan) as partial:
+            partial.write_bytes(memoryview(built))
+        return plan
+
+
+def shape_range(declared: list[int], example: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """The smallest, usual and largest shape of an input whose open sizes are declared as -1."""
+    pairs = list(zip(declared, example, strict=True))
+    smallest = [1 if size < 0 else size for size, _ in pairs]
+    return smallest, example, [max(_ROOM, 2 * usual) if size < 0 else size for size, usual in pairs]
+
+
+def _kernel(layer: dict[str, Any], seconds: float) -> Kernel:
+    type_ = layer.get("LayerType", "")
+    sources = re.findall(r"[\w./]+", f"{layer['Name']} {layer.get('Metadata', '')}")
+    is_integer = "int8" in json.dumps(layer.get("Inputs", [])).lower()
+    return Kernel(layer["Name"], type_, sources, seconds, bool(_PRODUCT.search(type_)), is_integer)

@@ -1,0 +1,42 @@
+"""The lines that run a saved model in each engine, without hotlap."""
+
+from hotlap.engines.onnx_runtime import PROVIDERS
+from hotlap.engines.runtimes import FILE_NAMES, RUNTIMES
+from hotlap.knobs.base import Code
+from hotlap.knobs.situation import Situation
+
+
+def lines(engine: str, situation: Situation) -> Code:
+    threads = min(situation.threads, situation.cores)
+    file = FILE_NAMES[RUNTIMES[engine].kind]
+    model: tuple[str, ...]
+    if engine == "onnxruntime":
+        model = (
+            "options = onnxruntime.SessionOptions()",
+            f"options.intra_op_num_threads = {threads}",
+            f'session = onnxruntime.InferenceSession("{file}", options, '
+            f'["{PROVIDERS[situation.device]}"])',
+            "name = session.get_inputs()[0].name",
+            "model = lambda x: torch.from_numpy(session.run(None, {name: x.numpy(force=True)})[0])",
+        )
+    elif engine == "openvino":
+        model = (
+            f'settings = {{"INFERENCE_PRECISION_HINT": "{situation.amp or "f32"}", '
+            f'"INFERENCE_NUM_THREADS": {threads}, "ENABLE_HYPER_THREADING": True}}',
+            f'compiled = openvino.Core().compile_model("{file}", "CPU", settings)',
+            "model = lambda x: torch.from_numpy(compiled(x.numpy(force=True))[0])",
+        )
+    else:
+        model = (
+            "runtime = tensorrt.Runtime(tensorrt.Logger())",
+            f'engine = runtime.deserialize_cuda_engine(open("{file}", "rb").read())',
+            "context = engine.create_execution_context()",
+            "",
+            "def model(x):",
+            "    x = x.contiguous()",
+            "    context.set_input_shape(engine.get_tensor_name(0), x.shape)",
+            "    y = x.new_empty(tuple(context.get_tensor_shape(engine.get_tensor_name(1))))",
+            "    context.execute_v2([x.data_ptr(), y.data_ptr()])",
+            "    return y",
+        )
+    return Code(imports=(engine,), model=model)

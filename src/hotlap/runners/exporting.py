@@ -1,0 +1,150 @@
+"""A workload's model as one file, which is kept only if it does what PyTorch does."""
+
+import itertools
+import math
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from hotlap.calls import Forward, calling, rehearsing
+from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
+from hotlap.data import batches, sources
+from hotlap.engines.runtimes import BY_KIND, RUNTIMES
+from hotlap.engines.signature import WrongCall
+from hotlap.errors import Rejected
+from hotlap.knobs import registry
+from hotlap.knobs.engine import Engine
+from hotlap.machine.flags import seeded
+from hotlap.recipe import Value
+from hotlap.results.models import Artifact, FileKind, Footprint, SavedModel
+from hotlap.runners.artifact import model_calls, save_artifact
+from hotlap.runners.evaluation import Evaluation, check_metric, evaluate
+from hotlap.runners.predictor import Predictor
+from hotlap.runners.runner import Runner
+from hotlap.runners.startup import blaming_shape_option
+from hotlap.tensors import snapshot, tensors_in
+from hotlap.workload import Workload, move_to
+
+_BATCH_SIZES = (1, 2, 7)
+_OWN_BATCHES = 3
+# The error of an exact export. On CUDA, PyTorch's own convolutions round to TF32.
+_ROUNDING = {"cpu": 1e-3, "cuda": 1e-2}
+
+
+def recipe_for(kind: FileKind, recipe: Mapping[str, Value]) -> dict[str, Value]:
+    """The format decides the backend, whichever the recipe has."""
+    knobs = registry.all_knobs()
+    kept = {name: value for name, value in recipe.items() if not knobs[name].is_backend}
+    if kind == "torchscript" and "torchscript" in recipe:
+        kept["torchscript"] = recipe["torchscript"]
+    engine = next((name for name, runtime in RUNTIMES.items() if runtime.kind == kind), "torch")
+    return kept | {"engine": engine}
+
+
+class Exporter:
+    def __init__(
+        self,
+        workload: Workload,
+        recipe: Mapping[str, Value],
+        kind: FileKind,
+        scratch: Path,
+        tolerance: float,
+    ) -> None:
+        """With an infinite `tolerance` a quantized file is scored, and kept whatever its score."""
+        recipe = recipe_for(kind, recipe)
+        if kind in ("onnx", "openvino"):  # these files suit any device, and any machine has a CPU
+            move_to(workload, torch.device("cpu"))
+            recipe.pop("device", None)
+            recipe.pop("pin_memory", None)
+        self.runner = Runner(workload, recipe, "infer", scratch, tolerance=tolerance)
+        self._kind, self._tolerance = kind, tolerance
+        self._approximate = "approximate" in registry.risks(recipe, {}, "infer")
+        self._scored = self._approximate or bool(registry.model_changes(recipe))
+        self.in_pytorch: Evaluation | None = None
+
+    @property
+    def engine(self) -> Engine:
+        backend = self.runner.settings.backend
+        assert isinstance(backend, Engine)
+        return backend
+
+    def save(self, folder: Path, stem: str = "model", score: bool = False) -> SavedModel:
+        runner, saved = self.runner, SavedModel(name=self._kind)
+        with seeded(0):
+            own = list(itertools.islice(sources.endless(runner.data), _OWN_BATCHES))
+        with blaming_shape_option(runner.workload):
+            expected = [(batch, self._outputs(batch, None)) for batch in own]
+        expected += self._at_other_sizes(own[0])
+        calls = model_calls(runner, own)
+        runner.settings.read_back()
+        if self._scored and self._tolerance < math.inf:
+            self.in_pytorch = self._evaluate(None)
+
+        def verify(artifact: Artifact) -> None:
+            predict = Predictor(artifact, folder, compiled=False)
+            self._compare(predict, expected, saved)
+            if (self._scored or score) and (found := self._evaluate(predict, saved)):
+                saved.score = found.score()
+                if self._approximate and self.in_pytorch and self.in_pytorch.trained:
+                    check_metric(found, self.in_pytorch, self._tolerance)
+
+        saved.artifact = save_artifact(runner, calls, folder, verify, self._kind, stem)
+        size = sum((folder / name).stat().st_size for name in saved.artifact.files)
+        footprint = self.engine.footprint() if self._kind in BY_KIND else None
+        saved.footprint = msgspec.structs.replace(
+            footprint or Footprint(file_bytes=0), file_bytes=size
+        )
+        return saved
+
+    def _at_other_sizes(self, batch: Any) -> list[tuple[Any, list[torch.Tensor]]]:
+        found = []
+        for size in _BATCH_SIZES:
+            try:
+                resized = batches.repeated(batch, size)
+                found.append((resized, self._outputs(resized, None)))
+            except Exception:  # the model itself can't take this size
+                continue
+        return found
+
+    def _compare(
+        self, predict: Forward, expected: list[tuple[Any, list[torch.Tensor]]], saved: SavedModel
+    ) -> None:
+        bound = _ROUNDING.get(self.runner.device.type, _ROUNDING["cuda"])
+        if self._approximate:
+            judged = self.in_pytorch and self.in_pytorch.trained
+            # One sample's error strays further than a batch's, which the search aims by.
+            bound = max(LOOSE_OUTPUT_BOUND if judged else 2 * OUTPUT_BOUND, self._tolerance)
+        errors: dict[int, float] = {}
+        saved.reason = ""
+        for index, (batch, outputs) in enumerate(expected):
+            size = batches.count_samples(batch)
+            try:
+                error = output_error(self._outputs(batch, predict), outputs)
+            except WrongCall as refusal:
+                if not index:
+                    raise
+                saved.reason = f"Its sizes are fixed: {refusal}."
+                continue
+            if not error <= bound:
+                raise Rejected(
+                    f"at batch {size} its outputs are {error:.2%} from PyTorch's "
+                    f"(allowed: {bound:.1%})"
+                )
+            errors[size] = max(error, errors.get(size, 0.0))
+        saved.errors = dict(sorted(errors.items()))
+
+    def _outputs(self, batch: Any, call: Forward | None) -> list[torch.Tensor]:
+        """Of the step with `call` in the model's place, or of the plain model for None."""
+        runner = self.runner
+        with seeded(0), torch.no_grad(), rehearsing(runner.model), calling(runner.model, call):
+            return list(tensors_in(snapshot(runner.infer(runner.transfer(snapshot(batch))))))
+
+    def _evaluate(self, call: Forward | None, saved: SavedModel | None = None) -> Evaluation | None:
+        one_size = saved and (saved.reason or self._kind == "tensorrt")
+        size = max(saved.errors) if saved and one_size else None
+        with calling(self.runner.model, call):
+            return evaluate(self.runner, most_batches=sys.maxsize, piece_size=size)
