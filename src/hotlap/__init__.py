@@ -1,6 +1,6 @@
 """Find out where a PyTorch job spends its time, make it faster, and prove it.
 
-The names below are the public interface. Everything in the submodules is internal.
+The names below are the public interface. Every submodule but `nn` is internal.
 """
 
 import importlib
@@ -10,6 +10,7 @@ from hotlap.errors import BadInput, HotlapError
 from hotlap.version import __version__
 
 if TYPE_CHECKING:
+    from hotlap import nn
     from hotlap.api import (
         Applied,
         Result,
@@ -34,6 +35,7 @@ __all__ = [
     "compare",
     "load",
     "load_workload",
+    "nn",
     "profile",
     "train",
     "tune",
@@ -44,6 +46,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: they need torch, which would cost `hotlap --help` seconds.
     if name not in __all__:
         raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
+    if name == "nn":
+        return importlib.import_module("hotlap.nn")
     home = "hotlap.workload" if name == "Workload" else "hotlap.api"
     return getattr(importlib.import_module(home), name)
 

@@ -1,0 +1,5 @@
+"""Layers for your own models."""
+
+from hotlap.nn.swish import FastSwish, fastswish
+
+__all__ = ["FastSwish", "fastswish"]

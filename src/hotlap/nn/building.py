@@ -1,0 +1,68 @@
+"""Building the C kernel with the system's compiler, once for each kind of CPU."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from hotlap.files import cache_folder
+
+_SOURCE = Path(__file__).with_name("kernel.c")
+_FLAGS = ("-O3", "-shared", "-fPIC", "-fopenmp-simd", "-fno-trapping-math")
+# Named, not -march=native, so that the flags say which CPUs can share a cached library.
+_INSTRUCTIONS = {
+    "AVX2": ("-mavx2", "-mfma"),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"),
+}
+
+
+def load_library() -> ctypes.CDLL:
+    """From the cache, or else newly built. Raises OSError with the reason if it can't be."""
+    flags = (*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()))
+    identity = (_SOURCE.read_bytes(), flags, platform.system(), platform.machine())
+    name = f"fastswish-{_digest(repr(identity).encode())}"
+    with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
+        for cached in cache_folder().glob(f"kernels/{name}-*.so"):
+            # Loading a truncated library would kill the process, so its name has its checksum.
+            if cached.stem == f"{name}-{_digest(cached.read_bytes())}":
+                return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True) as scratch:
+        built = Path(scratch, "kernel.so")
+        _compile(flags, built)
+        try:
+            return ctypes.CDLL(str(_keep(built.read_bytes(), name)))
+        except (OSError, RuntimeError):  # a read-only cache costs a build in each process
+            return ctypes.CDLL(str(built))
+
+
+def _compile(flags: tuple[str, ...], output: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC", ""))
+    compiler = compiler or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
+    if not compiler:
+        raise OSError("no C compiler was found")
+    command = [*compiler, *flags, str(_SOURCE), "-o", str(output)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise OSError(f"{compiler[0]} failed: {done.stderr.strip()[:300]}")
+
+
+def _keep(library: bytes, name: str) -> Path:
+    folder = cache_folder() / "kernels"
+    folder.mkdir(parents=True, exist_ok=True)
+    # Not files.replacing: threads, and containers that share a cache, can have the same pid.
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as private:
+        partial = Path(private, name)
+        partial.write_bytes(library)
+        return partial.replace(folder / f"{name}-{_digest(library)}.so")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
