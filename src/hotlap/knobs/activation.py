@@ -1,0 +1,78 @@
+"""Swapping a model's activations for another."""
+
+import torch
+from torch import nn
+
+from hotlap.errors import Unavailable
+from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.situation import Situation
+from hotlap.knobs.swapping import models, stand_ins
+from hotlap.nn import kernels
+from hotlap.recipe import Mode, Value
+from hotlap.results.schema import Risk
+
+_PLAIN_FASTSWISH = """\
+def activation(x):  # hotlap.nn.fastswish is the same, in one kernel
+    middle, tail = x.clamp(-4, 4), x.clamp(max=-2).reciprocal()
+    below = torch.where(x < -3, -tail * tail, middle * (13 * middle + 42) / 81)
+    return torch.where(x > 3, x, below).to(x.dtype)"""
+
+_PLAIN_SWAP = """\
+class Swap(torch.overrides.TorchFunctionMode):  # faster: edit the model to call `activation`
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {{}}
+        if name.rstrip("_") not in {names}:
+            return function(*args, **kwargs)
+        if name.endswith("_") or kwargs.get("inplace"):
+            return args[0].copy_(activation(args[0].clone()))
+        return activation(args[0])
+def swapped_forward(*args, _forward=model.forward, **kwargs):
+    with Swap():
+        return _forward(*args, **kwargs)
+model.forward = swapped_forward"""
+
+
+class Activation(Knob):
+    name = "activation"
+    summary = "Swap every activation for this one; the model then needs training again"
+    choices = ("off", *stand_ins.CHOICES)
+    order = 40
+    turns_off = True  # "off" undoes the swap of an earlier recipe
+    changes_outputs = True
+    why_no_candidates = "a swapped model needs training again: compare it with --epochs"
+
+    @classmethod
+    def risk(cls, value: Value, mode: Mode) -> Risk:
+        return "exact" if cls.is_off(value) else "model-changing"
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        if cls.is_off(value):
+            return Code()
+        define = f"activation = torch.nn.functional.{value}"
+        if value in stand_ins.FASTSWISH_FORMS:
+            define = _PLAIN_FASTSWISH
+        swap = _PLAIN_SWAP.format(names=stand_ins.FUNCTION_NAMES)
+        return Code(model=(*define.splitlines(), *swap.splitlines()))
+
+    def on_model(self, model: nn.Module) -> None:
+        if self.is_off(self.value):
+            models.restore(model)
+            return
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise Unavailable("activations can't be swapped inside TorchScript modules")
+        self._swapped = models.swap(model, self.value)
+        if not self._swapped:
+            raise Unavailable(
+                f"{type(model).__name__} has no activation to swap: no ReLU, GELU, SiLU or the "
+                "like, as a module or as a call in forward. Sigmoid, Tanh and PReLU are left alone"
+            )
+
+    def read_back(self) -> str:
+        if self.is_off(self.value):
+            return "the model's own activations"
+        kinds = ", ".join(f"{kind}: {count}" for kind, count in self._swapped.items())
+        described = f"{self._swapped.total()} swapped ({kinds})"
+        if self.value == "fastswish" and not kernels.has_kernel(self.context.device):
+            described += "; no kernel could be built, so standard operators ran"
+        return described

@@ -1,0 +1,1 @@
+"""Replacing the activations of a model, in the model itself."""
