@@ -159,7 +159,7 @@ def test_function_transforms_and_operator_tracing():
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiles_as_one_graph_of_standard_operators(device):
     x = samples(device=device, edges=EDGES[:-1]).requires_grad_()
-    # Inductor takes too long on a CPU; this backend has its partitioner, which decides what to save.
+    # Inductor is slow to start on a CPU. This backend has its partitioner, which saves tensors.
     backend = "inductor" if device == "cuda" else "aot_eager_decomp_partition"
     compiled = torch.compile(FastSwish(), fullgraph=True, backend=backend)
     assert_right(compiled, x)

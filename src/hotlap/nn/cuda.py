@@ -7,8 +7,9 @@ import triton.language as tl
 BLOCK = 1024
 
 
+# The kernels' `count` is not annotated `int`, which Triton would narrow to 32 bits.
 @triton.jit
-def forward_kernel(x: tl.tensor, out: tl.tensor, count: int, block: tl.constexpr) -> None:
+def forward_kernel(x: tl.tensor, out: tl.tensor, count: tl.tensor, block: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     v = tl.load(x + at, mask=at < count, other=0)
     if v.dtype != tl.float64:
@@ -20,7 +21,7 @@ def forward_kernel(x: tl.tensor, out: tl.tensor, count: int, block: tl.constexpr
 
 @triton.jit
 def backward_kernel(
-    x: tl.tensor, upstream: tl.tensor, out: tl.tensor, count: int, block: tl.constexpr
+    x: tl.tensor, upstream: tl.tensor, out: tl.tensor, count: tl.tensor, block: tl.constexpr
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     v = tl.load(x + at, mask=at < count, other=0)

@@ -24,7 +24,7 @@ def swapped_function(function: FunctionType, calls: Calls, choice: str) -> Funct
 
 
 @cache
-def swapped_class(cls: type[nn.Module], choice: str) -> tuple[type[nn.Module], int]:
+def swapped_class(cls: type, choice: str) -> tuple[type[nn.Module], int]:
     """A subclass whose `forward` calls the new activation, and in how many places.
 
     A class, not methods on the instance: TorchScript reuses what it compiled for a class.
@@ -52,11 +52,11 @@ def swapped_class(cls: type[nn.Module], choice: str) -> tuple[type[nn.Module], i
     return subclass, len(held) + sum(calls.count for calls in found.values())
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> type:
     return vars(type(module)).get(_ORIGINAL, type(module))
 
 
-def _new_instance(cls: type[nn.Module], choice: str) -> nn.Module:
+def _new_instance(cls: type, choice: str) -> nn.Module:
     return object.__new__(swapped_class(cls, choice)[0])
 
 
