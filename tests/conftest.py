@@ -11,7 +11,9 @@ from hotlap.api import run
 from hotlap.machine.flags import flags_kept
 from hotlap.processes import launchers
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+# Importing these takes seconds, in each worker that exports or compiles.
+PRELOADED = ["torch.onnx._internal.exporter._compat", "onnxscript", "torch._inductor.compile_fx"]
 
 
 def pytest_collection_modifyitems(items):
@@ -43,7 +45,9 @@ class SharedServer:
 
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
-    server = launchers.new_launcher(run._PRELOADED, tmp_path_factory.mktemp("server"))
+    server = launchers.new_launcher(
+        [*run._PRELOADED, *PRELOADED], tmp_path_factory.mktemp("server")
+    )
     yield server
     server.close()
 

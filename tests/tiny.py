@@ -129,3 +129,17 @@ class SlowBackward(torch.autograd.Function):
     def backward(ctx, gradient):
         spin(ctx.seconds)
         return gradient, None
+
+
+def in_onnx_runtime(path, inputs):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path))
+    return session.run(None, {session.get_inputs()[0].name: inputs.numpy()})[0]
+
+
+def in_openvino(path, inputs):
+    import openvino
+
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return compiled(inputs.numpy())[0]

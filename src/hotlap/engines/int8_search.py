@@ -110,10 +110,14 @@ class _Search:
             best = self._better(best, replace(first, seven_bit_weights=True))
         if not first.dynamic and best.error > _NEGLIGIBLE:
             best = self._better(best, replace(best.scheme, calibration="percentile"))
+        # Beside a layer that spoils everything those choices were chance, so go on from safe ones.
+        safe = replace(first, seven_bit_weights=not first.symmetric, products_only=True)
         if best.excess > _AIM and not (first.dynamic or first.symmetric):
-            best = self._better(best, replace(best.scheme, products_only=True))
+            best = self._better(best, safe)
         if best.excess > _AIM:
-            best = self._spare_sensitive_layers(best)
+            best = self._spare_sensitive_layers(best, safe)
+        if best.scheme.products_only and best.scheme.seven_bit_weights:
+            best = self._better(best, replace(best.scheme, seven_bit_weights=False))
         if best.excess > 1:
             spared = len(best.scheme.float_nodes)
             raise Rejected(
@@ -145,9 +149,8 @@ class _Search:
             return best
         return min(best, other, key=lambda each: (max(each.excess, _AIM), each.error))
 
-    def _spare_sensitive_layers(self, best: _Try) -> _Try:
+    def _spare_sensitive_layers(self, best: _Try, start: Scheme) -> _Try:
         """Leave the worst layers in float, one after the other, but at most half of them."""
-        start = replace(best.scheme, products_only=True)
         names = [node.name for node in self._layers.products]
         spared: tuple[str, ...] = ()
         for name in itertools.islice(self._worst_first(start, names), len(names) // 2):

@@ -76,6 +76,17 @@ def load_pt2(path: Path) -> torch.export.ExportedProgram:
         return torch.export.load(plain)
 
 
+def program_inputs(program: torch.export.ExportedProgram) -> list[Any]:
+    """A stand-in for each tensor that it takes, and the value of each constant."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    names = program.graph_signature.user_inputs
+    return [values.get(name, name) if isinstance(name, str) else name for name in names]
+
+
+def declared_shape(stand_in: torch.Tensor) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in stand_in.shape]
+
+
 class Loaded(nn.Module):
     """An ordinary module around a loaded one, which knobs can hook into."""
 

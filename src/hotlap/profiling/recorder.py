@@ -276,7 +276,7 @@ def _is_silent(site: Site) -> bool:
     module = site.module
     if site.block or (isinstance(module, _FUSING) and not module.training):
         return True
-    return type(module).forward.__module__.startswith("torch.nn.") and not module._modules
+    return str(type(module).forward.__module__).startswith("torch.nn.") and not module._modules
 
 
 def _restore_forward(own: dict[str, Any], before: Forward | None) -> None:

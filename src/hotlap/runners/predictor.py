@@ -80,7 +80,10 @@ class Predictor:
             if runtime:
                 return runtime(path, Setup(self._device, settings.context.threads, artifact.recipe))
             if artifact.kind == "pt2":
-                model = torch_files.Loaded(torch_files.load_pt2(path).module())
+                program = torch_files.load_pt2(path)
+                inputs = torch_files.program_inputs(program)
+                self._shapes = list(map(torch_files.declared_shape, inputs))
+                model = torch_files.Loaded(program.module())
             else:
                 model = torch_files.Loaded(torch_files.load_torchscript(path, self._device))
         except HotlapError:

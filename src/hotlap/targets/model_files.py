@@ -61,15 +61,11 @@ def _onnx(path: Path) -> tuple[nn.Module, list[Input]]:
 
 def _pt2(path: Path) -> tuple[nn.Module, list[Input]]:
     program = torch_files.load_pt2(path)
-    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    leaves = [
-        values[name] if isinstance(name, str) and name in values else name
-        for name in program.graph_signature.user_inputs
-    ]
+    leaves = torch_files.program_inputs(program)
     inputs = [
         Input(
             f"input{index}",
-            [size if isinstance(size, int) else None for size in leaf.shape],
+            torch_files.declared_shape(leaf),
             str(leaf.dtype).removeprefix("torch."),
         )
         for index, leaf in enumerate(leaves)
