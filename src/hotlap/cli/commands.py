@@ -37,6 +37,14 @@ def run(arguments: Namespace, began: float) -> None:
         _knobs(arguments)
     elif arguments.command == "view":
         view(Path(arguments.file).expanduser(), arguments.port, not arguments.no_browser)
+    elif arguments.command in ("report", "diff"):
+        from hotlap.cli import saved_runs
+
+        (saved_runs.report if arguments.command == "report" else saved_runs.diff)(arguments)
+    elif arguments.command == "study":
+        from hotlap.cli.studies import study
+
+        study(arguments, began)
     else:
         _run_and_show(arguments, began)
 

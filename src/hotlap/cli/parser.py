@@ -173,6 +173,32 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     tolerance_option(parser)
 
 
+def _study(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("study", metavar="NAME|FILE", help="transfer, layers, hardware, activations or a TOML file")
+    add("--full", action="store_true", help="full size, instead of the file's [quick] sizes")
+    add("--data", metavar="NAME|PATH", help="instead of the file's data")
+    add("--weights", metavar="FILE", help="instead of the file's weights")
+    add("--device", help="cpu, cuda, cuda:N, mps or xpu")
+    add("--out", metavar="DIR", help="the study's folder; an interrupted study there goes on")
+    add("--json", action="store_true", help="print the result alone, as JSON")
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or its result.json")
+    parser.add_argument("--out", metavar="DIR", help="where to draw it, if not in the run folder")
+    parser.add_argument("--markdown", action="store_true", help="print the summary as Markdown")
+
+
+def _diff(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("before", metavar="A", help="the earlier run's folder")
+    add("after", metavar="B", help="the later run's folder")
+    add("--out", metavar="DIR", help="also write the report there")
+    add("--markdown", action="store_true", help="print Markdown")
+    add("--json", action="store_true", help="print the differences as JSON")
+
+
 def _knobs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="the device to answer for (the GPU if there is one)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -183,6 +209,9 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "tune": ("Find the fastest recipe that passes its checks", _tune),
     "compare": ("Time variants against the baseline, and check their results", _compare),
     "train": ("Train to the end under a recipe, with checkpoints", _train),
+    "study": ("Run a saved set of experiments, and write one report", _study),
+    "report": ("Draw a run's report, charts and tables again", _report),
+    "diff": ("Explain what changed between two saved runs", _diff),
     "view": ("Open a report, a trace or a .prof file in its viewer", _view),
     "knobs": ("List the speed-ups, and whether each is available here", _knobs),
 }
