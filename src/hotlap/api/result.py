@@ -77,7 +77,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         page = html.escape(to_html(outputs.document_of(self._record)))
-        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:700px;border:0"></iframe>'
+        return f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="width:100%;height:700px;border:0"></iframe>'
 
     def _as(self, kind: type[R]) -> R:
         if not isinstance(self._record, kind):

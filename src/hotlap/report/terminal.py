@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.cells import cell_len
@@ -14,6 +15,7 @@ from hotlap.report.text import printable
 from hotlap.results.schema import KnobListing
 
 _WRAPPED_WIDTH = 22
+_DEEPEST_INDENT = 12
 _STYLES = {"good": "green", "bad": "red", "dim": "dim", "": ""}
 
 
@@ -21,9 +23,10 @@ def show(document: Document, console: Console) -> None:
     """The answer comes last, where the eye is when the command ends."""
     console.print(plain(document.title, "bold"), plain(document.subtitle, "dim"), sep="\n")
     for section in document.sections:
-        if section.only != "html":
+        if section.only == "html":
+            continue
+        if blocks := [part for block in section.blocks for part in _fitted(block, console.width)]:
             console.print(plain(f"\n{section.title}", "bold underline"))
-            blocks = [part for block in section.blocks for part in _fitted(block, console.width)]
             for index, block in enumerate(blocks):
                 console.print(end="\n" if index else "")
                 console.print(_renderable(block), soft_wrap=isinstance(block, Listing))
@@ -61,6 +64,7 @@ def _fitted(block: Block, width: int) -> list[Block]:
     """A table that is too wide goes on below under the same first column, so no figure is cut."""
     if not isinstance(block, Table):
         return [] if isinstance(block, Chart) else [block]
+    block = _indented(block)
     needs = [min(widest, _WRAPPED_WIDTH) + 2 for widest in _widths(block)]
     groups = [[0]] if needs else []
     for column in range(1, len(needs)):
@@ -68,6 +72,16 @@ def _fitted(block: Block, width: int) -> list[Block]:
             groups.append([0])
         groups[-1].append(column)
     return [block.with_columns(group) for group in groups]
+
+
+def _indented(table: Table) -> Table:
+    if table.depths is None:
+        return table
+    rows = [
+        [replace(first, text=" " * min(depth, _DEEPEST_INDENT) + first.text), *others]
+        for (first, *others), depth in zip(table.cells(), table.depths, strict=True)
+    ]
+    return Table(table.headers, table.align, rows)
 
 
 def _widths(table: Table) -> list[int]:

@@ -1,23 +1,18 @@
 """Numbers with their units, and users' text made safe to show."""
 
-import unicodedata
+import re
 
 from hotlap.results.profile import Phases
 from hotlap.results.training import Score
 from hotlap.stats.speedup import Speedup
 
-_DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+# Control characters but tab and newline, lone surrogates, and overrides of the text's direction.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
-    return "".join(
-        character.encode("unicode_escape").decode()
-        if (unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t")
-        or character in _DIRECTION_OVERRIDES
-        else character
-        for character in text
-    )
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def significant(value: float) -> str:
@@ -35,13 +30,21 @@ def duration(seconds: float | None) -> str:
     return f"{significant(seconds * 1e6)} µs" if seconds else "0"
 
 
+def round_duration(seconds: float) -> str:
+    """For an axis, whose values are round."""
+    return re.sub(r"(\.\d*[1-9])0+ |\.0+ ", r"\1 ", duration(seconds))
+
+
+def memory_unit(size: int) -> tuple[str, int]:
+    units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+    return next((unit for unit in units if size >= unit[1]), ("B", 1))
+
+
 def memory(size: int | None) -> str:
     if size is None:
         return ""
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{significant(size / scale)} {unit}"
-    return f"{size} B"
+    unit, scale = memory_unit(size)
+    return f"{significant(size / scale) if scale > 1 else size} {unit}"
 
 
 def ratio(speedup: Speedup | None) -> str:

@@ -1,0 +1,84 @@
+"""Charts of a profile's layers: the calls in order, and the flame view."""
+
+import math
+from collections.abc import Sequence
+
+from hotlap.report import text
+from hotlap.report.document import Chart
+from hotlap.report.drawing.plot import Plot, legend
+from hotlap.report.drawing.shapes import WIDTH, Label, Shape, box, fitted, text_width, triangle
+from hotlap.results.profile import CallRow, Layer
+
+_MOST_BARS = 430
+_FLAME_ROW, _FLAME_DEPTH = 24, 16
+_NARROWEST_FLAME = 1.5
+
+
+def call_order_chart(calls: Sequence[CallRow]) -> Chart:
+    """A bar for each call of a step: forward, with backward stacked on it."""
+
+    def seconds(index: int) -> float:
+        return calls[index].forward_seconds + calls[index].backward_seconds
+
+    # With more calls than there is room for, a bar shows the longest of its neighbours.
+    group = max(1, math.ceil(len(calls) / _MOST_BARS))
+    shown = [
+        max(range(start, min(start + group, len(calls))), key=lambda i: (calls[i].hot, seconds(i)))
+        for start in range(0, len(calls), group)
+    ]
+    highest = max(map(seconds, shown), default=0) or 1e-6
+    plot = Plot((0.5, max(len(shown), 1) * group + 0.5), (0, 1.25 * highest))
+    plot.y_axis("time of a call", text.round_duration)
+    width = min(0.8 * (plot.x(group) - plot.x(0)), 60)
+    hot = []
+    for slot, index in enumerate(shown):
+        call, x = calls[index], plot.x(slot * group + (group + 1) / 2)
+        middle, top = plot.y(call.forward_seconds), plot.y(seconds(index))
+        name, colour = text.layer_name(call.path), "red" if call.hot else "blue"
+        tip = f"{index + 1}. {name} ({call.type}): {text.duration(seconds(index))}"
+        plot.shapes.append(box(x - width / 2, middle, width, plot.bottom - middle, colour, tip))
+        if call.backward_seconds:
+            plot.shapes.append(box(x - width / 2, top, width, middle - top, f"{colour}-fill", tip))
+        if call.hot:
+            plot.shapes.append(triangle(x, top - 9, "red", tip))
+            plot.keep_clear(x, top - 9, down_to=plot.bottom)
+            hot.append((x, top - 9, name))
+    for x, y, name in sorted(hot, key=lambda mark: mark[1]):
+        plot.name_point(x, y, name, "red")
+    grouped = f" (each bar is the longest of {group})" if group > 1 else ""
+    plot.x_axis(f"calls, in the order of a step{grouped}", "{:,.0f}".format, whole=True)
+    keys = [("blue", "forward")]
+    keys += [("blue-fill", "backward, above it")] if any(c.backward_seconds for c in calls) else []
+    plot.shapes += legend([*keys, *([("red", "▼ hot spot")] if hot else [])])
+    return Chart("call-order", "The time of each call, in call order", plot.height, plot.shapes)
+
+
+def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
+    """Each layer under its parent, as wide as its time. Parents come first in `layers`."""
+
+    def seconds(layer: Layer) -> float:
+        return layer.forward_seconds + layer.backward_seconds
+
+    whole = sum(seconds(layer) for layer in layers if layer.parent is None) or 1
+    # Where each parent's next child starts, and on which row.
+    cursors: dict[str | None, tuple[float, int]] = {None: (0, 0)}
+    shapes: list[Shape] = []
+    rows = 1
+    for layer in layers:
+        (x, depth), width = cursors[layer.parent], WIDTH * seconds(layer) / whole
+        cursors[layer.parent], cursors[layer.path] = (x + width, depth), (x, depth + 1)
+        if width < _NARROWEST_FLAME or depth >= _FLAME_DEPTH:
+            continue
+        rows, y, is_hot = max(rows, depth + 1), depth * _FLAME_ROW, layer.path in hot
+        colour = "red-fill" if is_hot else "blue-pale" if depth % 2 else "blue-fill"
+        name, time = text.layer_name(layer.path), text.duration(seconds(layer))
+        tip = f"{name} ({layer.type}): {time}" + (", a hot spot" if is_hot else "")
+        shapes.append(box(x, y, width - 1, _FLAME_ROW - 1.5, colour, tip, name))
+        last = fitted(name.removeprefix(f"{layer.parent}."), WIDTH)
+        mark = "▼" if is_hot else ""
+        for words in (f"{mark} {fitted(name, WIDTH)}  {time}", f"{mark} {last}", mark):
+            if (words := words.strip()) and text_width(words) + 5 < width:
+                shapes.append(Label(x + width / 2, y + 11, words, anchor="middle"))
+                break
+    title = "Flame view: each layer under its parent, as wide as its time"
+    return Chart("flame", title, rows * _FLAME_ROW, shapes)
