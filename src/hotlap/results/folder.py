@@ -13,19 +13,23 @@ import psutil
 from hotlap.errors import BadInput, missing_file
 from hotlap.files import write_text
 from hotlap.results.schema import FORMAT, AnyRecord, Record
+from hotlap.results.study import Study
 
 RESULT = "result.json"
 _CLAIM = ".hotlap-running"
 
 
-def claim(folder: Path, file_names: list[str], resuming: bool = False) -> None:
-    """Make `folder` this run's, unless a run has it or it holds a file that a run would write."""
+def claim(folder: Path, file_names: list[str], resuming: bool = False, kind: str = "train") -> None:
+    """Make `folder` this run's, unless a run has it or it holds a file that a run would write.
+
+    When `resuming`, it may hold a run of this `kind`.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if _is_in_use(folder):
+        if is_in_use(folder):
             raise BadInput(f"another run is writing to {folder}")
         taken = [name for name in (RESULT, *file_names) if (folder / name).exists()]
-        if taken and not (resuming and RESULT in taken and read_record(folder).kind == "train"):
+        if taken and not (resuming and RESULT in taken and read_record(folder).kind == kind):
             raise BadInput(
                 f"{folder} already holds {taken[0]}, and hotlap never overwrites a run. "
                 "Choose another folder, or remove that file."
@@ -38,7 +42,7 @@ def claim(folder: Path, file_names: list[str], resuming: bool = False) -> None:
         raise BadInput(f"can't write to {folder}: {error.strerror}") from None
 
 
-def _is_in_use(folder: Path) -> bool:
+def is_in_use(folder: Path) -> bool:
     try:
         holder = (folder / _CLAIM).read_text()
         return holder == _identity(int(holder.split()[0]))
@@ -67,28 +71,28 @@ def fresh_name(kind: str, target: str) -> Path:
     return next(name for name in names if not name.exists())
 
 
-def to_json(record: Record) -> str:
+def to_json(record: Record | Study) -> str:
     return msgspec.json.format(msgspec.json.encode(record), indent=1).decode() + "\n"
 
 
-def write_record(folder: Path, record: Record) -> None:
+def write_record(folder: Path, record: Record | Study) -> None:
     write_text(folder / RESULT, to_json(record))
 
 
-def read_record(folder: Path) -> AnyRecord:
+def read_record(folder: Path) -> AnyRecord | Study:
     path = folder / RESULT
     if not path.is_file():
         raise missing_file("run", path if folder.is_dir() else folder)
     return from_json(path.read_bytes(), path)
 
 
-def from_json(text: str | bytes, path: Path | str) -> AnyRecord:
+def from_json(text: str | bytes, path: Path | str) -> AnyRecord | Study:
     try:
         content = msgspec.json.decode(text)
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise BadInput(f"{path} has format {version}, from a newer hotlap. Upgrade to read it.")
-        record: AnyRecord = msgspec.convert(content, AnyRecord)
+        record: AnyRecord | Study = msgspec.convert(content, AnyRecord | Study)
     except msgspec.MsgspecError as error:
         raise BadInput(f"{path} is damaged or is not a hotlap result: {error}") from None
     return record

@@ -1,0 +1,1 @@
+"""Saved sets of experiments: reading their TOML files, and running them step by step."""
