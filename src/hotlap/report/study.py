@@ -51,7 +51,7 @@ def write_study(folder: Path, study: Study) -> None:
 
 def study_document(record: Study) -> Document:
     documents = {
-        step.name: outputs.document_of(_without_chance_scores(step.result))
+        step.name: outputs.document_of(_without_chance_scores(step.result, step))
         for step in record.steps
         if step.result
     }
@@ -159,9 +159,10 @@ def _files(study: Study) -> list[Section]:
     return [Section("Files", [Facts(found)])] if found else []
 
 
-def _without_chance_scores(result: AnyRecord) -> AnyRecord:
+def _without_chance_scores(result: AnyRecord, step: StudyStep) -> AnyRecord:
     """The accuracy of an untrained model would be misread beside those of the trained ones."""
-    if not isinstance(result, Comparison) or result.accuracy_checked:
+    has_weights = step.settings.keys() & {"weights", "weights_from"}
+    if not isinstance(result, Comparison) or result.accuracy_checked or has_weights:
         return result
     return msgspec.structs.replace(
         result,

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+import torch
+
 from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput
 from hotlap.machine import devices
@@ -33,14 +35,15 @@ class Options:
 
 def plan_study(file: StudyFile, options: Options, say: Progress) -> Study:
     """Raises BadInput for any mistake that can be seen without running a step."""
-    device = devices.present_device(options.device) or devices.default_device()
-    device_name = options.device or file.layers.always.get("device", str(device))
-    has_gpu = device_name != "cpu" and device.type != "cpu"
-    given, quick = _given(options), False
+    on_cpu = "cpu" if file.layers.always.get("device") == "cpu" else None
+    device = devices.present_device(options.device or on_cpu) or devices.default_device()
+    given, lacks, quick = _given(options), _lacks(device), False
     steps: dict[str, StudyStep] = {}
     for entry in file.steps:
-        full = _settings(file.layers, given, entry, has_gpu, quick=False)
-        settings = _settings(file.layers, given, entry, has_gpu, quick=not options.full)
+        full = _settings(file.layers, given, entry, lacks)
+        settings = _settings(
+            file.layers, given, entry, lacks if options.full else {*lacks, "quick"}
+        )
         with located(file.path), located(f"step {entry.name!r}"):
             _check(entry.run, settings)
         trains = entry.run == "train" or settings.get("train", False)
@@ -83,14 +86,17 @@ def _given(options: Options) -> Settings:
     return given
 
 
-def _settings(
-    shared: Layers, given: Settings, entry: StepEntry, has_gpu: bool, quick: bool
-) -> Settings:
-    def in_use(layers: Layers) -> list[Settings]:
-        return [layers.always, {} if has_gpu else layers.without_gpu, layers.quick if quick else {}]
+def _lacks(device: torch.device) -> set[str]:
+    lacking = {
+        "without_gpu": device.type == "cpu",
+        "without_bf16": "bf16" not in devices.native_precisions(device),
+    }
+    return {condition for condition, holds in lacking.items() if holds}
 
+
+def _settings(shared: Layers, given: Settings, entry: StepEntry, conditions: set[str]) -> Settings:
     settings: Settings = {}
-    for layer in (*in_use(shared), given, *in_use(entry.layers)):
+    for layer in (*shared.under(conditions), given, *entry.layers.under(conditions)):
         recipe = settings.get("set", {}) | layer.get("set", {})
         if layer.keys() & {"weights", "weights_from"}:  # they replace any weights named before
             for key in ("weights", "weights_from"):
@@ -98,7 +104,7 @@ def _settings(
         settings |= layer | ({"set": recipe} if recipe else {})
     if "weights" in given and "pretrained" not in entry.layers.always:
         settings.pop("pretrained", None)
-    if "epochs" in entry.layers.always:
+    if any("epochs" in layer for layer in entry.layers.under(conditions)):
         settings.setdefault("train", True)
     untrained = entry.run == "compare" and not settings.get("train")
     keys = [k for k in KEYS_OF_RUN[entry.run] if not (untrained and k in ("epochs", "schedule"))]

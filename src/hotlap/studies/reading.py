@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,20 +17,20 @@ from hotlap.studies import keys
 from hotlap.studies.keys import KEYS_OF_RUN, Reader, Settings
 
 SHIPPED = Path(__file__).parent / "shipped"
-_OVERLAYS = ("without_gpu", "quick")
+# Tables of settings that apply under a condition. A later one wins.
+_OVERLAYS = ("without_gpu", "without_bf16", "quick")
 _LONGEST_FOLDER = 60
 
 
 @dataclass(frozen=True)
 class Layers:
-    """Settings, and those that replace them without a GPU and at quick sizes."""
+    """Settings, and those that replace them under each condition."""
 
     always: Settings
-    without_gpu: Settings
-    quick: Settings
+    overlays: dict[str, Settings]
 
-    def all(self) -> list[Settings]:
-        return [self.always, self.without_gpu, self.quick]
+    def under(self, conditions: Container[str]) -> list[Settings]:
+        return [self.always, *(self.overlays[name] for name in _OVERLAYS if name in conditions)]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def _layers(content: dict[str, Any], valid: Iterable[str], readers: dict[str, Re
         return {key: _take(checked, key, readers[key]) for key in list(checked)}
 
     overlays = {name: _take(content, name, settings, {}) for name in _OVERLAYS}
-    return Layers(settings(content), **overlays)
+    return Layers(settings(content), overlays)
 
 
 def _step(
@@ -161,7 +161,7 @@ def _step(
         trainings = [step for step in earlier if step.run == "train"]
         source = {"weights_from": lambda value: _named(value, trainings, "earlier train step")}
         layers = _layers(table, KEYS_OF_RUN[run], readers | source)
-        if any({"weights", "weights_from"} <= settings.keys() for settings in layers.all()):
+        if any({"weights", "weights_from"} <= each.keys() for each in layers.under(_OVERLAYS)):
             raise BadInput("give weights or weights_from, not both")
         return StepEntry(name, about, run, layers)
 

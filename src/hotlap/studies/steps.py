@@ -22,7 +22,9 @@ def spec_of(run: str, settings: Settings) -> TargetSpec:
     options = {key: settings[key] for key in TARGET_KEYS if key in settings}
     if "input_shape" in options:
         options["input_shape"] = tuple(options["input_shape"])
-    return TargetSpec(**options | ({"mode": "infer"} if run == "export" else {}))
+    if run == "export":
+        options["mode"] = "infer"
+    return TargetSpec(**options)
 
 
 def why_unavailable(step: StudyStep) -> str | None:
@@ -35,7 +37,7 @@ def why_unavailable(step: StudyStep) -> str | None:
 
 def run_step(step: StudyStep, out: Path, weights: Path | None, say: Progress) -> None:
     """Leaves its result in `out`. `weights` are those that an earlier step trained."""
-    settings = step.settings | ({"weights": str(weights)} if weights else {})
+    settings: Settings = {**step.settings, "weights": str(weights)} if weights else step.settings
     get = settings.get
     request = Request(
         spec_of(step.run, settings), None, get("set"), out, get("timeout"), progress=say
