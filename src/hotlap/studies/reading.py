@@ -82,6 +82,8 @@ def read_study(path: Path) -> StudyFile:
     shared = [key for key in readers if key != "weights_from"]
     with located(path):
         content = _table(_toml(path), [*shared, *_OVERLAYS, "about", "step", "table"])
+        if isinstance(content.get("steps"), list | dict):  # as a number, it is a profile's
+            raise BadInput("write [[step]], not [[steps]]")
         steps: list[StepEntry] = []
         for number, table in enumerate(keys.listed(content.pop("step", [])), 1):
             steps.append(_step(table, number, steps, readers))
