@@ -12,6 +12,7 @@ from hotlap.files import replacing
 from hotlap.recipe import Recipe
 from hotlap.report import outputs, terminal
 from hotlap.report.html import to_html
+from hotlap.report.text import printable
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord, Comparison, Measured, Tuning, Variant
 from hotlap.stats.speedup import Speedup
@@ -76,8 +77,13 @@ class Result:
         return f"<{document.title}: {document.answer}>"
 
     def _repr_html_(self) -> str:
-        page = html.escape(to_html(outputs.document_of(self._record)))
-        return f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="width:100%;height:700px;border:0"></iframe>'
+        """In a sandboxed frame, so that the page and the notebook can't touch each other."""
+        document = outputs.document_of(self._record)
+        title, page = html.escape(printable(document.title)), html.escape(to_html(document))
+        return (
+            f'<iframe sandbox="allow-scripts" title="{title}" srcdoc="{page}" '
+            'style="width:100%;height:720px;border:0;resize:vertical"></iframe>'
+        )
 
     def _as(self, kind: type[R]) -> R:
         if not isinstance(self._record, kind):

@@ -8,6 +8,8 @@ from msgspec.structs import asdict
 
 from hotlap.recipe import label
 from hotlap.report.text import layer_name, printable, shape
+from hotlap.report.variants import named
+from hotlap.results.layer_changes import LayerChange, Work
 from hotlap.results.models import Footprint, SavedModel
 from hotlap.results.profile import PHASES, Layer, Phases
 from hotlap.results.schema import (
@@ -21,6 +23,7 @@ from hotlap.results.schema import (
     Variant,
 )
 from hotlap.results.training import Epoch
+from hotlap.stats.speedup import Speedup
 
 Row = Mapping[str, object]
 
@@ -34,6 +37,19 @@ def tables_of(record: AnyRecord) -> dict[str, list[Row]]:
     if isinstance(record, Export):
         return _model_tables(record.models)
     return _comparison_tables(record)
+
+
+def change_rows(layers: Iterable[LayerChange]) -> list[Row]:
+    """Of `diff`."""
+    return [
+        {"path": row.path, "change": row.change, "relative_time": row.relative_time}
+        | {
+            f"{name}_{side}": work and getattr(work, name)
+            for name in Work.__struct_fields__
+            for side, work in (("before", row.before), ("after", row.after))
+        }
+        for row in layers
+    ]
 
 
 def _model_tables(models: list[SavedModel]) -> dict[str, list[Row]]:
@@ -65,10 +81,23 @@ def _phases(phases: Phases | None) -> dict[str, object]:
 
 
 def _comparison_tables(record: Comparison) -> dict[str, list[Row]]:
-    rows = [_variant("baseline", record.baseline), *(_variant(v.name, v) for v in record.variants)]
+    rows = [_variant(name, row) for name, row in named(record.baseline, record.variants)]
     if isinstance(record, Tuning) and record.best:
         rows.append(_variant("best", record.best))
-    return {"variants.csv": rows}
+    inference: list[Row] = [
+        {"name": name, **asdict(each), **_speedup(each.speedup)}
+        for name, row in named(record.baseline, record.variants)
+        for each in row.inference
+    ]
+    return {"variants.csv": rows} | ({"inference.csv": inference} if inference else {})
+
+
+def _speedup(speedup: Speedup | None) -> dict[str, object]:
+    return {
+        "speedup": speedup and speedup.value,
+        "speedup_low": speedup and speedup.low,
+        "speedup_high": speedup and speedup.high,
+    }
 
 
 def _profile_tables(profile: Profile) -> dict[str, list[Row]]:
@@ -113,14 +142,11 @@ def _as_text(value: object) -> object:
 
 def _variant(name: str, row: Measured) -> Row:
     variant = row if isinstance(row, Variant) else None
-    speedup = variant and variant.speedup
     return {
         "name": name,
         "recipe": label(row.recipe) if row.recipe else "",
         "verdict": variant and variant.verdict,
-        "speedup": speedup and speedup.value,
-        "speedup_low": speedup and speedup.low,
-        "speedup_high": speedup and speedup.high,
+        **_speedup(variant.speedup if variant else None),
         "seconds": row.seconds,
         "samples": row.samples,
         "samples_per_second": row.samples_per_second,

@@ -25,7 +25,13 @@ def findings_section(
     return Section("Findings", [Facts([(each.code, lines(each)) for each in findings])], only)
 
 
-def framed(record: Record, answer: str, sections: Sequence[Section]) -> Document:
+def framed(
+    record: Record,
+    answer: str,
+    sections: Sequence[Section],
+    figures: Sequence[tuple[str, str]] = (),
+) -> Document:
+    """Sections and figures with nothing in them are left out."""
     job, environment = record.job, record.environment
     activity = "training" if job.mode == "train" else "inference"
     machine = environment.device_name
@@ -33,7 +39,7 @@ def framed(record: Record, answer: str, sections: Sequence[Section]) -> Document
         machine += f", {environment.cores} cores"
     notes = [_UNFINISHED[record.status]] if record.status in _UNFINISHED else []
     if job.generated_data:
-        notes.append("The data is generated. Times hold for data of its shape; accuracy does not.")
+        notes.append(text.GENERATED_DATA)
     packages = ", ".join(f"{name} {version}" for name, version in environment.packages.items())
     facts = [
         ("Machine", f"{environment.cpu}, {environment.cores} usable cores, {environment.system}"),
@@ -49,5 +55,9 @@ def framed(record: Record, answer: str, sections: Sequence[Section]) -> Document
         subtitle=f"{activity}, batch {job.batch_size}, on {job.data} · {machine}",
         answer=answer,
         notes=[*notes, *record.notes],
-        sections=[*sections, Section("Environment", [Facts(facts)], only="html")],
+        sections=[
+            *(section for section in sections if section.blocks),
+            Section("Environment", [Facts(facts)], only="html"),
+        ],
+        figures=[(name, value) for name, value in figures if value],
     )

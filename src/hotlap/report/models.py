@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from hotlap.recipe import label
 from hotlap.report import text
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
 from hotlap.report.framing import framed
@@ -13,15 +14,31 @@ _TERMINAL_NODES = 12
 
 
 def export_document(record: Export) -> Document:
-    blocks = model_blocks(record.models)
-    facts = list(record.effects.items())
+    facts = [("recipe", label(record.recipe))] if record.recipe else []
+    facts += record.effects.items()
     if record.score:
         facts.append((f"{record.score.name} in PyTorch", text.score(record.score)))
+    blocks = [*model_blocks(record.models), *([Facts(facts)] if facts else [])]
+    figures = [
+        (model.artifact.file, text.memory(model.footprint.file_bytes))
+        for model in record.models
+        if model.artifact and model.footprint
+    ]
+    return framed(record, _export_answer(record), [Section("Files", blocks)], figures)
+
+
+def _export_answer(record: Export) -> str:
     saved = [model.artifact.file for model in record.models if model.artifact]
-    answer = f"Saved {', '.join(saved)}." if saved else "Nothing was saved."
+    parts = [f"Saved {', '.join(saved)}." if saved else "Nothing was saved."]
+    if missing := [model.name for model in record.models if not model.artifact]:
+        parts.append(f"Not saved: {', '.join(missing)}.")
     if errors := [error for model in record.models for error in model.errors.values()]:
-        answer += f" Loaded again, the outputs are within {max(errors):.1e} of PyTorch's."
-    return framed(record, answer, [Section("Files", [*blocks, *([Facts(facts)] if facts else [])])])
+        parts.append(f"Loaded again, the outputs are within {max(errors):.1e} of PyTorch's.")
+    scores = [(model.name, model.score) for model in record.models if model.score]
+    if scores and (ours := record.score):
+        each = ", ".join(f"{name} {text.metric(s.name, s.value)}" for name, s in scores)
+        parts.append(f"Held-out {ours.name}: PyTorch {text.metric(ours.name, ours.value)}, {each}.")
+    return text.sentences(*parts)
 
 
 def model_blocks(models: Sequence[SavedModel]) -> list[Block]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from hotlap import recipe
 from hotlap.files import replacing, write_text
-from hotlap.report import comparison, csv_tables, models, profile, training
+from hotlap.report import comparison, csv_tables, models, profile, training, tuning
 from hotlap.report.document import Chart, Document, Section
 from hotlap.report.html import to_html
 from hotlap.report.markdown import to_markdown
+from hotlap.report.operators import operator_table
 from hotlap.report.terminal import to_text
 from hotlap.results.folder import write_record
 from hotlap.results.schema import AnyRecord, Export, Profile, Training, Tuning
@@ -17,11 +18,11 @@ from hotlap.results.schema import AnyRecord, Export, Profile, Training, Tuning
 REPORT = "report.html"
 SUMMARY = "summary.md"
 CHARTS = "charts"
-RECIPE = "recipe.toml"
+RECIPE = tuning.RECIPE
 PLAIN_CODE = "plain_pytorch.py"
 OPERATORS = "operators.txt"
 _TABLES = ["variants.csv", "epochs.csv", "phases.csv", "layers.csv", "calls.csv", "operators.csv"]
-_TABLES += ["nodes.csv", "models.csv"]
+_TABLES += ["nodes.csv", "models.csv", "inference.csv"]
 DOCUMENT_NAMES = [REPORT, SUMMARY, CHARTS]
 FILE_NAMES = [*DOCUMENT_NAMES, RECIPE, PLAIN_CODE, OPERATORS, *_TABLES]
 
@@ -34,7 +35,7 @@ def document_of(record: AnyRecord) -> Document:
     if isinstance(record, Export):
         return models.export_document(record)
     if isinstance(record, Tuning):
-        return comparison.tuning_document(record)
+        return tuning.tuning_document(record)
     return comparison.comparison_document(record)
 
 
@@ -53,7 +54,7 @@ def write_outputs(folder: Path, record: AnyRecord) -> None:
 def write_tables(folder: Path, record: AnyRecord) -> None:
     if isinstance(record, Profile | Training) and record.operators:
         about = f"Per step, under torch.profiler, on {record.job.data}"
-        sections = [Section("Operators", [profile.operator_table(record.operators)])]
+        sections = [Section("Operators", [operator_table(record.operators)])]
         write_text(
             folder / OPERATORS, to_text(Document(record.job.target, about, "", [], sections))
         )

@@ -2,10 +2,11 @@
 
 import re
 
-from hotlap.results.profile import Phases
+from hotlap.results.profile import PHASES, Phases
 from hotlap.results.training import Score
 from hotlap.stats.speedup import Speedup
 
+GENERATED_DATA = "The data is generated. Times hold for data of its shape; accuracy does not."
 # Control characters but tab and newline, lone surrogates, and overrides of the text's direction.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
@@ -61,6 +62,14 @@ def count(value: float) -> str:
     return f"{value:.0f}" if value else ""
 
 
+def plural(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(part for part in parts if part)
+
+
 def shape(sizes: list[int]) -> str:
     return "×".join(map(str, sizes)) or "scalar"
 
@@ -77,6 +86,12 @@ def metric(name: str | None, value: float | None) -> str:
 
 def score(found: Score | None) -> str:
     return f"{metric(found.name, found.value)} ± {metric(found.name, found.error)}" if found else ""
+
+
+def largest_phase(phases: Phases) -> tuple[str, float]:
+    """Its name, and its share of the step."""
+    name = max(PHASES, key=lambda phase: getattr(phases, phase))
+    return name, getattr(phases, name) / phases.total
 
 
 def main_phases(phases: Phases | None) -> list[str]:

@@ -1,16 +1,16 @@
 """The report of `train`."""
 
 from hotlap.recipe import label
-from hotlap.report import text
+from hotlap.report import charts, text
 from hotlap.report.document import Block, Document, Facts, Section, Table
 from hotlap.report.framing import framed
 from hotlap.report.models import model_blocks
-from hotlap.report.profile import operator_table
+from hotlap.report.operators import operator_sections
 from hotlap.report.ranks import ranks_sections
 from hotlap.results.schema import Training
 from hotlap.results.training import Epoch, Score
 
-_TERMINAL_OPERATORS = 8
+_PHASE_BARS = 5
 
 
 def training_document(record: Training) -> Document:
@@ -39,21 +39,52 @@ def training_document(record: Training) -> Document:
         ("recipe", label(record.recipe)),
         *record.effects.items(),
     ]
+    phases = [(f"epoch {n}", each.phases) for n, each in enumerate(record.epochs, 1) if each.phases]
+    if len(phases) > _PHASE_BARS:
+        phases = [*phases[: _PHASE_BARS - 1], phases[-1]]
     blocks: list[Block] = [
         Table(headers, "r" * 10, rows).without_empty_columns(),
         "An epoch's time leaves out scoring and saving. Phases are per step.",
+        *([charts.phase_chart(phases)] if phases else []),
         Facts(settings),
     ]
-    sections = [Section("Epochs", blocks), *ranks_sections(record.ranks)]
+    sections = [
+        Section("Learning", _curves(record, name or "metric")),
+        Section("Epochs", blocks),
+        *ranks_sections(record.ranks),
+    ]
     if record.models:
         sections.append(
             Section("The saved files, run in ONNX Runtime", model_blocks(record.models))
         )
-    if record.operators:
-        top = record.operators[:_TERMINAL_OPERATORS]
-        sections.append(Section("Operators", [operator_table(top)], only="terminal"))
-        sections.append(Section("Operators", [operator_table(record.operators)], only="html"))
-    return framed(record, _answer(record), sections)
+    sections += operator_sections(record.operators)
+    return framed(record, _answer(record), sections, _figures(record))
+
+
+def _curves(record: Training, metric: str) -> list[Block]:
+    scores = charts.metric_curve(record.epochs)
+    blocks: list[Block] = []
+    if scores:
+        start = [(0.0, record.initial.value)] if record.initial else []
+        curve = {metric: [*start, *scores]}
+        blocks.append(charts.curve_chart(curve, metric, record.plan.target_accuracy))
+    if len(record.epochs) > 1:
+        losses = {"training loss": charts.loss_curve(record.epochs)}
+        blocks.append(charts.curve_chart(losses, "training loss"))
+    return blocks
+
+
+def _figures(record: Training) -> list[tuple[str, str]]:
+    epochs, score = record.epochs, record.score
+    if not epochs:
+        return []
+    seconds = sum(epoch.seconds for epoch in epochs)
+    return [
+        *([(f"Held-out {score.name}", text.score(score))] if score else []),
+        ("Training time", text.duration(seconds)),
+        ("Samples a second", text.significant(sum(epoch.samples for epoch in epochs) / seconds)),
+        ("Peak memory", text.memory(max(epoch.peak_bytes for epoch in epochs))),
+    ]
 
 
 def epoch_line(epoch: Epoch, score: Score | None) -> str:
@@ -72,7 +103,7 @@ def _answer(record: Training) -> str:
     if record.plan.dry_run:
         return f"Dry run: {record.epochs[0].steps} steps worked, and no checkpoint was saved."
     seconds = text.duration(sum(epoch.seconds for epoch in record.epochs))
-    answer = f"Trained {len(record.epochs)} epoch(s) in {seconds}"
+    answer = f"Trained {text.plural(len(record.epochs), 'epoch')} in {seconds}"
     if score := record.score:
         answer += (
             f", to a held-out {score.name} of {text.score(score)} on {score.samples:,} samples"
@@ -85,4 +116,11 @@ def _answer(record: Training) -> str:
     scored = [(model.name, model.score) for model in record.models if model.score]
     if files := [f"{name} {text.metric(score.name, score.value)}" for name, score in scored]:
         answer += f". From the saved files: {', '.join(files)}"
-    return answer + "."
+    return text.sentences(f"{answer}.", _bound(record.epochs[-1]))
+
+
+def _bound(epoch: Epoch) -> str:
+    if not epoch.phases or not epoch.phases.total:
+        return ""
+    phase, share = text.largest_phase(epoch.phases)
+    return f"A step spends {share:.0%} of its time in {phase}."

@@ -1,7 +1,13 @@
 """The charts, each laid out as shapes from a part of a result."""
 
 from hotlap.report.charts.bars import phase_chart, share_change_chart, speedup_chart
-from hotlap.report.charts.curves import accuracy_chart, curve_chart, sweep_chart
+from hotlap.report.charts.curves import (
+    accuracy_chart,
+    curve_chart,
+    loss_curve,
+    metric_curve,
+    sweep_chart,
+)
 from hotlap.report.charts.layers import call_order_chart, flame_chart
 from hotlap.report.charts.limits import memory_chart, roofline_chart
 
@@ -10,7 +16,9 @@ __all__ = [
     "call_order_chart",
     "curve_chart",
     "flame_chart",
+    "loss_curve",
     "memory_chart",
+    "metric_curve",
     "phase_chart",
     "roofline_chart",
     "share_change_chart",

@@ -1,5 +1,6 @@
 """Charts of one figure against another: sweeps, accuracy against speed, and learning curves."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,6 +9,7 @@ from hotlap.report.document import Chart
 from hotlap.report.drawing.plot import Plot, padded
 from hotlap.report.drawing.shapes import Dot, Line, Point, box, triangle
 from hotlap.results.schema import Variant
+from hotlap.results.training import Epoch
 
 _CURVE_COLOURS = ("dim", "blue", "amber", "ink")
 _MOST_DOTS = 60
@@ -45,6 +47,7 @@ def accuracy_chart(
 ) -> Chart:
     """Rows are (name, speed, metric, its error), the baseline first. `against` names the speed."""
     ends = [value + side * error for _, _, value, error in rows for side in (-1, 1)]
+    ends = [end for end in ends if math.isfinite(end)] or [0]
     plot = Plot(padded(row[1] for row in rows), padded(ends))
     plot.y_axis(f"held-out {metric or 'metric'}", _written(metric))
     plot.x_axis(against, _plain)
@@ -59,6 +62,17 @@ def accuracy_chart(
         plot.name_point(plot.x(speed), plot.y(value), name)
     title = f"{(metric or 'metric').capitalize()} against speed"
     return Chart("accuracy-speed", title, plot.height, plot.shapes)
+
+
+def metric_curve(epochs: Sequence[Epoch]) -> list[Point]:
+    """(seconds of training so far, metric) after each epoch that was scored."""
+    ends = zip(itertools.accumulate(epoch.seconds for epoch in epochs), epochs, strict=True)
+    return [(end, epoch.metric) for end, epoch in ends if epoch.metric is not None]
+
+
+def loss_curve(epochs: Sequence[Epoch]) -> list[Point]:
+    ends = itertools.accumulate(epoch.seconds for epoch in epochs)
+    return [(end, epoch.loss) for end, epoch in zip(ends, epochs, strict=True)]
 
 
 def curve_chart(
@@ -81,7 +95,7 @@ def curve_chart(
         colour = _CURVE_COLOURS[index % len(_CURVE_COLOURS)] if len(curves) > 1 else "blue"
         placed = [(plot.x(seconds), plot.y(value)) for seconds, value in curve]
         plot.shapes.append(Line(placed, colour, 2))
-        for (x, y), (seconds, value) in zip(placed, curve[:_MOST_DOTS], strict=False):
+        for (x, y), (seconds, value) in zip(placed, curve, strict=True):
             tip = f"{name}: {text.metric(metric, value)} after {text.duration(seconds)}"
             if len(curve) <= _MOST_DOTS:
                 mark = (

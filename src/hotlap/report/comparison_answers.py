@@ -1,0 +1,104 @@
+"""What the reports of `compare` and `tune` open with."""
+
+from hotlap.report import text
+from hotlap.results.schema import Comparison, Measured, Tuning, Variant
+
+
+def fastest(record: Comparison) -> Variant | None:
+    shown = [(v.speedup.value, v) for v in record.variants if v.verdict == "faster" and v.speedup]
+    return max(shown, key=lambda pair: pair[0])[1] if shown else None
+
+
+def comparison_answer(record: Comparison) -> str:
+    if record.against is not None:
+        return text.sentences(_versions(record), _gate(record))
+    if top := fastest(record):
+        found = f"Fastest: {top.name}, {_gain(record, top)}"
+    else:
+        found = "No variant is shown to be faster than the baseline."
+    return text.sentences(found, _bound(record.baseline))
+
+
+def tuning_answer(record: Tuning) -> str:
+    best = record.best
+    if best is None:
+        found = "No winner was confirmed."
+    elif best.speedup is None:
+        found = f"Keep the baseline: {best.reason}."
+    else:
+        found = f"Use {best.name.replace(',', ', ')}: {_gain(record, best)}"
+    return text.sentences(found, _bound(record.baseline))
+
+
+def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]]:
+    """The baseline's figures, and what the row that the answer is about makes of them."""
+    both = [record.baseline, *([row] if row else [])]
+
+    def change(values: list[str]) -> str:
+        return " → ".join(values) if all(values) else ""
+
+    speeds = [text.significant(m.samples_per_second) if m.samples_per_second else "" for m in both]
+    metrics = [text.metric(record.metric_name, each.metric) for each in both]
+    return [
+        ("Speed-up (95% interval)", text.ratio(row.speedup if row else None)),
+        ("Samples a second", change(speeds)),
+        ("Peak memory", change([text.memory(each.peak_bytes) for each in both])),
+        (f"Held-out {record.metric_name}", change(metrics) if record.accuracy_checked else ""),
+        ("Gate", ("tripped" if record.gate.tripped else "not tripped") if record.gate else ""),
+    ]
+
+
+def _bound(baseline: Measured) -> str:
+    if not baseline.phases or not baseline.phases.total:
+        return ""
+    phase, share = text.largest_phase(baseline.phases)
+    return f"The baseline spends {share:.0%} of its step in {phase}."
+
+
+def _gain(record: Comparison, row: Variant) -> str:
+    assert row.speedup
+    gain = (
+        f"{row.speedup.value:.2f}× faster than the baseline "
+        f"(95% interval {row.speedup.low:.2f} to {row.speedup.high:.2f})."
+    )
+    changes = "It changes what the model learns." if row.risk == "model-changing" else ""
+    checked = f"Checked: {row.check}." if row.check and not changes else ""
+    held_out = ""
+    if record.accuracy_checked and row.metric is not None:
+        ours, theirs = (text.metric(record.metric_name, m.metric) for m in (row, record.baseline))
+        held_out = f"Held-out {record.metric_name}: {ours}, against {theirs}."
+    return text.sentences(gain, changes, checked, held_out)
+
+
+def _versions(record: Comparison) -> str:
+    new, old = record.against, record.job.target
+    if not record.variants:
+        return f"{new} has not been timed against {old}."
+    row = record.variants[0]
+    if row.speedup is None or row.verdict in ("rejected", "failed", "unavailable"):
+        outcome = "is slower than" if row.verdict == "slower" else "could not be compared with"
+        return f"{new} {outcome} {old}: {row.reason.rstrip('.')}."
+    # As a change of time, since that is what --fail-above is a limit on.
+    time = row.speedup.inverse()
+    change = (
+        f"its time for a sample changed by {time.value - 1:+.1%} "
+        f"(95% interval {time.low - 1:+.1%} to {time.high - 1:+.1%})."
+    )
+    outcome = {
+        "faster": f"is {row.speedup.value:.2f}× faster than",
+        "slower": "is slower than",
+        "same": "is as fast as",
+        "unresolved": "is not shown to be faster or slower than",
+    }[row.verdict]
+    return f"{new} {outcome} {old}: {change}"
+
+
+def _gate(record: Comparison) -> str:
+    if record.gate is None:
+        return ""
+    limit = f"{100 * record.gate.fail_above:g}%"
+    if record.gate.tripped:
+        return f"The gate at {limit} tripped."
+    if record.status != "complete" or not any(row.speedup for row in record.variants[:1]):
+        return f"The gate at {limit} has no result."
+    return f"The gate at {limit} did not trip: no slowdown beyond that is shown."

@@ -1,0 +1,86 @@
+"""The report of `tune`."""
+
+import shlex
+
+from msgspec.structs import replace
+
+from hotlap import recipe
+from hotlap.report import charts, text
+from hotlap.report.comparison_answers import key_figures, tuning_answer
+from hotlap.report.document import Block, Document, Facts, Listing, Section, Table
+from hotlap.report.framing import findings_section, framed
+from hotlap.report.variants import (
+    accuracy_sections,
+    cost_table,
+    details,
+    phase_blocks,
+    speed_table,
+)
+from hotlap.results.schema import Best, Tuning
+
+RECIPE = "recipe.toml"
+_CAVEAT = (
+    "These quick looks steered the search; only the winner's figure is final. "
+    "The machine's speed drifts between them, so compare speed-ups, not step times."
+)
+
+
+def tuning_document(record: Tuning) -> Document:
+    winner = record.best if record.best and record.best.speedup else None
+    # With spaces, so that long names wrap between their settings.
+    rows = [replace(row, name=row.name.replace(",", ", ")) for row in record.variants]
+    sections = _winner_sections(record, winner) if winner else []
+    if record.findings:
+        sections.append(findings_section(record.findings, only="html"))
+    if rows:
+        tried: list[Block] = [charts.speedup_chart(rows), speed_table(record, rows), _CAVEAT]
+        if stopped := [row for row in rows if row.speedup is None]:
+            tried.append(details(stopped))
+        sections += [Section("What was tried", tried), *accuracy_sections(record, rows)]
+    if record.untried:
+        sections.append(Section("Not tried", [Facts(list(record.untried.items()))]))
+    if timed := [row for row in rows if row.speedup]:
+        each = [*phase_blocks(record.baseline, rows), cost_table(record.baseline, rows)]
+        sections.append(Section("Phases, costs and checks", [*each, details(timed)], only="html"))
+    return framed(record, tuning_answer(record), sections, key_figures(record, winner))
+
+
+def _winner_sections(record: Tuning, best: Best) -> list[Section]:
+    tuned = [replace(best, name="tuned")]
+    contributions = [
+        (
+            f"{each.knob}={each.value}",
+            text.ratio(each.speedup),
+            "against the recipe without it" if each.method == "left out" else "when it was added",
+        )
+        for each in best.contributions
+    ]
+    winner: list[Block] = [
+        speed_table(record, tuned),
+        *phase_blocks(record.baseline, tuned),
+        cost_table(record.baseline, tuned),
+        f"Measured again after the search, in {text.plural(len(best.timings), 'fresh pair')} "
+        "of processes.",
+        details(tuned),
+    ]
+    if contributions:
+        winner.append(Table(["Setting", "Contributes", "Measured"], "lrl", contributions))
+    sections = [Section("The winner", winner), Section("The recipe", _recipe_blocks(record, best))]
+    if best.code:
+        title = (
+            "The lines to change in the script"
+            if record.job.script
+            else "The same in plain PyTorch"
+        )
+        sections.append(Section(title, [Listing(best.code)]))
+    return sections
+
+
+def _recipe_blocks(record: Tuning, best: Best) -> list[Block]:
+    if record.job.script:
+        use = f"hotlap run {shlex.quote(record.job.target)} --recipe {RECIPE}"
+        how = "Run the script with it, unmodified:"
+    else:
+        use, how = f'fast = hotlap.apply("{RECIPE}", workload)', "Apply it in your own code:"
+    toml = recipe.to_toml(best.recipe, record.job.mode)
+    return [Listing(toml), f"It is saved in the run folder as {RECIPE}. {how}", Listing(use)]
