@@ -127,8 +127,9 @@ def test_files_of_a_profile_with_awkward_names(capsys):
     workload = hotlap.Workload(model, torch.randn(4, 8))
     result = hotlap.profile(workload, steps=3, profile="cprofile", progress=False)
     run = result.save("run")
-    page = Page((run / "report.html").read_text())
-    assert "script" not in page.tags
+    html = (run / "report.html").read_text()
+    page = Page(html)
+    assert html.count("<script") == 1  # the page's own
     assert all(name in text for name in NAMES for text in (page.text, str(result)))
     with (run / "layers.csv").open(encoding="utf-8-sig") as file:
         assert [row["path"] for row in csv.DictReader(file)][1:5] == [*NAMES[:2], "'=1+1", NAMES[3]]

@@ -38,7 +38,7 @@ def comparison_document(record: Comparison) -> Document:
         Section("Costs", [cost_table(record.baseline, rows)]),
         Section("Checks, and what ran", [details(rows)] if rows else []),
     ]
-    subject = rows[0] if record.against is not None and rows else fastest(record)
+    subject = rows[0] if record.against is not None and rows else fastest(rows)
     document = framed(record, comparison_answer(record), sections, key_figures(record, subject))
     if record.against is not None:
         return replace(document, title=f"{document.title} against {record.against}")

@@ -1,19 +1,25 @@
 """What the reports of `compare` and `tune` open with."""
 
+from collections.abc import Iterable
+
 from hotlap.report import text
 from hotlap.results.schema import Comparison, Measured, Tuning, Variant
 
 
-def fastest(record: Comparison) -> Variant | None:
-    shown = [(v.speedup.value, v) for v in record.variants if v.verdict == "faster" and v.speedup]
+def fastest(rows: Iterable[Variant]) -> Variant | None:
+    shown = [(v.speedup.value, v) for v in rows if v.verdict == "faster" and v.speedup]
     return max(shown, key=lambda pair: pair[0])[1] if shown else None
 
 
 def comparison_answer(record: Comparison) -> str:
     if record.against is not None:
         return text.sentences(_versions(record), _gate(record))
-    if top := fastest(record):
+    if top := fastest(record.variants):
         found = f"Fastest: {top.name}, {_gain(record, top)}"
+        safe = fastest(row for row in record.variants if row.risk != "model-changing")
+        if safe and safe is not top:
+            gain = text.ratio(safe.speedup)
+            found += f" The fastest that doesn't change the model is {safe.name}: {gain}."
     else:
         found = "No variant is shown to be faster than the baseline."
     return text.sentences(found, _bound(record.baseline))

@@ -98,7 +98,7 @@ def _what(row: LayerChange) -> str:
         case "type":
             what = f"is now {b.type}, not {a.type}"
         case "calls":
-            what = f"is called {b.calls:,g}× a step, not {a.calls:,g}×"
+            what = f"has {b.calls:,g} calls a step, not {a.calls:,g}"
         case "parameters":
             what = f"has {b.parameters:,} parameters, not {a.parameters:,}"
         case "time":

@@ -9,15 +9,25 @@ import jinja2
 from markupsafe import Markup
 
 from hotlap.report import html_tables
-from hotlap.report.document import Document
+from hotlap.report.document import Document, Section
 from hotlap.report.drawing.palette import COLOURS
 from hotlap.report.drawing.svg import to_svg
 from hotlap.report.text import printable
 
 
 def to_html(document: Document) -> str:
-    sections = [each for each in document.sections if each.only != "terminal"]
-    return printable(_page().render(document=document, sections=sections))
+    return printable(_page().render(document=document, sections=_outline(document)))
+
+
+def _outline(document: Document) -> list[tuple[Section, bool]]:
+    """Each section, and whether it is a main one: "step: Speed" after "step" is a part of that."""
+    outline, prefix = [], None
+    for section in document.sections:
+        if section.only != "terminal":
+            is_main = prefix is None or not section.title.startswith(prefix)
+            prefix = f"{section.title}: " if is_main else prefix
+            outline.append((section, is_main))
+    return outline
 
 
 @cache

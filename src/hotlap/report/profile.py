@@ -58,8 +58,10 @@ def _bound(profile: Profile) -> str:
         takes += f"; {name} layers take {seconds / profile.attributed_seconds:.0%}"
     if profile.nodes or not limit.share:  # the roofline doesn't see into an engine
         return f"{takes}."
-    nearest = "It is bound by" if limit.share >= _BINDING else "The nearest bound is"
-    return f"{takes}. {nearest} {_BOUNDS[limit.bound]}, at {limit.share:.0%} of that limit."
+    bound = _BOUNDS[limit.bound]
+    if limit.share >= _BINDING:
+        return f"{takes}. It is bound by {bound}."
+    return f"{takes}. The nearest limit is {bound}, and it reaches {limit.share:.0%} of that."
 
 
 def _advice(profile: Profile) -> str:
@@ -162,6 +164,11 @@ def _roofline(profile: Profile) -> list[Block]:
         f"{text.count(peaks.bytes_per_second)}B/s, and {text.duration(peaks.call_seconds)} "
         "to call a small layer."
     )
+    if roofline.step.share > 1:
+        machine += (
+            " A share passes 100% when the work stays in a cache, or when the machine was busy "
+            "while these limits were measured."
+        )
     blocks: list[Block] = [Table(headers, "llrrr", rows), machine]
     if on_roofline(roofline.step):
         blocks.insert(0, charts.roofline_chart(roofline, profile.layers, hot_paths(profile)))

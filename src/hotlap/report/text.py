@@ -31,9 +31,13 @@ def duration(seconds: float | None) -> str:
     return f"{significant(seconds * 1e6)} µs" if seconds else "0"
 
 
+def trimmed(figure: str) -> str:
+    """Without zeros after the point, for an axis, whose values are round."""
+    return re.sub(r"(\.\d*[1-9])0+ |\.0+ ", r"\1 ", figure)
+
+
 def round_duration(seconds: float) -> str:
-    """For an axis, whose values are round."""
-    return re.sub(r"(\.\d*[1-9])0+ |\.0+ ", r"\1 ", duration(seconds))
+    return trimmed(duration(seconds))
 
 
 def memory_unit(size: int) -> tuple[str, int]:

@@ -95,12 +95,14 @@ def accuracy_sections(record: Comparison, rows: Sequence[Variant]) -> list[Secti
     points, curves = [], {}
     for (name, row), ratio in zip(named(record.baseline, rows), ratios, strict=True):
         score = row.trained and row.trained.score
-        if ratio and row.metric is not None and (score or record.accuracy_checked):
+        # A row that was not trained has the starting weights' metric, which is no rival to theirs.
+        comparable = row.trained if record.baseline.trained else record.accuracy_checked
+        if ratio and row.metric is not None and comparable:
             points.append((name, ratio, row.metric, score.error if score else 0.0))
         if row.trained and (curve := charts.metric_curve(row.trained.epochs)):
             curves[name] = curve
     if len(points) > 1 and record.baseline.metric is not None:
-        blocks.append(charts.accuracy_chart(points, metric, "speed-up over the baseline"))
+        blocks.append(charts.accuracy_chart(points, metric))
     if curves:
         blocks.append(charts.curve_chart(curves, metric))
     return [Section(metric.capitalize(), blocks)] if blocks else []

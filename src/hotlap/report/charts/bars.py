@@ -11,11 +11,12 @@ from hotlap.results.schema import Variant
 from hotlap.stats.speedup import BAND
 
 _ROW = 28
+_VISIBLE = 0.001  # of a bar
 _WIDEST_NAME = 320
 _VERDICT_COLOURS = {"faster": "blue", "slower": "red", "rejected": "red", "failed": "red"}
 _FILLS = ("amber-fill", "amber-pale", "blue-fill", "blue-pale", "violet-fill", "grey-fill")
 _PHASE_COLOURS = dict(zip(PHASES, _FILLS, strict=True))
-_RATIO_TICKS = (2, 0.5, 5, 0.2, 10, 0.1, 20, 0.05, 50, 3, 1.5, 0.7, 1.2, 0.8, 1.1, 0.9)
+_RATIO_TICKS = (2, 0.5, 5, 0.2, 10, 0.1, 20, 0.05, 50, 3, 0.3, 1.5, 0.7, 1.2, 0.8, 1.1, 0.9)
 
 
 def _names(names: Sequence[str], top: float) -> tuple[list[Shape], float, list[float]]:
@@ -68,7 +69,7 @@ def speedup_chart(rows: Sequence[Variant], fail_above: float | None = None) -> C
 def phase_chart(rows: Sequence[tuple[str, Phases]], shares: bool = False) -> Chart:
     """A stacked bar for each row. With `shares` they are equally long, so drift doesn't show."""
     shapes, left, middles = _names([name for name, _ in rows], 26)
-    present = [phase for phase in PHASES if any(getattr(row, phase) for _, row in rows)]
+    present = [p for p in PHASES if any(getattr(r, p) > _VISIBLE * r.total for _, r in rows)]
     shapes += legend([(_PHASE_COLOURS[phase], phase) for phase in present])
     longest = max((phases.total for _, phases in rows), default=0)
     for (name, phases), y in zip(rows, middles, strict=True):

@@ -19,7 +19,7 @@ def _plain(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _written(metric: str | None) -> Callable[[float], str]:
+def _written(metric: str) -> Callable[[float], str]:
     return (lambda value: f"{100 * value:.4g}%") if metric == "accuracy" else _plain
 
 
@@ -42,15 +42,13 @@ def sweep_chart(rows: Sequence[Variant], knob: str, sweet_spot: object) -> Chart
     return Chart(f"sweep-{knob}", title, plot.height, plot.shapes)
 
 
-def accuracy_chart(
-    rows: Sequence[tuple[str, float, float, float]], metric: str | None, against: str
-) -> Chart:
-    """Rows are (name, speed, metric, its error), the baseline first. `against` names the speed."""
+def accuracy_chart(rows: Sequence[tuple[str, float, float, float]], metric: str) -> Chart:
+    """Rows are (name, speed-up, metric, its error), the baseline first."""
     ends = [value + side * error for _, _, value, error in rows for side in (-1, 1)]
     ends = [end for end in ends if math.isfinite(end)] or [0]
     plot = Plot(padded(row[1] for row in rows), padded(ends))
-    plot.y_axis(f"held-out {metric or 'metric'}", _written(metric))
-    plot.x_axis(against, _plain)
+    plot.y_axis(f"held-out {metric}", _written(metric))
+    plot.x_axis("speed-up over the baseline", "{:.4g}×".format)
     for index, (name, speed, value, error) in enumerate(rows):
         x, y, tip = plot.x(speed), plot.y(value), f"{name}: {text.metric(metric, value)}"
         if error:
@@ -60,7 +58,7 @@ def accuracy_chart(
         plot.keep_clear(x, y)
     for name, speed, value, _ in rows:
         plot.name_point(plot.x(speed), plot.y(value), name)
-    title = f"{(metric or 'metric').capitalize()} against speed"
+    title = f"{metric.capitalize()} against speed"
     return Chart("accuracy-speed", title, plot.height, plot.shapes)
 
 
@@ -95,6 +93,7 @@ def curve_chart(
         colour = _CURVE_COLOURS[index % len(_CURVE_COLOURS)] if len(curves) > 1 else "blue"
         placed = [(plot.x(seconds), plot.y(value)) for seconds, value in curve]
         plot.shapes.append(Line(placed, colour, 2))
+        plot.keep_line_clear(placed[:-1])
         for (x, y), (seconds, value) in zip(placed, curve, strict=True):
             tip = f"{name}: {text.metric(metric, value)} after {text.duration(seconds)}"
             if len(curve) <= _MOST_DOTS:

@@ -76,8 +76,9 @@ def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
         shapes.append(box(x, y, width - 1, _FLAME_ROW - 1.5, colour, tip, name))
         last = fitted(name.removeprefix(f"{layer.parent}."), WIDTH)
         mark = "▼" if is_hot else ""
-        for words in (f"{mark} {fitted(name, WIDTH)}  {time}", f"{mark} {last}", mark):
-            if (words := words.strip()) and text_width(words) + 5 < width:
+        whole_name = fitted(name, WIDTH)
+        for choice in (f"{whole_name} · {time}", whole_name, last, ""):
+            if (words := f"{mark} {choice}".strip()) and text_width(words) + 5 < width:
                 shapes.append(Label(x + width / 2, y + 11, words, anchor="middle"))
                 break
     title = "Flame view: each layer under its parent, as wide as its time"

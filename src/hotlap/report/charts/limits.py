@@ -58,7 +58,7 @@ def roofline_chart(roofline: Roofline, layers: Sequence[Layer], hot: frozenset[s
     left, right = min(xs) / 5, max(xs) * 4
     floor = 10 ** math.floor(math.log10(min(*ys, left * bandwidth) / 1.5))
     plot = Plot((left, right), (floor, max(ys) * 2), 320, log=True)
-    plot.y_axis("FLOP/s", text.count)
+    plot.y_axis("FLOP/s", lambda speed: text.trimmed(text.count(speed)))
     plot.x_axis("FLOPs for each byte moved", "{:,g}".format)
     roof = [(plot.x(x), plot.y(min(peak, x * bandwidth))) for x in (left, ridge, right)]
     plot.shapes += [
@@ -69,6 +69,7 @@ def roofline_chart(roofline: Roofline, layers: Sequence[Layer], hot: frozenset[s
         ),
         Label(roof[1][0] + 8, TOP - 8, f"bound by compute: {text.count(peak)}FLOP/s", "dim"),
     ]
+    plot.keep_line_clear(roof)
     marks = [(each, plot.x(x), plot.y(y), y) for each, (x, y) in placed]
     for layer, x, y, speed in reversed(marks):
         tip = f"{text.layer_name(layer.path)} ({layer.type}): {text.count(speed)}FLOP/s"

@@ -1,10 +1,11 @@
 """Scales, axes, legends, and labels that keep out of each other's way."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from hotlap.report.drawing.shapes import WIDTH, Label, Line, Shape, box, fitted, text_width
+from hotlap.report.drawing.shapes import WIDTH, Label, Line, Point, Shape, box, fitted, text_width
 
 LEFT, RIGHT, TOP = 72, WIDTH - 16, 30
 _LINE_HEIGHT = 15
@@ -80,7 +81,7 @@ class Plot:
 
     def y_axis(self, title: str, written: Callable[[float], str]) -> None:
         self.shapes.append(Label(0, 11, title, "dim"))
-        for tick in self.y.ticks(5):
+        for tick in self.y.ticks(7):
             y = self.y(tick)
             self.shapes.append(Line([(LEFT, y), (RIGHT, y)]))
             self.shapes.append(Label(LEFT - 8, y, written(tick), "dim", "end"))
@@ -89,6 +90,12 @@ class Plot:
         """Keep names off a mark, or off a bar that goes from there `down_to`."""
         heights = range(round(y), round(max(y, down_to)) + 1, _LINE_HEIGHT)
         self._taken += [(x - 6, x + 6, height) for height in heights]
+
+    def keep_line_clear(self, points: Sequence[Point]) -> None:
+        for (x, y), (next_x, next_y) in itertools.pairwise(points):
+            steps = int(abs(next_x - x) / 12) + 1
+            for share in (step / steps for step in range(steps)):
+                self.keep_clear(x + share * (next_x - x), y + share * (next_y - y))
 
     def name_above(self, x: float, y: float, name: str, bold: bool = False) -> None:
         self.shapes.append(Label(x, y - 17, name, "ink", "middle", bold))
