@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from hotlap.cli import main
 from hotlap.data import downloads
 from hotlap.errors import BadInput
-from hotlap.knobs.registry import all_knobs
+from hotlap.knobs import registry
 from hotlap.machine import devices, limits
 from hotlap.report import terminal
 from hotlap.report.progress import Progress
@@ -170,8 +170,13 @@ def test_hardware():
 
 def test_activations(monkeypatch):
     """Compiling and most engines would take minutes, and have tests of their own."""
-    for knob in ("compile", "int8"):
-        monkeypatch.setattr(all_knobs()[knob], "unavailable", lambda *_: "left out of this test")
+    real = registry.why_unavailable
+
+    def slow_ones_too(recipe, situation):
+        slow = recipe.keys() & {"compile", "int8"} or recipe.get("engine") == "openvino"
+        return "left out of this test" if slow else real(recipe, situation)
+
+    monkeypatch.setattr(registry, "why_unavailable", slow_ones_too)
     steps, shown, _ = smoke("activations", epochs=1)
     assert set(statuses()) == {"complete"}
     assert len(verdicts(steps["Compile and AMP"])) == 3

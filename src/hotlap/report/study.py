@@ -1,5 +1,6 @@
 """The report of `study`: the tables that join its steps, then each step's own report."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 from hotlap.files import write_text
 from hotlap.recipe import label
 from hotlap.report import csv_tables, outputs, text
-from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
+from hotlap.report.document import Block, Cell, Chart, Document, Facts, Section, Table
 from hotlap.results.folder import write_record
 from hotlap.results.schema import AnyRecord, Comparison, Measured, Training, Variant
 from hotlap.results.study import Study, StudyStep, Summary
@@ -20,7 +21,8 @@ from hotlap.stats.speedup import Speedup
 TABLES = "summary.csv"
 _MARK = "†"
 _TOO_SHORT = f"{_MARK} marks accuracies from runs too short to rank."
-_GENERATED = "The data is generated. Times hold for data of its shape; accuracy does not."
+# As `text.metric` and `text.score` write one. Shares of time have fewer decimals.
+_ACCURACY = re.compile(r"\d+\.\d\d%( ± \d+\.\d\d%)?")
 _TONES = {"complete": "good", "faster": "good", "failed": "bad", "slower": "bad", "rejected": "bad"}
 
 
@@ -42,11 +44,15 @@ class _Row:
 
 
 def write_study(folder: Path, study: Study) -> None:
-    """All that is drawn from the study's record. Each step's folder has the step's own files."""
+    """All that comes from the study's record. Each step's folder has the step's own files."""
     write_record(folder, study)
+    write_study_tables(folder, study)
+    outputs.write_document(folder, study_document(study), pictures=study.status != "running")
+
+
+def write_study_tables(folder: Path, study: Study) -> None:
     if rows := [row for summary in study.tables for row in _csv_rows(study, summary)]:
         write_text(folder / TABLES, csv_tables.to_csv(rows, _data_names(study)))
-    outputs.write_document(folder, study_document(study), pictures=study.status != "running")
 
 
 def study_document(record: Study) -> Document:
@@ -104,7 +110,7 @@ def _notes(study: Study) -> list[str]:
     if any(step.too_short_to_rank and step.result for step in study.steps):
         notes.append(_TOO_SHORT)
     if any(step.result and step.result.job.generated_data for step in study.steps):
-        notes.append(_GENERATED)
+        notes.append(text.GENERATED_DATA)
     return notes + study.notes
 
 
@@ -127,12 +133,12 @@ def _overview(study: Study, documents: dict[str, Document]) -> Section:
 
 def _step_sections(step: StudyStep, document: Document, joined: bool) -> Iterator[Section]:
     """Where a summary table has the step's figures, only the page gives its details."""
-    notes = [note for note in document.notes if note != _GENERATED]
+    notes = [note for note in document.notes if note != text.GENERATED_DATA]
     about = [step.about, document.subtitle, _marked_answer(step, document), *notes]
     yield Section(step.name, [line for line in about if line], "html" if joined else None)
     for section in document.sections:
         if section.title != "Environment" and not (joined and section.only == "terminal"):
-            blocks = [_marked(b) if step.too_short_to_rank else b for b in section.blocks]
+            blocks = [_of_step(block, step) for block in section.blocks]
             title, only = f"{step.name}: {section.title}", "html" if joined else section.only
             yield Section(title, blocks, only)
 
@@ -172,8 +178,19 @@ def _without_chance_scores(result: AnyRecord, step: StudyStep) -> AnyRecord:
 
 
 def _marked_answer(step: StudyStep, document: Document) -> str:
-    has_accuracy = step.too_short_to_rank and "accuracy" in document.answer
-    return document.answer + (f" {_MARK}" if has_accuracy else "")
+    return (
+        _ACCURACY.sub(rf"\g<0> {_MARK}", document.answer)
+        if step.too_short_to_rank
+        else document.answer
+    )
+
+
+def _of_step(block: Block, step: StudyStep) -> Block:
+    if isinstance(block, Chart):
+        marked = step.too_short_to_rank and "accuracy" in block.title.lower()
+        title = block.title + (f" {_MARK}" if marked else "")
+        return replace(block, name=f"{step.name} {block.name}", title=title)
+    return _marked(block) if step.too_short_to_rank else block
 
 
 def _marked(block: Block) -> Block:

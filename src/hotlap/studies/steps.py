@@ -51,7 +51,7 @@ def run_step(step: StudyStep, out: Path, weights: Path | None, say: Progress) ->
     elif step.run == "export":
         from hotlap.api.exporting import run_export
 
-        run_export(request, get("formats", ["onnx"]), get("unfused", False), tolerance)
+        run_export(request, get("formats", []), get("unfused", False), tolerance)
     else:
         run_compare(
             request,
