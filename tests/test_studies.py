@@ -29,7 +29,7 @@ from hotlap.results.folder import read_record
 from hotlap.studies import running
 from hotlap.studies.planning import Options, plan_study
 from hotlap.studies.reading import SHIPPED, find_study, read_study
-from hotlap.trials import compare
+from hotlap.trials import bench, compare
 from hotlap.trials.race import Rule
 
 STORED = Path(__file__).parent / "formats" / "1" / "study"
@@ -64,6 +64,7 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(devices, "native_precisions", lambda _: frozenset())
     monkeypatch.setattr(downloads, "downloaded", lambda name, _: pytest.fail(f"fetched {name}"))
     monkeypatch.setattr(compare, "Rule", lambda: Rule(fewest_rounds=2, most_rounds=2))
+    monkeypatch.setattr(bench, "BLOCK_SECONDS", 0.001)
     torch.set_num_threads(1)
     Path("job.py").write_text(JOB)
 
@@ -144,7 +145,8 @@ def test_layers():
     # The stem, two in each of nine blocks, and two shortcuts.
     assert [call["type"] for call in result["calls"]].count("Conv2d") == 21
     assert "One image: By type" in shown and "One image: Hot calls" in shown
-    assert "One image: Call order" in page
+    assert "One image: All calls" in page
+    assert any("call" in path.name for path in Path("out/charts").iterdir())
     assert "†" not in shown
 
 
@@ -190,6 +192,7 @@ def test_activations(monkeypatch):
     assert len(forms) == 4 and all(int(row["peak_bytes"]) for row in forms)
     assert "engine=onnxruntime" in timed(steps["Engines"])
     assert verdicts(steps["Engines"])["engine=tensorrt"] == "unavailable"
+    assert "Saved model.onnx" in shown
     trained = load_file("out/steps/model-to-deploy/model.safetensors")["0.weight"]
     exported = onnx.load("out/steps/onnx/model.onnx").graph.initializer
     assert any(onnx.numpy_helper.to_array(each).tolist() == trained.tolist() for each in exported)
@@ -397,7 +400,7 @@ def interrupt(monkeypatch, name):
     return started
 
 
-def test_the_same_command_goes_on_after_an_interruption(monkeypatch, capsys):
+def test_the_same_command_goes_on_after_an_interruption_or_a_kill(monkeypatch, capsys):
     started = interrupt(monkeypatch, "second")
     assert main(["study", saved(CHAIN)]) == 130
     (folder,) = Path("runs").iterdir()
@@ -409,19 +412,14 @@ def test_the_same_command_goes_on_after_an_interruption(monkeypatch, capsys):
     assert started == ["first", "second", "second"]
     first, second = (step["result"] for step in steps_in(folder).values())
     assert second["initial"]["value"] == first["score"]["value"] != first["initial"]["value"]
-
-
-def test_a_killed_study_believes_its_steps_folders(monkeypatch):
-    assert main(["study", saved(CHAIN), "--out", "out"]) == 0
     # As a kill leaves it: the study's last save is missing, and its claim is stale.
-    record = read_record(Path("out"))
+    record = read_record(folder)
     record.status = record.steps[1].status = "running"
     record.steps[1].result = None
-    write_study(Path("out"), record)
-    Path("out/.hotlap-running").write_text(f"{os.getpid()} 0 True")
-    started = interrupt(monkeypatch, None)
-    assert main(["study", "mine.toml", "--out", "out"]) == 0
-    assert started == [] and statuses() == ["complete"] * 2
+    write_study(folder, record)
+    (folder / ".hotlap-running").write_text(f"{os.getpid()} 0 True")
+    assert main(["study", "mine.toml"]) == 0
+    assert len(started) == 3 and statuses(folder) == ["complete"] * 2
 
 
 def test_changes_are_noticed_and_nothing_is_overwritten(monkeypatch, capsys):

@@ -92,7 +92,7 @@ def from_json(text: str | bytes, path: Path | str) -> AnyRecord | Study:
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise BadInput(f"{path} has format {version}, from a newer hotlap. Upgrade to read it.")
-        record: AnyRecord | Study = msgspec.convert(content, AnyRecord | Study)
+        record: AnyRecord | Study = msgspec.convert(content, AnyRecord | Study, str_keys=True)
     except msgspec.MsgspecError as error:
         raise BadInput(f"{path} is damaged or is not a hotlap result: {error}") from None
     return record

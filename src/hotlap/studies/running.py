@@ -70,6 +70,7 @@ def _attempt(step: StudyStep, study: Study, folder: Path, say: Progress) -> None
         if reason := why_unavailable(step):
             raise Unavailable(reason)
         run_step(step, home, _trained_weights(step, study, folder), say)
+        folders.read_record(home)  # a result that can't be read again is a failure
         step.status = "complete"
     except Exception as error:
         step.status = "unavailable" if isinstance(error, Unavailable) else "failed"
