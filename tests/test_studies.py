@@ -151,7 +151,7 @@ def test_layers():
 
 
 def test_hardware():
-    steps, shown, _ = smoke("hardware", epochs=1, sweep=["batch_size=16,32"])
+    steps, shown, page = smoke("hardware", epochs=1, sweep=["batch_size=16,32"])
     assert statuses() == ["complete"] * 2 + ["unavailable"] * 2 + ["complete"] * 2
     assert steps["CPU, all threads"]["result"]["recipe"]["threads"] == limits.usable_cores()
     assert steps["Batch sizes"]["result"]["baseline"]["recipe"]["amp"] == "off"
@@ -168,6 +168,8 @@ def test_hardware():
         assert float(row["speedup_over_first"]) == pytest.approx(gain)
         assert (epoch["samples"], int(row["peak_bytes"])) == (32, epoch["peak_bytes"])
         assert f"{gain:.2f}× {epoch['metric']:.2%}" in shown
+    best = max(epochs[0]["seconds"] / epoch["seconds"] for epoch in epochs)
+    assert (f"at {best:.2f}× those of CPU, one thread" in page) == (best > 1)
 
 
 def test_activations(monkeypatch):

@@ -11,6 +11,7 @@ import msgspec
 from hotlap.files import write_text
 from hotlap.recipe import label
 from hotlap.report import csv_tables, outputs, text
+from hotlap.report.comparison_answers import fastest
 from hotlap.report.document import Block, Cell, Chart, Document, Facts, Section, Table
 from hotlap.results.folder import write_record
 from hotlap.results.schema import AnyRecord, Comparison, Measured, Training, Variant
@@ -41,6 +42,10 @@ class _Row:
     speedup: Speedup | None = None
     score: Score | None = None
     peak_bytes: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.step.name}: {self.variant}" if self.variant else self.step.name
 
 
 def write_study(folder: Path, study: Study) -> None:
@@ -94,11 +99,27 @@ def _answer(study: Study, documents: dict[str, Document]) -> str:
         if count := sum(step.status == status for step in study.steps):
             counts.append(f"{count} {status}")
     found = [study.about] if study.about else []
-    if len(done) <= 2:  # more answers than that are no longer one answer
+    if study.tables:
+        found += _winners(study, study.tables[0])
+    elif len(done) <= 2:  # more answers than that are no longer one answer
         found += [_marked_answer(step, documents[step.name]) for step in done if step.result]
     if len(done) > 2 or len(done) < len(study.steps):
         found.append(f"{', '.join(counts)}.")
     return " ".join(found)
+
+
+def _winners(study: Study, summary: Summary) -> Iterator[str]:
+    steps = _steps_of(study, summary)
+    if summary.side_by_side or (len(steps) == 1 and steps[0].run == "compare"):
+        for step in steps:
+            result = step.result
+            if isinstance(result, Comparison) and (top := fastest(result.variants)):
+                yield f"Fastest in {step.name}: {top.name}, {text.ratio(top.speedup)}."
+        return
+    rows = [row for step in steps for row in _rows(step)]
+    best = max(rows, key=lambda row: row.samples_per_second or 0)
+    if best is not rows[0] and (gain := _over_first(best, rows[0])):
+        yield f"Most samples a second: {best.name}, at {gain:.2f}× those of {rows[0].name}."
 
 
 def _notes(study: Study) -> list[str]:
@@ -273,10 +294,9 @@ def _down(study: Study, summary: Summary) -> list[Block]:
     in_turns = len(steps) == 1 and rows[0].variant == "baseline" and not rows[0].epoch_seconds
 
     def name(row: _Row) -> str:
-        variant, result = row.variant, row.step.result
-        if variant == "baseline" and isinstance(result, Comparison) and result.baseline.recipe:
-            variant += f" ({label(result.baseline.recipe)})"
-        return ": ".join(filter(None, [row.step.name * (len(steps) > 1 or not variant), variant]))
+        plain = row.variant if len(steps) == 1 and row.variant else row.name
+        recipe = row.step.settings.get("set") if row.variant == "baseline" else None
+        return f"{plain} ({label(recipe)})" if recipe else plain
 
     def speedup(row: _Row) -> str:
         ratio = _over_first(row, rows[0])

@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 
 from hotlap.api.run import Request
 from hotlap.api.training import run_train
+from hotlap.machine.flags import TorchFlags
 from hotlap.processes.workers import Workers
 from hotlap.report.progress import Progress
 from hotlap.results.training import Plan
@@ -30,10 +31,13 @@ def train_apart(request: Request, plan: Plan, profiler: str | None) -> None:
     with Workers([__name__]) as workers:
         news = workers.scratch / "progress.jsonl"
         with _relayed(news, request.progress):
-            workers.start(math.inf, _train, parts, plan, profiler, news)
+            workers.start(math.inf, _train, TorchFlags.current(), parts, plan, profiler, news)
 
 
-def _train(parts: dict[str, Any], plan: Plan, profiler: str | None, news: Path) -> None:
+def _train(
+    flags: TorchFlags, parts: dict[str, Any], plan: Plan, profiler: str | None, news: Path
+) -> None:
+    flags.install()
     run_train(Request(**parts, progress=_ToFile(news)), asdict(plan), True, profiler)
 
 
