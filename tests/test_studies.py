@@ -132,6 +132,7 @@ def test_transfer(monkeypatch):
     for score in (trained["initial"], trained["score"]):
         assert f"{score['value']:.2%} †" in shown
     assert "too short to rank" in page
+    assert re.search(r"held-out accuracy of \S+ ± \S+ †", page)
     folder = Path("out/steps/fine-tuning")
     assert "0.weight" in torch.load(folder / "checkpoint.pt")["model"]
     assert pstats.Stats(str(folder / "profile.prof")).total_calls

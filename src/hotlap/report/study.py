@@ -22,8 +22,8 @@ from hotlap.stats.speedup import Speedup
 TABLES = "summary.csv"
 _MARK = "†"
 _TOO_SHORT = f"{_MARK} marks accuracies from runs too short to rank."
-# As `text.metric` and `text.score` write one. Shares of time have fewer decimals.
-_ACCURACY = re.compile(r"\d+\.\d\d%( ± \d+\.\d\d%)?")
+# As the answers of `train` and `compare` give one, among their other percentages.
+_ACCURACY = re.compile(r"(accuracy( of|:)?|against) \d+\.\d\d%( ± \d+\.\d\d%)?")
 _TONES = {"complete": "good", "faster": "good", "failed": "bad", "slower": "bad", "rejected": "bad"}
 
 

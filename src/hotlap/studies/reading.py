@@ -93,7 +93,7 @@ def read_study(path: Path) -> StudyFile:
         for number, table in enumerate(keys.listed(content.pop("table", [])), 1):
             with located(f"table {number}"):
                 tables.append(_summary(table, steps))
-        about = _take(content, "about", keys.text, "")
+        about = _take(content, "about", str, "")
         return StudyFile(path, about, _layers(content, shared, readers), steps, tables)
 
 
@@ -159,7 +159,7 @@ def _step(
             takers = [kind for kind, valid in KEYS_OF_RUN.items() if key in valid]
             if takers and run not in takers:
                 raise BadInput(f"{key} is for {' and '.join(takers)} steps, not for {run}")
-        about = _take(table, "about", keys.text, "")
+        about = _take(table, "about", str, "")
         trainings = [step for step in earlier if step.run == "train"]
         source = {"weights_from": lambda value: _named(value, trainings, "earlier train step")}
         layers = _layers(table, KEYS_OF_RUN[run], readers | source)
