@@ -174,11 +174,11 @@ def test_hardware():
 
 
 def test_activations(monkeypatch):
-    """Compiling and most engines would take minutes, and have tests of their own."""
+    """Compiling and the engines would take minutes, and have tests of their own."""
     real = registry.why_unavailable
 
     def slow_ones_too(recipe, situation):
-        slow = recipe.keys() & {"compile", "int8"} or recipe.get("engine") == "openvino"
+        slow = recipe.keys() & {"compile", "engine"}
         return "left out of this test" if slow else real(recipe, situation)
 
     monkeypatch.setattr(registry, "why_unavailable", slow_ones_too)
@@ -193,8 +193,9 @@ def test_activations(monkeypatch):
     assert "activation=relu,compile=on unavailable unavailable" in shown
     forms = [row for row in summary_rows() if row["step"] == "FastSwish forms"]
     assert len(forms) == 4 and all(int(row["peak_bytes"]) for row in forms)
-    assert "engine=onnxruntime" in timed(steps["Engines"])
-    assert verdicts(steps["Engines"])["engine=tensorrt"] == "unavailable"
+    assert "engine=tensorrt,int8=static unavailable" in shown
+    served = steps["Engines"]["result"]["baseline"]["metric"]
+    assert served == pytest.approx(steps["Model to deploy"]["result"]["metric"])
     assert "Saved model.onnx" in shown
     trained = load_file("out/steps/model-to-deploy/model.safetensors")["0.weight"]
     exported = onnx.load("out/steps/onnx/model.onnx").graph.initializer
