@@ -45,12 +45,12 @@ def layer_tree(profile: Profile, brief: bool) -> Table:
             _hot_cell(layer.path in hot),
             text.count(layer.forward_flops + layer.backward_flops),
         ]
-        return cells + ([""] * 4 if brief else _details(layer))
+        return [*cells, *([""] * 4 if brief else _details(layer))]
 
     whole = len(layers) == len(profile.layers)
     title = "Layer" if whole else f"Layer ({len(layers)} of {len(profile.layers):,})"
     headers = [title, "Type", "Forward", "Backward", "Own", "Share", "", "FLOPs"]
-    headers += ["Calls", "Parameters", "Saved", "Shapes"]
+    headers += ["Calls", "Parameters", "Saved", "Output"]
     depths = [depth[layer.path] for layer in layers]
     return Table(headers, "llrrrrlrrrrl", list(map(row, layers)), depths).without_empty_columns()
 
@@ -97,13 +97,13 @@ def call_table(profile: Profile, numbered: Sequence[tuple[int, CallRow]]) -> Tab
     return Table(headers, "rllrrrl", rows).without_empty_columns()
 
 
-def _details(layer: Layer) -> list[str]:
+def _details(layer: Layer) -> list[Cell | str]:
     shapes = [" ".join(map(text.shape, s)) for s in (layer.input_shapes, layer.output_shapes)]
     return [
         f"{layer.calls:,g}",
         f"{layer.parameters:,}" if layer.parameters else "",
         text.memory(layer.saved_bytes or None),
-        " → ".join(shapes) if any(shapes) else "",
+        Cell(shapes[1], full=" → ".join(shapes)) if any(shapes) else "",
     ]
 
 

@@ -52,7 +52,9 @@ def write_outputs(folder: Path, record: AnyRecord) -> None:
 
 
 def write_tables(folder: Path, record: AnyRecord) -> None:
-    if isinstance(record, Profile | Training) and record.operators:
+    # The operators never change during a run, and laying them out as text is slow.
+    has_them = record.status == "running" and (folder / OPERATORS).exists()
+    if isinstance(record, Profile | Training) and record.operators and not has_them:
         about = f"Per step, under torch.profiler, on {record.job.data}"
         sections = [Section("Operators", [operator_table(record.operators)])]
         write_text(

@@ -46,7 +46,7 @@ def accuracy_chart(rows: Sequence[tuple[str, float, float, float]], metric: str)
     """Rows are (name, speed-up, metric, its error), the baseline first."""
     ends = [value + side * error for _, _, value, error in rows for side in (-1, 1)]
     ends = [end for end in ends if math.isfinite(end)] or [0]
-    plot = Plot(padded(row[1] for row in rows), padded(ends))
+    plot = Plot(padded((row[1] for row in rows), 0.25), padded(ends))
     plot.y_axis(f"held-out {metric}", _written(metric))
     plot.x_axis("speed-up over the baseline", "{:.4g}×".format)
     for index, (name, speed, value, error) in enumerate(rows):

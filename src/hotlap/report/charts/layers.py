@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from hotlap.report import text
 from hotlap.report.document import Chart
-from hotlap.report.drawing.plot import Plot, legend
+from hotlap.report.drawing.plot import LEFT, Plot, legend
 from hotlap.report.drawing.shapes import WIDTH, Label, Shape, box, fitted, text_width, triangle
 from hotlap.results.profile import CallRow, Layer
 
 _MOST_BARS = 430
+_KEY_COLUMNS, _KEY_WIDTH, _KEY_ROW = 4, 222, 18
 _FLAME_ROW, _FLAME_DEPTH = 24, 16
 _NARROWEST_FLAME = 1.5
 
@@ -41,16 +42,22 @@ def call_order_chart(calls: Sequence[CallRow]) -> Chart:
             plot.shapes.append(box(x - width / 2, top, width, middle - top, f"{colour}-fill", tip))
         if call.hot:
             plot.shapes.append(triangle(x, top - 9, "red", tip))
-            plot.keep_clear(x, top - 9, down_to=plot.bottom)
-            hot.append((x, top - 9, name))
-    for x, y, name in sorted(hot, key=lambda mark: mark[1]):
-        plot.name_point(x, y, name, "red")
+            plot.keep_clear(x, top - 9)
+            hot.append((x, top - 9, str(index + 1), fitted(name, _KEY_WIDTH - 60)))
+    # Hot calls are often neighbours, so the bars get numbers and the names go in a key below.
+    for place, (x, y, number, name) in enumerate(hot):
+        plot.name_above(x, y, number, "red", bold=True)
+        row, column = divmod(place, _KEY_COLUMNS)
+        left, middle = LEFT + column * _KEY_WIDTH, plot.height + 12 + row * _KEY_ROW
+        plot.shapes.append(Label(left + 30, middle, number, "red", "end", bold=True))
+        plot.shapes.append(Label(left + 38, middle, name))
+    height = plot.height + (_KEY_ROW * math.ceil(len(hot) / _KEY_COLUMNS) + 4 if hot else 0)
     grouped = f" (each bar is the longest of {group})" if group > 1 else ""
     plot.x_axis(f"calls, in the order of a step{grouped}", "{:,.0f}".format, whole=True)
     keys = [("blue", "forward")]
     keys += [("blue-fill", "backward, above it")] if any(c.backward_seconds for c in calls) else []
     plot.shapes += legend([*keys, *([("red", "▼ hot spot")] if hot else [])])
-    return Chart("call-order", "The time of each call, in call order", plot.height, plot.shapes)
+    return Chart("call-order", "The time of each call, in call order", height, plot.shapes)
 
 
 def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
@@ -65,7 +72,8 @@ def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
     shapes: list[Shape] = []
     rows = 1
     for layer in layers:
-        (x, depth), width = cursors[layer.parent], WIDTH * seconds(layer) / whole
+        x, depth = cursors[layer.parent]
+        width = min(WIDTH * max(seconds(layer), 0) / whole, WIDTH - x)
         cursors[layer.parent], cursors[layer.path] = (x + width, depth), (x, depth + 1)
         if width < _NARROWEST_FLAME or depth >= _FLAME_DEPTH:
             continue

@@ -86,10 +86,9 @@ class Plot:
             self.shapes.append(Line([(LEFT, y), (RIGHT, y)]))
             self.shapes.append(Label(LEFT - 8, y, written(tick), "dim", "end"))
 
-    def keep_clear(self, x: float, y: float, down_to: float = 0) -> None:
-        """Keep names off a mark, or off a bar that goes from there `down_to`."""
-        heights = range(round(y), round(max(y, down_to)) + 1, _LINE_HEIGHT)
-        self._taken += [(x - 6, x + 6, height) for height in heights]
+    def keep_clear(self, x: float, y: float) -> None:
+        """Keep names off a mark."""
+        self._taken.append((x - 6, x + 6, y))
 
     def keep_line_clear(self, points: Sequence[Point]) -> None:
         for (x, y), (next_x, next_y) in itertools.pairwise(points):
@@ -97,8 +96,15 @@ class Plot:
             for share in (step / steps for step in range(steps)):
                 self.keep_clear(x + share * (next_x - x), y + share * (next_y - y))
 
-    def name_above(self, x: float, y: float, name: str, bold: bool = False) -> None:
-        self.shapes.append(Label(x, y - 17, name, "ink", "middle", bold))
+    def name_above(
+        self, x: float, y: float, name: str, colour: str = "ink", bold: bool = False
+    ) -> None:
+        """Higher up where the place is taken."""
+        left, right = x - text_width(name) / 2, x + text_width(name) / 2
+        heights = [y - _LINE_HEIGHT * lines for lines in (1, 2, 3)]
+        middle = next((each for each in heights if self._is_free(left, right, each)), heights[0])
+        self._taken.append((left, right, middle))
+        self.shapes.append(Label(x, middle, name, colour, "middle", bold))
 
     def name_point(
         self, x: float, y: float, name: str, colour: str = "ink", bold: bool = False
