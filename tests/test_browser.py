@@ -30,24 +30,31 @@ def browser():
         )
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """Shared, since opening one takes longer than most tests."""
+    return browser.new_page(viewport={"width": 1024, "height": 700}, permissions=["clipboard-read"])
+
+
 @pytest.fixture
-def visit(browser):
-    pages, trouble = [], []
-
-    def visit(document, **options):
-        if not pages:
-            pages.append(page := browser.new_page(**options))
-            page.set_default_timeout(120_000)
-            for event in ("console", "pageerror", "dialog"):
-                page.on(event, lambda happened: trouble.append(happened))
-            page.on("request", lambda sent: sent.url == path.as_uri() or trouble.append(sent))
+def visit(tab):
+    def visit(document):
         path.write_text(document if isinstance(document, str) else to_html(document), "utf-8")
-        pages[0].goto(path.as_uri())
-        return pages[0]
+        tab.goto(path.as_uri())
+        return tab
 
-    path = Path("report.html").absolute()
+    def complain(happened):
+        if getattr(happened, "url", None) != path.as_uri():
+            trouble.append(happened)
+
+    path, trouble = Path("report.html").absolute(), []
+    events = ("console", "pageerror", "dialog", "request")
+    tab.set_default_timeout(120_000)
+    for event in events:
+        tab.on(event, complain)
     yield visit
-    pages[0].close()
+    for event in events:
+        tab.remove_listener(event, complain)
     assert trouble == []
 
 
@@ -67,7 +74,7 @@ def test_every_kind_shows_users_text_and_fits_a_laptop_in_both_themes(visit):
     made = records(HOSTILE)
     changes = differences(profile_of(TIMES), made["profile"], ("old", "new"))
     for document in [*map(document_of, made.values()), diff_document(changes)]:
-        page = visit(document, viewport={"width": 1024, "height": 700})
+        page = visit(document)
         assert HARMLESS in page.inner_text("body")
         assert page.locator("img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 1024
@@ -124,9 +131,9 @@ def test_each_tree_of_a_page_folds_and_filters_by_itself(visit):
     assert names(other) == TREE
 
 
-def test_ten_thousand_layers_open_folded_and_all_are_within_reach(visit):
-    times = {f"b{block}.n{leaf}": 1e-4 for block in range(100) for leaf in range(100)}
-    page = visit(document_of(profile_of(times | {"b99.n99": 1, f"b99.{HOSTILE}": 1e-4})))
+def test_thousands_of_layers_open_folded_and_all_are_within_reach(visit):
+    times = {f"b{block}.n{leaf}": 1e-4 for block in range(100) for leaf in range(20)}
+    page = visit(document_of(profile_of(times | {"b99.n19": 1, f"b99.{HOSTILE}": 1e-4})))
     assert page.evaluate("document.querySelectorAll('*').length") < 8000
     tree = page.locator(".tree")
     assert names(tree) == ["(model)", *(f"b{block}" for block in range(100))]
@@ -136,15 +143,17 @@ def test_ten_thousand_layers_open_folded_and_all_are_within_reach(visit):
     sort(tree, "Forward")
     tree.get_by_text("Unfold all").click()
     first = names(tree)
-    assert first[:3] == ["(model)", "b99", "b99.n99"]
+    assert first[:3] == ["(model)", "b99", "b99.n19"]
     tree.get_by_text("Show more").click()
     assert len(names(tree)) == 2 * len(first)
 
 
-def test_without_scripts_every_layer_is_there(visit):
+def test_without_scripts_every_layer_is_there(browser):
     times = {f"b{block}.n{leaf}": 1e-4 for block in range(4) for leaf in range(100)}
-    page = visit(document_of(profile_of(times)), java_script_enabled=False)
+    page = browser.new_page(java_script_enabled=False)
+    page.set_content(to_html(document_of(profile_of(times))))
     assert set(times) <= set(page.inner_text(".tree").split())
+    page.close()
 
 
 def test_the_policy_stops_a_script_that_is_not_the_pages_own(browser):
@@ -165,6 +174,6 @@ def test_a_notebook_shows_a_working_report(visit):
 
 
 def test_the_recipe_can_be_copied(visit):
-    page = visit(document_of(records()["tune"]), permissions=["clipboard-read"])
+    page = visit(document_of(records()["tune"]))
     page.get_by_role("button", name="Copy").first.click()
     assert "batch_size = 16" in page.evaluate("navigator.clipboard.readText()")

@@ -155,7 +155,10 @@ PICTURES = {
     "export": set(),
 }
 SHOWN = {
-    "profile": ["QLinearConv", "validation takes another 2.50 ms for each step, 20%"],
+    "profile": [
+        "QLinearConv nodes take 100%",
+        "validation takes another 2.50 ms for each step, 20%",
+    ],
     "compare": ["19 of 21", "3.00 MiB", "12.3 ms", "Sweet spot: batch_size=16"],
     "tune": [
         "batch_size = 16",

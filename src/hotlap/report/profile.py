@@ -1,5 +1,7 @@
 """The report of `profile`."""
 
+from collections import defaultdict
+
 from hotlap.recipe import label
 from hotlap.report import charts, layer_tables, text
 from hotlap.report.charts.limits import on_roofline
@@ -52,16 +54,26 @@ def _bound(profile: Profile) -> str:
     )
     if phase not in ("forward", "backward"):
         return f"{takes}, which bounds the job."
-    types = layer_tables.types_by_time(profile)
-    if len(types) > 1:
-        name, seconds, _ = types[0]
-        takes += f"; {name} layers take {seconds / profile.attributed_seconds:.0%}"
+    takes += _heaviest_type(profile)
     if profile.nodes or not limit.share:  # the roofline doesn't see into an engine
         return f"{takes}."
     bound = _BOUNDS[limit.bound]
     if limit.share >= _BINDING:
         return f"{takes}. It is bound by {bound}."
     return f"{takes}. The nearest limit is {bound}, and it reaches {limit.share:.0%} of that."
+
+
+def _heaviest_type(profile: Profile) -> str:
+    kernels: defaultdict[str, float] = defaultdict(float)
+    for node in profile.nodes:
+        kernels[node.type] += node.seconds
+    if total := sum(kernels.values()):
+        name = max(kernels, key=kernels.__getitem__)
+        return f"; {name} nodes take {kernels[name] / total:.0%} of the engine's time"
+    for name, seconds, layers in layer_tables.types_by_time(profile)[:1]:
+        if any(layer.parent is not None for layer in layers):  # else it is the model as one block
+            return f"; {name} layers take {seconds / profile.attributed_seconds:.0%}"
+    return ""
 
 
 def _advice(profile: Profile) -> str:
