@@ -70,6 +70,8 @@ def test_json_is_alone_on_stdout_and_has_the_fixed_keys(capfd):
     assert {path.name for path in Path("run").iterdir()} == {
         "result.json",
         "report.html",
+        "summary.md",
+        "charts",
         "variants.csv",
     }
 
@@ -104,7 +106,7 @@ def test_every_output_labels_generated_data_and_keeps_users_text_as_text(capsys)
         assert "data is generated" in text
         assert harmless in text
     assert "svg" in page.tags
-    assert "script" not in page.tags
+    assert (run / "report.html").read_text().count("<script") == 1  # the page's own
     assert (row["name"], row["data"]) == (f"'{harmless}", "generated random inputs")
     assert float(row["speedup_low"]) < float(row["speedup"])
     assert str(run / "report.html") in shown

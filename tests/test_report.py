@@ -177,6 +177,8 @@ def test_every_kind_writes_its_files_and_keeps_users_text_as_text(kind, tmp_path
     assert {path.name for path in tmp_path.iterdir()} <= {"result.json", *outputs.FILE_NAMES}
     assert {path.stem for path in tmp_path.glob("charts/*.png")} == PICTURES[kind]
 
+    assert read_record(tmp_path) == record
+
     document = outputs.document_of(record)
     page, summary = Page((tmp_path / "report.html").read_text()), rendered(document)
     assert (tmp_path / "summary.md").read_text() == to_markdown(document)

@@ -12,13 +12,14 @@ import msgspec
 from hotlap.cli.consoles import console
 from hotlap.errors import BadInput, HotlapError, missing_file, one_line
 from hotlap.files import replacing, write_text
-from hotlap.report import csv_tables, outputs, terminal
+from hotlap.report import csv_tables, outputs, study, terminal
 from hotlap.report.diff import diff_document
 from hotlap.report.document import Document
 from hotlap.report.markdown import to_markdown
 from hotlap.results import folder as folders
 from hotlap.results.differences import differences
 from hotlap.results.schema import AnyRecord
+from hotlap.results.study import Study
 
 DIFF = "diff.json"
 LAYER_CHANGES = "layer_changes.csv"
@@ -28,7 +29,7 @@ LAYER_CHANGES = "layer_changes.csv"
 class _Saved:
     path: Path
     content: bytes
-    record: AnyRecord
+    record: AnyRecord | Study
     document: Document
 
 
@@ -43,7 +44,7 @@ def report(arguments: Namespace) -> None:
     if there.is_file() and there.read_bytes() == saved.content:
         _draw(out, saved)
     else:
-        with _claimed(out, outputs.FILE_NAMES):
+        with _claimed(out, [*outputs.FILE_NAMES, study.TABLES]):
             with replacing(there) as partial:
                 partial.write_bytes(saved.content)
             _draw(out, saved)
@@ -55,6 +56,8 @@ def diff(arguments: Namespace) -> None:
     if arguments.json and arguments.markdown:
         raise BadInput("choose one of --json and --markdown")
     before, after = _open(arguments.before), _open(arguments.after)
+    if isinstance(before.record, Study) or isinstance(after.record, Study):
+        raise BadInput("a study holds several runs: give diff the folder of one of its steps")
     with _damage_refused(f"{before.path} or {after.path}"):
         found = differences(before.record, after.record, (arguments.before, arguments.after))
         document = diff_document(found)
@@ -84,6 +87,8 @@ def _open(given: str) -> _Saved:
     content = path.read_bytes()
     with _damage_refused(str(path)):
         record = folders.from_json(content.removeprefix(codecs.BOM_UTF8), path)
+        if isinstance(record, Study):
+            return _Saved(path, content, record, study.study_document(record))
         return _Saved(path, content, record, outputs.document_of(record))
 
 
@@ -108,7 +113,10 @@ def _claimed(folder: Path, names: list[str]) -> Iterator[None]:
 
 
 def _draw(folder: Path, saved: _Saved) -> None:
-    outputs.write_tables(folder, saved.record)
+    if isinstance(saved.record, Study):
+        study.write_study_tables(folder, saved.record)
+    else:
+        outputs.write_tables(folder, saved.record)
     outputs.write_document(folder, saved.document)
 
 
