@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
-from hotlap.runners.runner import Steps
+from hotlap.runners.stepper import Steps
 from hotlap.trials.entry import Entry, Stopped
 
 
@@ -19,7 +19,7 @@ class FakeBench:
     """`step_seconds_of(recipe)` is the truth. Each process gets a random offset on top of it."""
 
     tolerance = 0.01
-    evaluation = None
+    evaluation = landmarks = None
     checks_accuracy = False
 
     def __init__(self, step_seconds_of, seed, noise=None, offset=0.02, situation=None, room=99):

@@ -119,7 +119,7 @@ def test_the_graphs_for_tensorrt_are_right_in_onnx_runtime(tmp_path):
     zero_points = [values[node.input[2]] for node in graph.node if "uantize" in node.op_type]
     assert len(zero_points) == 9  # for each layer, Q and DQ of its input and DQ of its weight
     assert all(point.dtype == np.int8 and not point.any() for point in zero_points)
-    assert shape_range([-1, 3], [200, 3]) == ([1, 3], [200, 3], [400, 3])
+    assert shape_range([-1, -1], [[200, 9], [8, 5]]) == ([1, 5], [200, 9], [400, 9])
 
 
 @pytest.mark.gpu

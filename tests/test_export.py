@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import urllib.request
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +125,21 @@ def test_a_pt2_file_as_pytorch_saves_it_is_a_target():
     assert (result["job"]["mode"], result["totals"]["forward_flops"]) == ("infer", 2 * 4 * 8 * 3)
     with pytest.raises(hotlap.BadInput, match="takes only 4×8, 4×8"):
         hotlap.load_workload("own.pt2", batch_size=5)
+
+
+def test_a_pt2_file_with_code_for_a_size_is_refused():
+    sizes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(tiny.mlp(), (torch.randn(4, 8),), dynamic_shapes=sizes)
+    torch.export.save(program, "own.pt2")
+    assert hotlap.load_workload("own.pt2", batch_size=5).model(torch.ones(5, 8)).shape == (5, 3)
+    with zipfile.ZipFile("own.pt2") as good, zipfile.ZipFile("bad.pt2", "w") as bad:
+        for name in good.namelist():
+            bad.writestr(
+                name, good.read(name).replace(b'"Symbol(', b"\"open('ran', 'w') and Symbol(")
+            )
+    with pytest.raises(hotlap.BadInput, match="holds code"):
+        hotlap.load_workload("bad.pt2")
+    assert not Path("ran").exists()
 
 
 def test_netron_is_served_on_loopback_and_can_reach_nothing_else():

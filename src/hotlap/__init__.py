@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         profile,
         train,
         tune,
+        watch,
     )
     from hotlap.workload import Workload
 
@@ -41,6 +42,7 @@ __all__ = [
     "profile",
     "train",
     "tune",
+    "watch",
 ]
 
 

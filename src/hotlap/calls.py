@@ -30,6 +30,11 @@ def is_compiled(call: object) -> bool:
     return hasattr(call, "_torchdynamo_orig_callable")
 
 
+def is_compiled_module(module: nn.Module) -> bool:
+    calls = (get_call(module), getattr(module, "forward", None))
+    return any(map(is_compiled, calls)) or hasattr(module, "_orig_mod")
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than run its `forward`."""
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")

@@ -3,6 +3,7 @@
 from hotlap.api.measuring import compare, export, profile, train, tune
 from hotlap.api.result import Result
 from hotlap.api.using import Applied, apply, load, load_workload
+from hotlap.api.watching import watch
 
 __all__ = [
     "Applied",
@@ -15,4 +16,5 @@ __all__ = [
     "profile",
     "train",
     "tune",
+    "watch",
 ]

@@ -5,20 +5,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hotlap.api.result import Result
-from hotlap.api.run import Request, Run, check_profiler, running
+from hotlap.api.run import Request, Run, check_profiler, prepare_target, running
 from hotlap.api.training import check_plan
 from hotlap.errors import BadInput, HotlapError
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.profiling.findings import Advisor
-from hotlap.profiling.profiler import Profiler
+from hotlap.profiling.profiler import Profiler, start_profiler
 from hotlap.recipe import Recipe, RecipeLike, parse_sweep
 from hotlap.results.profile import Phases
-from hotlap.results.schema import Comparison, Tuning
+from hotlap.results.schema import Comparison, Gate, Tuning
 from hotlap.results.training import Plan
 from hotlap.runners.ranks import Team
 from hotlap.search.ideas import Limits
 from hotlap.search.tune import tune
+from hotlap.targets.build import refuse_script
 from hotlap.trials.bench import ProcessBench
 from hotlap.trials.compare import compare
 from hotlap.trials.entry import Entry, Stopped
@@ -41,7 +42,7 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         raise BadInput("several ranks can only profile training")
     with running(request) as run:
         say("Starting and warming up")
-        worker = run.workers.start(limit, Profiler, run.parcel, recipe, run.workers.scratch)
+        worker = run.workers.start(limit, start_profiler, run.parcel, recipe, run.workers.scratch)
         if not team.leads:
             worker.call(limit, Profiler.time_with_ranks, request.timeout)
             return None
@@ -67,7 +68,8 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         if team.size > 1:
             say(f"Timing {team.size} ranks together")
             record.ranks = worker.call(limit, Profiler.time_with_ranks, request.timeout)
-            record.notes.append("All but the table of ranks is of rank 0, running alone.")
+            alone = "" if request.spec.is_script else ", running alone"
+            record.notes.append(f"All but the table of ranks is of rank 0{alone}.")
         return run.finish(record, request.began)
 
 
@@ -79,6 +81,8 @@ def run_compare(
     budget: float,
     tolerance: float,
     plan: Plan | None,
+    against: Request | None = None,
+    fail_above: float | None = None,
 ) -> Result:
     base = request.base_recipe()
     recipes = [registry.resolve(variant) for variant in variants]
@@ -86,12 +90,21 @@ def run_compare(
     everything = [*recipes, *(each for sweep in swept for each in sweep)]
     if plan:
         check_plan(plan)
+        refuse_script(request.spec)
+        if against:
+            raise BadInput("--against compares speed, so it can't go with --epochs")
         if any(map(registry.model_changes, everything)):  # which times their inference too
             request = replace(request, spec=replace(request.spec, mode="train"))
         if request.spec.mode != "train":
             raise BadInput("--epochs trains each variant, so it can't go with --mode infer")
-    if not everything:
-        raise BadInput("give at least one variant, such as channels_last=on, or a --sweep")
+    if against:
+        prepare_target(against)
+    if fail_above is not None and not 0 <= fail_above < math.inf:
+        raise BadInput(f"--fail-above is a slowdown such as 5%, not {fail_above}")
+    if not everything and not against:
+        raise BadInput(
+            "give at least one variant, such as channels_last=on, a --sweep, or --against"
+        )
     if len(everything) > _MOST_VARIANTS:
         raise BadInput(f"{len(everything)} variants are more than the limit of {_MOST_VARIANTS}")
     if pairs < 1:
@@ -102,11 +115,16 @@ def run_compare(
         for each in everything
     )
     with running(request) as run:
+        other = None
+        if against:
+            against.spec = replace(against.spec, mode=request.spec.mode)
+            other = run.parcel_of(against, finding_mode=False)
         bench = _begin(run, request, base, tolerance, approximate, max(budget, 60) / 2)
-        record = Comparison(**opening_fields(bench))
+        record = Comparison(**opening_fields(bench), against=other.spec.target if other else None)
+        record.gate = None if fail_above is None else Gate(fail_above=fail_above)
         session = Session(bench, record, request.began, request.progress, run.keep)
         session.save()
-        compare(session, recipes, swept, pairs, budget, plan)
+        compare(session, recipes, swept, pairs, budget, plan, other)
         return run.finish(record, request.began)
 
 

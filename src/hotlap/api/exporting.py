@@ -19,6 +19,7 @@ from hotlap.results.schema import Export
 from hotlap.runners.exporting import Exporter
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import Description, blaming_shape_option, describe
+from hotlap.targets.build import refuse_script
 from hotlap.targets.parcel import Parcel
 
 _KINDS: tuple[FileKind, ...] = get_args(FileKind)
@@ -28,33 +29,34 @@ _SPELLINGS = {"onnxruntime": "onnx", "jit": "torchscript", "xml": "openvino", "i
 def run_export(request: Request, formats: Sequence[str], unfused: bool, tolerance: float) -> Result:
     """A format that fails costs its own row. It is an error if none is left."""
     recipe, limit = request.base_recipe(), request.timeout or math.inf
+    refuse_script(request.spec)
     kinds = _kinds(formats, recipe)
+    if request.spec.target.lower().endswith(".onnx") and not set(kinds) <= BY_KIND.keys():
+        raise BadInput("pt2 and torchscript need a PyTorch model, and the target is an ONNX file")
     if unfused and (kinds != ["onnx"] or registry.delegated(recipe)):
         raise BadInput("--unfused is for reading a float ONNX graph, so it goes with nothing else")
     if request.out and Path(request.out).suffix in {Path(n).suffix for n in FILE_NAMES.values()}:
         raise BadInput(f"--out is the folder that will hold {FILE_NAMES[kinds[0]]}, not a file")
     with running(replace(request, spec=replace(request.spec, mode="infer"))) as run:
-        worker = run.workers.start(limit, _described, run.parcel, run.workers.scratch)
-        about = worker.call(limit, replace)
-        worker.close()
+        about = run.workers.once(limit, _described, run.parcel, run.workers.scratch)
         record = Export(
             started=datetime.now().astimezone().isoformat(timespec="seconds"),
             environment=about.environment,
             job=about.job,
             recipe=dict(recipe),
         )
+        if "amp" in recipe and kinds != ["tensorrt"]:
+            record.notes.append("amp is no part of these files: only a TensorRT engine holds it.")
         for kind in kinds:
             request.progress(f"Exporting and checking {kind}")
             job = _Job(run.parcel, recipe, kind, run.workers.scratch, tolerance, unfused)
-            exporting = run.workers.start(limit, replace, job)
             try:
-                record = exporting.call(limit, _Job.add_to, record, run.staging)
+                record = run.workers.once(limit, job.add_to, record, run.staging)
             except HotlapError as error:
                 if isinstance(error, BadInput) and len(kinds) == 1:
                     raise
                 reason = error.reason if isinstance(error, WorkerFailed) else str(error)
                 record.models.append(SavedModel(name=kind, reason=reason))
-            exporting.close()
         if not record.made_files():
             reasons = "; ".join(f"{model.name}: {model.reason}" for model in record.models)
             raise HotlapError(f"nothing was exported. {reasons}")
@@ -73,7 +75,7 @@ def _kinds(formats: Sequence[str], recipe: Mapping[str, Value]) -> list[FileKind
 
 def _described(parcel: Parcel, scratch: Path) -> Description:
     runner = Runner(parcel.open(), {}, "infer", scratch)
-    with blaming_shape_option(runner.workload):
+    with blaming_shape_option(runner.origin):
         return describe(runner, runner.advance(1).samples, parcel.spec.seed)
 
 

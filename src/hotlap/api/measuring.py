@@ -15,7 +15,7 @@ from hotlap.recipe import Mode, RecipeLike
 from hotlap.report.progress import Progress
 from hotlap.results.training import Plan
 from hotlap.runners.ranks import Team
-from hotlap.targets.spec import TargetSpec
+from hotlap.targets.spec import TargetSpec, split_arguments
 from hotlap.workload import Workload
 
 
@@ -62,6 +62,8 @@ def compare(
     mode: Mode = "train",
     sweep: str | Mapping[str, Iterable[object]] | None = None,
     recipe: RecipeLike | None = None,
+    against: Workload | str | None = None,
+    fail_above: float | None = None,
     epochs: int | None = None,
     schedule: str = "constant",
     pairs: int = defaults.PAIRS,
@@ -76,10 +78,13 @@ def compare(
     """Time each variant against the baseline, and check that it gives the same results.
 
     Args:
-        workload: A `Workload`, or a target as on the command line, such as "file.py:function".
+        workload: A `Workload`, or a target as on the command line, such as "file.py:function"
+            or the script "train.py -- --lr 0.1".
         variants: Recipes: dicts, "knob=value[,knob=value]" strings, or paths of recipe files.
         sweep: More variants, as "batch_size=16,32,64" or {"batch_size": [16, 32, 64]}.
         recipe: Settings for the baseline. Variants apply on top of them.
+        against: Another version of the workload, which becomes the first variant.
+        fail_above: A slowdown such as 0.05. The result's `gate` says if a larger one is shown.
         epochs: Also train each from the same seed, under `schedule`, and give its final metric.
         pairs: How many times to measure in fresh processes.
         budget: Seconds after which no further pair is started. The first always finishes.
@@ -106,7 +111,10 @@ def compare(
             progress=say,
         )
         plan = None if epochs is None else Plan(epochs=epochs, schedule=schedule)
-        return run_compare(request, variants, sweeps, pairs, budget, tolerance, plan)
+        other = None if against is None else _request(against, mode, seed, progress=say)
+        return run_compare(
+            request, variants, sweeps, pairs, budget, tolerance, plan, other, fail_above
+        )
 
 
 def tune(
@@ -223,7 +231,8 @@ def export(
 
 def _request(workload: Workload | str, mode: Mode, seed: int, **options: Any) -> Request:
     if isinstance(workload, str):
-        return Request(TargetSpec(workload, mode, seed=seed), **options)
+        target, arguments = split_arguments(workload)
+        return Request(TargetSpec(target, mode, seed=seed, arguments=arguments), **options)
     if not isinstance(workload, Workload):
         raise BadInput(
             f"expected a hotlap.Workload(model, data) or a target, not {type(workload).__name__}"

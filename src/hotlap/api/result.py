@@ -14,7 +14,7 @@ from hotlap.report import outputs, terminal
 from hotlap.report.html import to_html
 from hotlap.report.text import printable
 from hotlap.results import folder as folders
-from hotlap.results.schema import AnyRecord, Comparison, Measured, Tuning, Variant
+from hotlap.results.schema import AnyRecord, Comparison, Gate, Measured, Tuning, Variant
 from hotlap.stats.speedup import Speedup
 
 R = TypeVar("R")
@@ -35,6 +35,11 @@ class Result:
     @property
     def variants(self) -> list[Variant]:
         return self._as(Comparison).variants
+
+    @property
+    def gate(self) -> Gate | None:
+        """Of `compare` with `fail_above`: `.tripped` is whether a larger slowdown was shown."""
+        return self._as(Comparison).gate
 
     @property
     def recipe(self) -> Recipe:

@@ -1,5 +1,6 @@
 """The life of one run: its folder, its workers, and keeping what was measured however it ends."""
 
+import math
 import os
 import shlex
 import shutil
@@ -7,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from hotlap.api.result import Result
@@ -16,7 +17,7 @@ from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import BadInput, unknown
 from hotlap.files import replacing
 from hotlap.knobs.registry import resolve
-from hotlap.processes.workers import Workers
+from hotlap.processes.workers import WorkerFailed, Workers
 from hotlap.profiling.profiler import CPROFILE, TRACE
 from hotlap.recipe import Recipe, RecipeLike, label
 from hotlap.report import outputs
@@ -24,6 +25,9 @@ from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord, Status
 from hotlap.runners.ranks import Team
+from hotlap.scripts import containment
+from hotlap.scripts.as_python import python_words
+from hotlap.scripts.probe import find_mode
 from hotlap.targets.build import check_target
 from hotlap.targets.parcel import Parcel, pack
 from hotlap.targets.spec import TargetSpec
@@ -32,7 +36,12 @@ from hotlap.training.state import CHECKPOINT, WEIGHTS
 from hotlap.workload import Workload
 
 _PROFILERS = ("torch", "cprofile")
-_PRELOADED = ["hotlap.trials.trial", "hotlap.profiling.profiler", "hotlap.api.exporting"]
+_PRELOADED = [
+    "hotlap.trials.trial",
+    "hotlap.profiling.profiler",
+    "hotlap.api.exporting",
+    "hotlap.scripts.probe",
+]
 
 
 @dataclass
@@ -55,26 +64,55 @@ class Request:
         """The target and its options as words of a command, for suggesting another."""
         spec = self.spec
         words = [spec.target if self.workload is None else "FILE.py:FUNCTION"]
-        for option in fields(spec)[1:]:
+        words = python_words(spec.target) if spec.is_script else words
+        for option in fields(spec)[1:-1]:
             if (value := getattr(spec, option.name)) != option.default:
                 typed = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
                 words += ["--" + option.name.replace("_", "-"), *([] if value is True else [typed])]
         if recipe := self.base_recipe():
             words += ["--set", label(recipe)]
-        return shlex.join(words)
+        return shlex.join([*words, *(["--", *spec.arguments] if spec.arguments else [])])
 
 
 class Run:
-    def __init__(self, workers: Workers, parcel: Parcel, out: Path | None) -> None:
-        self.workers, self.parcel = workers, parcel
+    def __init__(self, workers: Workers, request: Request, out: Path | None) -> None:
+        self.workers = workers
         # Where workers write models and traces, so that a half-written one is never in the run.
         self.staging = workers.scratch / "made"
         self.staging.mkdir()
         self._out = out
         self._record: AnyRecord | None = None
+        # For the record, once there is one.
+        self.notes: list[str] = []
+        self.parcel = self.parcel_of(request)
+
+    def parcel_of(self, request: Request, finding_mode: bool = True) -> Parcel:
+        """For a script, this finds out how it can be contained, and whether it trains."""
+        parcel, scratch = (
+            pack(request.spec, request.workload, self.workers.scratch),
+            self.workers.scratch,
+        )
+        if not request.spec.is_script or request.workload:
+            return parcel
+        limit = request.timeout or math.inf
+        for level in containment.LEVELS:
+            with suppress(WorkerFailed):
+                self.workers.once(limit, containment.contain, level, scratch, Path.cwd())
+                break
+        if (warning := containment.WARNINGS.get(level)) and warning not in self.notes:
+            request.progress.warn(warning)
+            self.notes.append(warning)
+        parcel = replace(parcel, containment=level)
+        if request.spec.mode == "train" and finding_mode and Team.of_this_process().size == 1:
+            request.progress("Looking at what the script does")
+            request.spec = replace(
+                request.spec, mode=self.workers.once(limit, find_mode, parcel, scratch)
+            )
+        return replace(parcel, spec=request.spec)
 
     def keep(self, record: AnyRecord) -> None:
         self._record = record
+        record.notes += [note for note in self.notes if note not in record.notes]
         if self._out:
             outputs.write_outputs(self._out, record)
 
@@ -131,7 +169,7 @@ def running(request: Request) -> Iterator[Run]:
         if out:
             stack.enter_context(claimed(out))
         workers = stack.enter_context(Workers(_PRELOADED, request.max_memory))
-        run = Run(workers, pack(request.spec, request.workload, workers.scratch), out)
+        run = Run(workers, request, out)
         try:
             yield run
         except KeyboardInterrupt:

@@ -20,7 +20,7 @@ from hotlap.results.schema import Training
 from hotlap.results.training import Plan
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
-from hotlap.targets.build import build_workload, with_options
+from hotlap.targets.build import build_workload, refuse_script, with_options
 from hotlap.targets.models import is_builtin
 from hotlap.targets.spec import TargetSpec
 from hotlap.training import state
@@ -43,6 +43,7 @@ def run_train(
     team = Team.of_this_process()
     check_plan(continued(Plan(), changes))
     check_profiler(profiler)
+    refuse_script(request.spec)
     if request.spec.is_model_file:
         raise BadInput(f"{request.spec.target} is for inference, and can't be trained")
     if request.spec.mode != "train":

@@ -68,6 +68,8 @@ def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
     path = Path(run).expanduser()
     folder = path.parent if path.is_file() else path
     record = read_record(folder)
+    if isinstance(record, Tuning) and record.job.script:
+        raise BadInput(f"{folder} holds a script's recipe: use it with hotlap run")
     if isinstance(record, Tuning) and record.job.mode == "infer":
         artifacts = [record.artifact] if record.artifact else []
     elif isinstance(record, Export) or (isinstance(record, Training) and record.plan.qat):

@@ -7,14 +7,15 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
-from rich.console import Console
 
+from hotlap.cli.consoles import console
 from hotlap.cli.options import KNOB_FLAGS
+from hotlap.cli.scripts import run_script
 from hotlap.cli.torchrun import run_ranks
 from hotlap.cli.viewers import view
 from hotlap.errors import BadInput, HotlapError, one_line, user_traceback
@@ -24,12 +25,11 @@ from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
 from hotlap.results.schema import Export, Profile, Training, Tuning
 from hotlap.results.training import Plan
+from hotlap.scripts.as_python import python_words
 from hotlap.targets.spec import TargetSpec
 
 if TYPE_CHECKING:
     from hotlap.api.result import Result
-
-_PIPE_WIDTH = 120
 
 
 def run(arguments: Namespace, began: float) -> None:
@@ -45,23 +45,38 @@ def run(arguments: Namespace, began: float) -> None:
         from hotlap.cli.studies import study
 
         study(arguments, began)
+    elif getattr(arguments, "nproc", 1) != 1 and not _is_a_rank():
+        _start_ranks(arguments)
+    elif arguments.command == "run":
+        run_script(arguments)
     else:
         _run_and_show(arguments, began)
+
+
+def _is_a_rank() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _run_folder(arguments: Namespace) -> Path | None:
+    if arguments.command == "run" or (getattr(arguments, "resume", False) and not arguments.out):
+        return None
+    return Path(arguments.out or folders.fresh_name(arguments.command, arguments.target))
+
+
+def _start_ranks(arguments: Namespace) -> None:
+    if arguments.nproc < 1:
+        raise BadInput(f"--nproc must be at least 1, not {arguments.nproc}")
+    out = ["--out", str(folder)] if (folder := _run_folder(arguments)) else []
+    own = ["--", *arguments.arguments] if arguments.arguments else []
+    run_ranks(arguments.nproc, [*arguments.argv, *out, *own])
 
 
 def _run_and_show(arguments: Namespace, began: float) -> None:
     spec = TargetSpec(
         **{field.name: getattr(arguments, field.name) for field in fields(TargetSpec)}
     )
-    resume, nproc = getattr(arguments, "resume", False), getattr(arguments, "nproc", 1)
-    out = arguments.out or (None if resume else folders.fresh_name(arguments.command, spec.target))
-    under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if nproc < 1:
-        raise BadInput(f"--nproc must be at least 1, not {nproc}")
-    if nproc > 1 and not under_torchrun:
-        run_ranks(nproc, [*arguments.argv, *(["--out", str(out)] if out else [])])
-        return
-    if under_torchrun:
+    out = _run_folder(arguments)
+    if _is_a_rank():
         end_with_parent()
     budget = arguments.budget if arguments.command == "tune" else None
     try:
@@ -69,15 +84,17 @@ def _run_and_show(arguments: Namespace, began: float) -> None:
             result = _measure(arguments, spec, out, progress, began)
     except KeyboardInterrupt:
         if out and Path(out, folders.RESULT).exists():
-            _console(stderr=True).print(terminal.plain(f"What was measured is in {out}"))
+            console(stderr=True).print(terminal.plain(f"What was measured is in {out}"))
         raise
     if result is None or result.folder is None:
         return
     if arguments.json:
         print(json.dumps(result.to_dict(), indent=1))
     else:
-        terminal.show(outputs.document_of(result._record), _console())
-    _say_where(result, Path(out or result.folder).expanduser(), _console(stderr=arguments.json))
+        terminal.show(outputs.document_of(result._record), console())
+    _say_where(result, arguments, Path(out or result.folder).expanduser())
+    if (gate := getattr(result._record, "gate", None)) and gate.tripped:
+        raise HotlapError(f"the gate at {100 * gate.fail_above:g}% tripped")
 
 
 def _measure(
@@ -118,7 +135,20 @@ def _measure(
     if arguments.epochs is not None:
         plan = Plan(epochs=arguments.epochs, schedule=arguments.schedule or "constant")
     variants, sweeps = arguments.variants, arguments.sweep
-    return run_compare(request, variants, sweeps, arguments.pairs, budget, tolerance, plan)
+    against = None
+    if arguments.against:
+        against = Request(replace(spec, target=arguments.against), progress=progress)
+    return run_compare(
+        request,
+        variants,
+        sweeps,
+        arguments.pairs,
+        budget,
+        tolerance,
+        plan,
+        against,
+        arguments.fail_above,
+    )
 
 
 def _base_recipe(arguments: Namespace) -> dict[str, object]:
@@ -147,7 +177,7 @@ def _users_errors_explained() -> Iterator[None]:
         raise HotlapError(f"{one_line(error)}\n\n{user_traceback(error)}".rstrip()) from None
 
 
-def _say_where(result: "Result", out: Path, console: Console) -> None:
+def _say_where(result: "Result", arguments: Namespace, out: Path) -> None:
     record, lines = result._record, [f"Report: {out / outputs.REPORT}"]
     if isinstance(record, Profile | Training | Export):
         for path in (out / name for name in record.made_files()):
@@ -155,12 +185,16 @@ def _say_where(result: "Result", out: Path, console: Console) -> None:
             lines.append(
                 f"Open:   hotlap view {shlex.quote(str(path))}" if viewable else f"Saved:  {path}"
             )
-    if isinstance(record, Tuning):
+    if isinstance(record, Tuning) and record.job.script:
+        words = [*python_words(arguments.target), "--recipe", str(out / outputs.RECIPE)]
+        words += ["--", *arguments.arguments] if arguments.arguments else []
+        lines.append(f"Run:    hotlap run {shlex.join(words)}")
+    elif isinstance(record, Tuning):
         recipe = str(out / outputs.RECIPE)
         lines.append(f"Recipe: hotlap.apply({json.dumps(recipe, ensure_ascii=False)}, workload)")
     if getattr(record, "artifact", None) or getattr(record, "models", None):
         lines.append(f"Model:  hotlap.load({json.dumps(str(out), ensure_ascii=False)})")
-    console.print(terminal.plain("\n".join(lines)), soft_wrap=True)
+    console(stderr=arguments.json).print(terminal.plain("\n".join(lines)), soft_wrap=True)
 
 
 def _knobs(arguments: Namespace) -> None:
@@ -171,9 +205,4 @@ def _knobs(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(msgspec.to_builtins(knobs), indent=1))
     else:
-        terminal.show_knobs(knobs, _console())
-
-
-def _console(stderr: bool = False) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
-    return Console(stderr=stderr, width=None if stream.isatty() else _PIPE_WIDTH)
+        terminal.show_knobs(knobs, console())

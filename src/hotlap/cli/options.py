@@ -6,6 +6,7 @@ import re
 from hotlap import defaults
 
 _TARGET_HELP = (
+    "a script (train.py or -m module, with its own arguments after --), "
     "resnet20, resnet20-pad, resnet20-plain, resnet18, resnet50, convnext, torchvision:NAME, "
     "timm:NAME, an .onnx or .pt2 file, or file.py:function or package.module:function returning "
     "a hotlap.Workload or a module"

@@ -10,6 +10,7 @@ from hotlap import defaults
 from hotlap.cli.options import (
     KNOB_FLAGS,
     accuracy,
+    fraction,
     nproc_option,
     schedule_option,
     seconds,
@@ -17,14 +18,19 @@ from hotlap.cli.options import (
     tolerance_option,
 )
 from hotlap.errors import BadInput, unknown
+from hotlap.targets.spec import MODULE, is_script
 from hotlap.version import __version__
 
 _SWITCH_VALUE = re.compile(
     r"on|off|true|false|.{1,2}\d\d|script|trace|default|(reduce|max)-.*", re.I
 )
+# argparse would take "-m NAME" for an option.
+_MODULE_WORD = "\0"
 _EXAMPLES = """examples:
+  hotlap profile train.py -- --lr 0.1
+  hotlap tune train.py -- --lr 0.1
+  hotlap run train.py --recipe runs/tuned/recipe.toml -- --lr 0.1
   hotlap profile resnet20
-  hotlap tune resnet20
   hotlap tune model.py:workload --mode infer --batch-size 1
   hotlap train resnet20 --data cifar10 --epochs 5 --recipe runs/tuned/recipe.toml
   hotlap compare resnet18 channels_last=on fused_optimizer=on,allocator=on
@@ -48,19 +54,42 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         top.print_help()
         top.exit()
     parser = commands[argv[0]]
+    ours, arguments = _without_script_arguments(list(argv[1:]))
     flags = [flag for action in parser._actions for flag in action.option_strings]
-    for word in argv[1:]:
+    for word in ours:
         if word.startswith("--") and (flag := word.partition("=")[0]) not in (*flags, "--"):
-            raise unknown("option", flag, flags)
+            error = unknown("option", flag, flags)
+            if script := next(filter(is_script, ours), None):
+                error = BadInput(
+                    f"{error} The script's own go after two dashes: {script} -- {flag}"
+                )
+            raise error
     # A bare switch must not take the target or a variant after it for its value.
     words = [
         f"{word}={KNOB_FLAGS[word][1]}"
         if KNOB_FLAGS.get(word, (None, None))[1] and not _SWITCH_VALUE.fullmatch(following)
+        else word.replace(MODULE, _MODULE_WORD, 1)
+        if word.startswith(MODULE)
         else word
-        for word, following in itertools.zip_longest(argv[1:], argv[2:], fillvalue="")
+        for word, following in itertools.zip_longest(ours, ours[1:], fillvalue="")
     ]
     # Intermixed, so that variants may come after options as well as before them.
-    return parser.parse_intermixed_args(words, argparse.Namespace(command=argv[0], argv=list(argv)))
+    parsed = parser.parse_intermixed_args(words, argparse.Namespace(command=argv[0]))
+    for name in vars(parsed).keys() & {"target", "against"}:
+        if (given := getattr(parsed, name)) and given.startswith(_MODULE_WORD):
+            setattr(parsed, name, given.replace(_MODULE_WORD, MODULE))
+    parsed.argv, parsed.arguments = [argv[0], *ours], tuple(arguments)
+    return parsed
+
+
+def _without_script_arguments(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our words, with `-m NAME` as one, and those after `--` if they are a script's."""
+    end = words.index("--") if "--" in words else len(words)
+    ours = words[:end]
+    while "-m" in ours[:-1]:
+        at = ours.index("-m")
+        ours[at : at + 2] = [MODULE + ours[at + 1]]
+    return (ours, words[end + 1 :]) if any(map(is_script, ours)) else (words, [])
 
 
 def _top_parser() -> argparse.ArgumentParser:
@@ -113,6 +142,15 @@ def _train(parser: argparse.ArgumentParser) -> None:
     nproc_option(parser)
 
 
+def _run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="SCRIPT", help="train.py or -m module; its own arguments go after --")
+    add("--recipe", metavar="FILE", help="a recipe file, or the folder of a tune")
+    add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a setting on top of it")
+    add("--mode", metavar="train|infer", help="infer freezes compiled weights (the recipe's mode)")
+    nproc_option(parser)
+
+
 def _export(parser: argparse.ArgumentParser) -> None:
     target_options(parser)
     add = parser.add_argument
@@ -147,6 +185,8 @@ def _compare(parser: argparse.ArgumentParser) -> None:
         metavar="KNOB=A,B,C",
         help="a variant for each value",
     )
+    add("--against", metavar="TARGET", help="a newer version of the code, timed against TARGET")
+    add("--fail-above", type=fraction, metavar="5%", help="exit 1 if a larger slowdown is shown")
     add("--epochs", "--n-epochs", type=int, metavar="N", help="also train each, and score it")
     schedule_option(parser)
     add(
@@ -224,6 +264,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "tune": ("Find the fastest recipe that passes its checks", _tune),
     "compare": ("Time variants against the baseline, and check their results", _compare),
     "train": ("Train to the end under a recipe, with checkpoints", _train),
+    "run": ("Run your own script, unmodified, with a recipe applied", _run),
     "export": ("Save the model as ONNX, .pt2, TorchScript or an engine's file, checked", _export),
     "study": ("Run a saved set of experiments, and write one report", _study),
     "report": ("Draw a run's report, charts and tables again", _report),

@@ -42,9 +42,12 @@ class Samples:
 
 @dataclass(frozen=True)
 class Learned:
-    """What quantization-aware training fixed: its scheme, and each layer's input range."""
+    """For quantization-aware training, which quantizes every layer whatever that costs.
 
-    scheme: Scheme
+    Before it there is no scheme yet. After it the scheme and each layer's input range are fixed.
+    """
+
+    scheme: Scheme | None = None
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
@@ -69,7 +72,10 @@ def quantized(
     if not folder.exists():
         with onnx_files.new_folder(folder) as partial:
             search = _Search(source, open_session, samples(), tolerance, partial)
-            choice = search.keep(search.pinned(learned) if learned else search.best(first))
+            if learned and learned.scheme:
+                choice = search.keep(learned.scheme, learned.ranges)
+            else:
+                choice = search.keep(search.best(first, all_layers=learned is not None), {})
             (partial / _CHOICE).write_bytes(msgspec.json.encode(choice))
     return folder / onnx_files.FILE, msgspec.json.decode(
         (folder / _CHOICE).read_bytes(), type=Choice
@@ -101,10 +107,9 @@ class _Search:
         self._quantizer = Quantizer(source, samples.calibration, self._work)
         self._layers = Layers(source)
         self._expected = self._outputs(source)
-        self._ranges: dict[str, tuple[float, float]] = {}
         self._tries = 0
 
-    def best(self, first: Scheme) -> Scheme:
+    def best(self, first: Scheme, all_layers: bool) -> Scheme:
         best = self._try(first)
         if not first.symmetric:
             best = self._better(best, replace(first, seven_bit_weights=True))
@@ -114,11 +119,11 @@ class _Search:
         safe = replace(first, seven_bit_weights=not first.symmetric, products_only=True)
         if best.excess > _AIM and not (first.dynamic or first.symmetric):
             best = self._better(best, safe)
-        if best.excess > _AIM:
+        if best.excess > _AIM and not all_layers:
             best = self._spare_sensitive_layers(best, safe)
         if best.scheme.products_only and best.scheme.seven_bit_weights:
             best = self._better(best, replace(best.scheme, seven_bit_weights=False))
-        if best.excess > 1:
+        if best.excess > 1 and not all_layers:
             spared = len(best.scheme.float_nodes)
             raise Rejected(
                 f"the best of {self._tries} int8 forms, with {spared} layer(s) left in float, "
@@ -126,16 +131,15 @@ class _Search:
             )
         return best.scheme
 
-    def pinned(self, learned: Learned) -> Scheme:
-        for node in self._layers.products:
-            for path in self._layers.of_node(node)[:1]:
-                if path in learned.ranges:
-                    self._ranges[node.input[0]] = learned.ranges[path]
-        return learned.scheme
-
-    def keep(self, scheme: Scheme) -> Choice:
+    def keep(self, scheme: Scheme, ranges: Mapping[str, tuple[float, float]]) -> Choice:
+        by_tensor = {
+            node.input[0]: ranges[layer]
+            for node in self._layers.products
+            for layer in self._layers.of_node(node)[:1]
+            if layer in ranges
+        }
         path = self._folder / onnx_files.FILE
-        self._quantizer.write(scheme, path, self._ranges)
+        self._quantizer.write(scheme, path, by_tensor)
         shutil.rmtree(self._work)
         footprint = self._open(path).footprint(self._samples.selection[0], onnx_files.size_of(path))
         nodes = [node for node in self._layers.products if node.name in scheme.float_nodes]

@@ -15,6 +15,7 @@ class OnnxModel(nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
+        self.register_buffer("_device", torch.empty(0), persistent=False)  # which `to` moves
         self._session: OnnxRuntime | None = None
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:

@@ -25,6 +25,8 @@ class Setup:
     threads: int | None = None
     # The recipe's settings that the engine carries out itself.
     settings: Mapping[str, Value] = field(default_factory=dict)
+    # Of the calls so far, for an engine that must know their range.
+    shapes_seen: Sequence[Sequence[torch.Size]] = ()
 
 
 class Kernel(NamedTuple):

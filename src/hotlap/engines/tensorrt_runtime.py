@@ -15,7 +15,7 @@ from hotlap.engines.signature import WrongCall
 from hotlap.errors import HotlapError
 from hotlap.files import replacing
 
-# An engine is built for a range of each open size: from 1 to this, or to twice the example's.
+# An engine is built for batches from 1 to this, or to twice the example's.
 _ROOM = 256
 _PRODUCT = re.compile(r"conv|gemm|matmul|matrixmultiply", re.IGNORECASE)
 
@@ -57,7 +57,8 @@ class TensorRt(Session):
             name: getattr(torch, trt.nptype(engine.get_tensor_dtype(name)).__name__.rstrip("_"))
             for name in names
         }
-        self._largest = [list(engine.get_tensor_profile_shape(name, 0)[2]) for name in self._inputs]
+        ranges = (engine.get_tensor_profile_shape(name, 0) for name in self._inputs)
+        self._ranges = [(list(smallest), list(largest)) for smallest, _, largest in ranges]
         self.shapes = [
             [None if size < 0 else size for size in engine.get_tensor_shape(name)]
             for name in self._inputs
@@ -65,9 +66,9 @@ class TensorRt(Session):
 
     def accepts(self, tensors: Tensors) -> bool:
         return super().accepts(tensors) and all(
-            size <= most
-            for tensor, largest in zip(tensors, self._largest, strict=True)
-            for size, most in zip(tensor.shape, largest, strict=True)
+            least <= size <= most
+            for tensor, limits in zip(tensors, self._ranges, strict=True)
+            for size, least, most in zip(tensor.shape, *limits, strict=True)
         )
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
@@ -106,7 +107,7 @@ class TensorRt(Session):
         for name, tensor in zip(self._inputs, tensors, strict=True):
             held.append(tensor.detach().to(device, self._dtypes[name]).contiguous())
             if not context.set_input_shape(name, tuple(tensor.shape)):
-                raise WrongCall(f"the engine was built for shapes up to {self._largest}")
+                raise WrongCall(f"the engine was built for shapes within {self._ranges}")
             context.set_tensor_address(name, held[-1].data_ptr())
         outputs = []
         for name in self._outputs:
@@ -129,7 +130,9 @@ class TensorRt(Session):
         import tensorrt as trt
 
         tf32 = "tf32" in self.setup.settings
-        key = hashlib.sha256(repr([tf32, [tensor.shape for tensor in example]]).encode())
+        key = hashlib.sha256(
+            repr([tf32, [t.shape for t in example], self.setup.shapes_seen]).encode()
+        )
         plan = self.path.with_name(f"{key.hexdigest()[:16]}.engine")
         if plan.exists():
             return plan
@@ -145,7 +148,8 @@ class TensorRt(Session):
             config.clear_flag(trt.BuilderFlag.TF32)
         for index, tensor in enumerate(example):
             given = network.get_input(index)
-            profile.set_shape(given.name, *shape_range(list(given.shape), list(tensor.shape)))
+            seen = [list(tensor.shape), *(list(shapes[index]) for shapes in self.setup.shapes_seen)]
+            profile.set_shape(given.name, *shape_range(list(given.shape), seen))
         config.add_optimization_profile(profile)
         built = builder.build_serialized_network(network, config)
         if built is None:
@@ -155,11 +159,20 @@ class TensorRt(Session):
         return plan
 
 
-def shape_range(declared: list[int], example: list[int]) -> tuple[list[int], list[int], list[int]]:
-    """The smallest, usual and largest shape of an input whose open sizes are declared as -1."""
-    pairs = list(zip(declared, example, strict=True))
-    smallest = [1 if size < 0 else size for size, _ in pairs]
-    return smallest, example, [max(_ROOM, 2 * usual) if size < 0 else size for size, usual in pairs]
+def shape_range(
+    declared: list[int], seen: list[list[int]]
+) -> tuple[list[int], list[int], list[int]]:
+    """The smallest, usual and largest shape of an input whose open sizes are declared as -1.
+
+    Only the batch gets room beyond what was seen: a model may not work at other sizes.
+    """
+    smallest, largest = ([pick(sizes) for sizes in zip(*seen, strict=True)] for pick in (min, max))
+    if declared[:1] == [-1]:
+        smallest[0], largest[0] = 1, max(_ROOM, 2 * largest[0])
+    for dim, size in enumerate(declared):
+        if size >= 0:
+            smallest[dim] = largest[dim] = size
+    return smallest, seen[0], largest
 
 
 def _kernel(layer: dict[str, Any], seconds: float) -> Kernel:

@@ -1,5 +1,6 @@
 """PyTorch's own model files, which load without the model's source: TorchScript and `.pt2`."""
 
+import ast
 import io
 import json
 import re
@@ -22,6 +23,12 @@ _PLAIN_PT2_ENTRY = re.compile(
     r"|data/(weights|constants)/(weight_\d+|tensor_\d+|model_\w+_config\.json))"
 )
 _SKIPPED_PT2_ENTRY = re.compile(r"[^/]+/(data/sample_inputs|extra)/")
+_ARITHMETIC = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.Tuple)
+_ARITHMETIC += (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop)  # type: ignore[assignment]
+# sympy's classes, its constants, the symbols of sizes, and numbers as text.
+_SIZE_WORD = re.compile(
+    r"[A-Z][A-Za-z_0-9]*|floor|ceiling|true|false|(int_)?oo|[a-z]{1,3}\d+|[-+.e\d]+"
+)
 
 
 def to_torchscript(
@@ -70,10 +77,27 @@ def load_pt2(path: Path) -> torch.export.ExportedProgram:
                 )
             if pickled:
                 raise BadInput(f"{path} holds more than a graph and tensors ({entry.filename})")
+            if entry.filename.endswith(".json") and content:
+                json.loads(content, object_hook=_refuse_code)
             copy.writestr(entry.filename, content)
     plain.seek(0)
     with warnings.catch_warnings(action="ignore"):
-        return torch.export.load(plain)
+        program = torch.export.load(plain)
+    program._guards_code = []  # source text, which `module()` would run
+    return program
+
+
+def _refuse_code(fields: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch evaluates the expressions for sizes, so they may hold nothing but arithmetic."""
+    expression = fields.get("expr_str")
+    if isinstance(expression, str):
+        for node in ast.walk(ast.parse(expression, mode="eval")):
+            name = node.id if isinstance(node, ast.Name) else getattr(node, "value", None)
+            if not isinstance(node, _ARITHMETIC) or (
+                isinstance(name, str) and not _SIZE_WORD.fullmatch(name)
+            ):
+                raise BadInput(f"the file holds code where a size should be: {expression[:80]}")
+    return fields
 
 
 def program_inputs(program: torch.export.ExportedProgram) -> list[Any]:

@@ -32,12 +32,15 @@ class Context:
     matching_draws: bool = False
     threads: int | None = None
     non_blocking: bool = False
+    # A script moves its own batches, and may change its data set between epochs.
+    is_script: bool = False
     scaler: torch.amp.GradScaler = field(
         default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
     )
     tolerance: float = TOLERANCE
-    # For quantizing: inputs from the training data, flattened as this signature says.
-    training_samples: Callable[[Signature], Samples] = field(init=False)
+    # For quantizing: inputs from the training data, flattened as a signature says, and in whole
+    # batches if that is asked for.
+    training_samples: Callable[[Signature, bool], Samples] = field(init=False)
     # The settings that an engine carries out in place of their own knobs.
     delegated: dict[str, Value] = field(default_factory=dict)
     # Where exports of this very model are kept, for all processes of the run.
@@ -62,6 +65,7 @@ class Code:
     loader: dict[str, object] = field(default_factory=dict)
     model: tuple[str, ...] = ()
     optimizer: tuple[str, ...] = ()
+    optimizer_arguments: str = ""
     inputs: tuple[str, ...] = ()
     around_forward: str = ""
     scaled: bool = False
@@ -89,6 +93,8 @@ class Knob:
     needs: ClassVar[Mapping[str, Value]] = {}
     # Makes another model of it, whose outputs are not the baseline's.
     changes_outputs: ClassVar[bool] = False
+    # Can be applied to a script from outside.
+    suits_scripts: ClassVar[bool] = False
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False

@@ -23,6 +23,7 @@ _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 class Compile(Knob):
     name = "compile"
     summary = "torch.compile, or one of its modes; weights are frozen for inference"
+    suits_scripts = True
     choices = ("off", "on", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
     order = 60
     is_backend = True
@@ -63,14 +64,18 @@ class Compile(Knob):
         freezing = ("torch._inductor.config.freezing = True",)
         return Code(imports=("torch._inductor.config",), process=freezing, model=model)
 
+    def on_process(self) -> None:
+        from torch._inductor import metrics
+
+        self._before = {key: _counter(key) for key in ("stats", "graph_break", "unimplemented")}
+        self._called, self._kernels_before = False, metrics.generated_kernel_count
+
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        from torch._inductor import config, metrics
+        from torch._inductor import config
 
         torch._dynamo.config.suppress_errors = False  # or a failure would run eager, unseen
         if self.context.matching_draws:
             config.fallback_random = True
-        self._before = {key: _counter(key) for key in ("stats", "graph_break", "unimplemented")}
-        self._called, self._kernels_before = False, metrics.generated_kernel_count
 
         def call_model(*args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs)

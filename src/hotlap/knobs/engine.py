@@ -129,14 +129,17 @@ class Engine(Converted):
         with rehearsing(self._flat.model):
             self._example = [tensor.detach().clone() for tensor in tensors]
             if "int8" in context.delegated:
-                self._samples = self._samples or context.training_samples(self._flat.signature)
+                self._samples = self._samples or context.training_samples(
+                    self._flat.signature, False
+                )
                 drawn = [*self._samples.calibration, *self._samples.selection]
                 seen += [tuple(tensor.shape for tensor in each) for each in drawn]
+            self._seen = list(dict.fromkeys(seen))
             path = self._exported = onnx_export.export_onnx(
                 self._flat, self._example, open_axes(seen), context.exports, self.unfused
             )
         if self._samples:
-            path = self._quantized(path, self._samples)
+            path = self._quantized(path)
         elif "amp" in context.delegated and self._runtime.is_strongly_typed:
             path = onnx_files.in_half_precision(path)
         self._file_bytes = onnx_files.size_of(path)
@@ -145,15 +148,17 @@ class Engine(Converted):
 
     def _open(self, path: Path) -> Session:
         context = self.context
-        setup = Setup(context.device, context.threads, context.delegated)
+        setup = Setup(context.device, context.threads, context.delegated, self._seen)
         return self._runtime(path, setup, self._example)
 
-    def _quantized(self, path: Path, samples: int8_search.Samples) -> Path:
+    def _quantized(self, path: Path) -> Path:
         context, example = self.context, self._example
 
         def fitting() -> int8_search.Samples:
             """An export with fixed sizes can't take a short batch."""
-            shapes = [given.shape for given in onnx_files.inputs_of(path)]
+            shapes, samples = [given.shape for given in onnx_files.inputs_of(path)], self._samples
+            if not (samples and fits(shapes, samples.calibration[0])):
+                samples = context.training_samples(self._flat.signature, True)
             calibration, selection = (
                 [each for each in group if fits(shapes, each)] or [example]
                 for group in (samples.calibration, samples.selection)

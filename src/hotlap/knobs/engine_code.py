@@ -23,7 +23,9 @@ def lines(engine: str, situation: Situation) -> Code:
         model = (
             f'settings = {{"INFERENCE_PRECISION_HINT": "{situation.amp or "f32"}", '
             f'"INFERENCE_NUM_THREADS": {threads}, "ENABLE_HYPER_THREADING": True}}',
-            f'compiled = openvino.Core().compile_model("{file}", "CPU", settings)',
+            f'network = openvino.Core().read_model("{file}")',
+            "# It was timed with fixed sizes, which is faster: network.reshape(list(inputs.shape))",
+            'compiled = openvino.Core().compile_model(network, "CPU", settings)',
             "model = lambda x: torch.from_numpy(compiled(x.numpy(force=True))[0])",
         )
     else:

@@ -18,6 +18,7 @@ class FusedOptimizer(Knob):
 
     name = "fused_optimizer"
     summary = "Update all parameters in one kernel (Adam, AdamW, SGD)"
+    suits_scripts = True
     modes = ("train",)
     turns_off = True
 
@@ -37,7 +38,7 @@ class FusedOptimizer(Knob):
             f"optimizer = torch.optim.{situation.optimizer}(model.parameters(), "
             f"fused={value == 'on'})  # with your other arguments"
         )
-        return Code(optimizer=(line,))
+        return Code(optimizer=(line,), optimizer_arguments=f"fused={value == 'on'}")
 
     def on_process(self) -> None:
         self._own: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -46,6 +47,9 @@ class FusedOptimizer(Knob):
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         keep_state_aligned(optimizer)
+        if type(optimizer).__name__ not in _FUSABLE:  # one of a script's several
+            self._obstacle = f"{type(optimizer).__name__} has no fused form"
+            return
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(lambda *_: self._restore())
         optimizer.register_state_dict_pre_hook(lambda _: self._restore())  # after a failed step

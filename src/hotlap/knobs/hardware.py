@@ -45,6 +45,7 @@ class Device(Knob):
 class CudnnAutotune(Knob):
     name = "cudnn_autotune"
     summary = "Let cuDNN time its convolution algorithms for each input shape"
+    suits_scripts = True
     turns_off = True
     is_for_cuda = True
     tunes_kernels = True

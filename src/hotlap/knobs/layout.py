@@ -17,6 +17,7 @@ from hotlap.tensors import map_tensors
 class ChannelsLast(Knob):
     name = "channels_last"
     summary = "Keep images and convolution weights with channels innermost"
+    suits_scripts = True
     order = 70
     tunes_kernels = True
     why_no_candidates = "the model has no 2-D convolution"

@@ -55,13 +55,14 @@ class _LoaderSetting(Knob):
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
         return None if situation.has_loader else f"{cls.name} needs a DataLoader or a Dataset"
 
+    _changed = False
+
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
-        self._changed = False
         if not isinstance(loader, DataLoader):
             return loader
         settings = self.settings(loader)
         changed = reconfigured(loader, **settings)
-        self._changed = any(getattr(loader, key) != getattr(changed, key) for key in settings)
+        self._changed |= any(getattr(loader, key) != getattr(changed, key) for key in settings)
         return changed
 
     def described(self, effect: str) -> str:
@@ -71,6 +72,7 @@ class _LoaderSetting(Knob):
 class Workers(_LoaderSetting):
     name = "workers"
     summary = "Persistent processes that load batches"
+    suits_scripts = True
     choices = ()
     minimum = 0
     order = 21
@@ -86,6 +88,8 @@ class Workers(_LoaderSetting):
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
+        if situation.is_script:
+            return Code(loader={"num_workers": value})
         return Code(loader={"num_workers": value, "persistent_workers": bool(value)})
 
     def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
@@ -96,15 +100,19 @@ class Workers(_LoaderSetting):
                 "the IterableDataset isn't sharded, so each worker would duplicate its samples. "
                 "Split it with torch.utils.data.get_worker_info()"
             )
+        if self.context.is_script:
+            return {"num_workers": self.value}
         return {"num_workers": self.value, "persistent_workers": self.value > 0}
 
     def read_back(self) -> str:
-        return self.described(f"{self.value} persistent" if self.value else "loading in the step")
+        kind = "processes" if self.context.is_script else "persistent"
+        return self.described(f"{self.value} {kind}" if self.value else "loading in the step")
 
 
 class Prefetch(_LoaderSetting):
     name = "prefetch"
     summary = "Batches that each worker loads ahead"
+    suits_scripts = True
     choices = ()
     order = 22
 
@@ -131,6 +139,7 @@ class Prefetch(_LoaderSetting):
 class PinMemory(_LoaderSetting):
     name = "pin_memory"
     summary = "Page-locked batches, copied to the GPU without blocking"
+    suits_scripts = True
     order = 23
     is_for_cuda = True
     turns_off = True
@@ -149,6 +158,8 @@ class PinMemory(_LoaderSetting):
     def code(cls, value: Value, situation: Situation) -> Code:
         if value == "off":
             return Code(loader={"pin_memory": False})
+        if situation.is_script:
+            return Code(loader={"pin_memory": True})
         copy = f'inputs = inputs.to("{situation.device}", non_blocking=True)'
         return Code(loader={"pin_memory": True}, inputs=(copy,))
 
@@ -157,6 +168,6 @@ class PinMemory(_LoaderSetting):
         return {"pin_memory": self.value == "on"}
 
     def read_back(self) -> str:
-        if self.value == "on":
+        if self.value == "on" and not self.context.is_script:
             return "pinned batches and non-blocking copies"
-        return self.described("pageable batches")
+        return self.described("pinned batches" if self.value == "on" else "pageable batches")

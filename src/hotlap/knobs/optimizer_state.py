@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 def keep_state_aligned(optimizer: Optimizer) -> None:
     """Align now and after every load, and save state that any plain optimizer can resume from."""
-    _align(optimizer)
-    optimizer.register_load_state_dict_post_hook(_align)
+    align(optimizer)
+    optimizer.register_load_state_dict_post_hook(align)
     optimizer.register_state_dict_post_hook(_contiguous_state)
 
 
@@ -23,7 +23,7 @@ def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
 
 
-def _align(optimizer: Optimizer) -> None:
+def align(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
             if isinstance(value, torch.Tensor):

@@ -8,19 +8,23 @@ from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 
 
-def plain_code(recipe: Mapping[str, Value], situation: Situation) -> str:
-    """A script in terms of the user's `model`, `loader`, `optimizer` and `loss_fn`."""
+def code_parts(recipe: Mapping[str, Value], situation: Situation) -> list[Code]:
     recipe, situation = registry.completed(recipe), registry.under(recipe, situation)
     idle = [*registry.inert(recipe), *registry.delegated(recipe)]
     # Backends go last: they convert the model as the other knobs left it.
     knobs = sorted(registry.all_knobs().values(), key=lambda knob: knob.is_backend)
-    parts = [
+    return [
         knob.code(recipe[knob.name], situation)
         for knob in knobs
         if knob.name in recipe
         and (knob.needs or knob.name not in idle)
         and (knob.turns_off or not knob.is_off(recipe[knob.name]))
     ]
+
+
+def plain_code(recipe: Mapping[str, Value], situation: Situation) -> str:
+    """A script in terms of the user's `model`, `loader`, `optimizer` and `loss_fn`."""
+    parts, situation = code_parts(recipe, situation), registry.under(recipe, situation)
     if not parts:
         return ""
     setup = [line for part in parts for line in part.process]

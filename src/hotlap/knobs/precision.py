@@ -22,6 +22,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Amp(Knob):
     name = "amp"
     summary = "Autocast the forward pass; fp16 trains with a GradScaler"
+    suits_scripts = True
     choices = ("off", "bf16", "fp16")
     order = 80
     why_no_candidates = "this hardware only emulates bf16 and fp16"
@@ -33,6 +34,8 @@ class Amp(Knob):
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if value == "fp16" and situation.is_script and situation.mode == "train":
+            return "fp16 needs a GradScaler, which only the script itself can use rightly"
         if value == "fp16" and situation.optimizer == "LBFGS":
             return "fp16 needs a GradScaler, which can't run LBFGS's closure"
         return None
@@ -53,11 +56,11 @@ class Amp(Knob):
         if self.value == "fp16":
             self.context.scaler = torch.amp.GradScaler(self.context.device.type)
 
-    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        self._model, self._dtype = model, _DTYPES[self.value]
-        self._example: Call | None = None
-        self._seen_low = False
+    def on_process(self) -> None:
+        self._dtype, self._seen_low = _DTYPES[self.value], False
+        self._example: tuple[nn.Module, Call] | None = None
 
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.dtype != self._dtype:
                 return tensor
@@ -65,7 +68,7 @@ class Amp(Knob):
             return tensor.float()
 
         def autocast_forward(*args: Any, **kwargs: Any) -> Any:
-            self._example = self._example or Call(args, kwargs)
+            self._example = self._example or (model, Call(args, kwargs))
             with self._autocast():
                 # Back to fp32, which the loss and the caller expect.
                 return map_tensors(widened, forward(*args, **kwargs))
@@ -76,8 +79,9 @@ class Amp(Knob):
         if self._example is None:
             return f"{NO_EFFECT}the step never calls model(...)"
         if not self._seen_low:
-            with torch.no_grad(), rehearsing(self._model), self._autocast(), _Dtypes() as dtypes:
-                self._model(*self._example.args, **self._example.kwargs)
+            model, call = self._example
+            with torch.no_grad(), rehearsing(model), self._autocast(), _Dtypes() as dtypes:
+                model(*call.args, **call.kwargs)
             if self._dtype not in dtypes.seen:
                 return f"{NO_EFFECT}no operator ran in {self.value}"
             self._seen_low = True
@@ -101,6 +105,7 @@ class _Dtypes(TorchFunctionMode):
 class Tf32(Knob):
     name = "tf32"
     summary = "TensorFloat-32 for fp32 matrix products and convolutions"
+    suits_scripts = True
     turns_off = True
     is_for_cuda = True
     tunes_kernels = True

@@ -11,6 +11,7 @@ from hotlap.recipe import Value
 class Threads(Knob):
     name = "threads"
     summary = "Threads that one operator may use"
+    suits_scripts = True
     choices = ()
     order = 10
 
@@ -48,6 +49,7 @@ class Threads(Knob):
 class Allocator(Knob):
     name = "allocator"
     summary = "Keep freed memory, instead of faulting it in again at every step"
+    suits_scripts = True
     order = 10
 
     @classmethod

@@ -65,12 +65,15 @@ def _named_and_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
 def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
     """The settings that an engine carries out."""
     recipe = completed(recipe)
-    return {
+    found = {
         name: recipe[name]
         for knob in switched_on(recipe)
         for name, values in knob.carries_out(recipe[knob.name]).items()
         if recipe.get(name) in values
     }
+    if "int8" in found and found.get("amp") == "fp16":  # the file has one precision or the other
+        del found["amp"]
+    return found
 
 
 def inert(recipe: Mapping[str, Value]) -> list[str]:
@@ -97,6 +100,10 @@ def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | 
         if situation.mode not in knob.modes:
             return f"{knob.name} is for --mode {knob.modes[0]} only"
     for knob in knobs:
+        if situation.is_script and not knob.suits_scripts:
+            return f"{knob.name} can't be applied to a script from outside"
+        if knob.name in situation.scripts_own:
+            return f"the script sets up {knob.name} itself, so it is left alone"
         value, in_engine = recipe[knob.name], knob.name in delegated(recipe)
         if knob.needs and not in_engine:
             named = ",".join(f"{name}={recipe[name]}" for name in knob.needs)

@@ -1,6 +1,6 @@
 """A recipe's knobs, applied together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ from hotlap.recipe import Value, label
 _UNTUNED = "untuned_call"
 
 
+def is_tuned(model: nn.Module) -> bool:
+    return hasattr(get_call(model), _UNTUNED)
+
+
 class Settings:
     """Each hook runs those of all the knobs. They can be called whenever the object appears."""
 
@@ -24,6 +28,8 @@ class Settings:
         context.delegated = registry.delegated(recipe)
         context.exports = context.scratch / f"exports-{label(registry.model_changes(recipe))}"
         self._inert = registry.inert(recipe)
+        # The knobs that a script got nothing from, each with the reason.
+        self.left_alone: dict[str, str] = {}
         self.knobs = [
             knob(recipe[name], context)
             for name, knob in registry.all_knobs().items()
@@ -42,12 +48,13 @@ class Settings:
         for knob in self.knobs:
             knob.on_process()
 
-    def on_model(self, model: nn.Module) -> None:
-        for knob in self.knobs:
+    def on_model(self, model: nn.Module, leave_out: Collection[str] = ()) -> None:
+        knobs = [knob for knob in self.knobs if knob.name not in leave_out]
+        for knob in knobs:
             knob.on_model(model)
         present = get_call(model)
         call = untuned = getattr(present, _UNTUNED, present)
-        for knob in self.knobs:
+        for knob in knobs:
             call = knob.around_forward(call, model)
         if call is not untuned:
             setattr(call, _UNTUNED, untuned)
@@ -68,7 +75,12 @@ class Settings:
 
     def read_back(self) -> dict[str, str]:
         inert = dict.fromkeys(self._inert, f"{NO_EFFECT}the engine runs its own kernels")
-        effects = {knob.name: knob.read_back() for knob in self.knobs}
+        effects = {
+            knob.name: NO_EFFECT + self.left_alone[knob.name]
+            if knob.name in self.left_alone
+            else knob.read_back()
+            for knob in self.knobs
+        }
         if backend := self.backend:
             effects |= {name: backend.read_back_of(name) for name in self.context.delegated}
         return effects | inert

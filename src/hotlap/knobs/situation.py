@@ -25,9 +25,13 @@ class Situation:
     has_loader: bool = True
     workers: int = 0
     optimizer: str = "Adam"
+    optimizers: int = 1
     has_conv2d: bool = True
     is_mostly_linear: bool = False
     is_onnx_file: bool = False
+    is_script: bool = False
+    # The knobs that the script sets up itself.
+    scripts_own: frozenset[str] = frozenset()
     engine: str = "torch"
     # The half precision that the engine computes in, if any.
     amp: str = ""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+import psutil
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -14,6 +15,7 @@ from hotlap.machine import devices, limits
 from hotlap.results.profile import Peaks
 
 _SECONDS_EACH = 0.3
+_BUSY_PERCENT = 60
 
 
 def machine_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
@@ -26,8 +28,11 @@ def machine_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
     except (OSError, msgspec.MsgspecError):
         known = {}
     if key not in known:
+        was_busy = psutil.cpu_percent(0.1) > _BUSY_PERCENT
         with torch.no_grad():
             known[key] = _measure(device, dtype)
+        if was_busy:  # too low, and not to be remembered
+            return known[key]
         with suppress(OSError):  # without a cache it is measured each time
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, msgspec.json.encode(known).decode())

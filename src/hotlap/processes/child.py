@@ -18,6 +18,7 @@ from hotlap.machine.memory import is_out_of_memory
 _PR_SET_PDEATHSIG = 1
 # A socket's whole path must fit in about 104 bytes.
 _LONGEST_SOCKET_FOLDER = 64
+_own_log: list[Path] = []
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ def serve(connection: Connection) -> NoReturn:
         os._exit(1)
 
 
+def last_words(log: Path | None = None, count: int = 1) -> list[str]:
+    """The last lines that a worker printed; by default this one."""
+    with suppress(OSError, IndexError):
+        return (log or _own_log[0]).read_text(errors="replace").strip().splitlines()[-count:]
+    return []
+
+
 def end_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -81,6 +89,7 @@ def _settle_in(surroundings: Surroundings) -> None:
     sys.argv[1:] = []
     os.environ.clear()
     os.environ.update(surroundings.environ)
+    _own_log.append(surroundings.log)
     log = os.open(surroundings.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)

@@ -20,7 +20,7 @@ import psutil
 from hotlap.errors import HotlapError
 from hotlap.machine import limits
 from hotlap.processes import launchers
-from hotlap.processes.child import Raised, Surroundings
+from hotlap.processes.child import Raised, Surroundings, last_words
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -87,6 +87,16 @@ class Workers:
             worker.close()
             raise
         return worker
+
+    def once(
+        self, timeout: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """What `function` returns in a worker of its own."""
+        worker = self.start(timeout, function, *args, **kwargs)
+        try:
+            return worker.call(timeout, _itself)
+        finally:
+            worker.close()
 
     def spare_memory(self) -> int:
         """How much more the workers may take."""
@@ -182,8 +192,11 @@ class Worker(Generic[T]):
         how = f"exit code {code}"
         if code is not None and code < 0:
             how = signal.strsignal(-code) or f"signal {-code}"
-        last_words = []
-        with suppress(OSError):
-            last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:]
         killed = code == -9  # which is how the kernel ends a process when memory runs out
-        return WorkerFailed(": ".join([f"the process died ({how})", *last_words]), "", killed)
+        return WorkerFailed(
+            ": ".join([f"the process died ({how})", *last_words(self._log)]), "", killed
+        )
+
+
+def _itself(held: T) -> T:
+    return held

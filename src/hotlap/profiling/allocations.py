@@ -10,7 +10,7 @@ import torch
 
 from hotlap.profiling.capture import Capture
 from hotlap.results.profile import Memory
-from hotlap.runners.runner import Runner
+from hotlap.runners.stepper import LOADING, VALIDATION, Stepper
 from hotlap.tensors import tensors_in
 
 _TIMELINE_POINTS = 400
@@ -23,24 +23,25 @@ class _Block:
     freed: float = math.inf
 
 
-def memory_profile(capture: Capture, runner: Runner, process_bytes: int) -> Memory:
+def memory_profile(capture: Capture, runner: Stepper, process_bytes: int) -> Memory:
     """Of the captured step with the highest peak, since one of them may have a short batch."""
     blocks, ends = (
         _blocks(capture, runner.device),
         [*capture.step_starts[2:], len(capture.times) - 1],
     )
-    steps = map(range, capture.step_starts[1:], ends)
-    profiles = (_step_memory(capture, runner, blocks, step, process_bytes) for step in steps)
+    steps = list(map(range, capture.step_starts[1:], ends))
+    usual = [s for s in steps if VALIDATION not in capture.reading.phases[s.start : s.stop]]
+    profiles = (_step_memory(capture, runner, blocks, s, process_bytes) for s in usual or steps)
     return max(profiles, key=lambda memory: memory.peak)
 
 
 def _step_memory(
-    capture: Capture, runner: Runner, blocks: list[_Block], step: range, process_bytes: int
+    capture: Capture, runner: Stepper, blocks: list[_Block], step: range, process_bytes: int
 ) -> Memory:
     model, device = runner.model, runner.device
     parameters = _held_bytes(itertools.chain(model.parameters(), model.buffers()), device)
-    state = runner.optimizer.state.values() if runner.optimizer else []
-    optimizer_state = _held_bytes(tensors_in(list(state)), device)
+    state = [list(optimizer.state.values()) for optimizer in runner.optimizers]
+    optimizer_state = _held_bytes(tensors_in(state), device)
     start, end = capture.times[step.start], capture.times[step.stop]
     blocks = [block for block in blocks if block.freed > start and block.made <= end]
 
@@ -97,7 +98,7 @@ def _kind(block: _Block, capture: Capture, training: bool) -> str:
     made_in, freed_in = capture.reading.phases[born], capture.reading.phases[died]
     if made_in == "backward":
         return "temporaries" if freed_in == "backward" else "gradients"
-    if made_in in ("data", "transfer"):
+    if made_in in ("data", LOADING, "transfer"):
         return "temporaries" if freed_in == made_in and died == born else "activations"
     outlived = freed_in != "forward" if training else died > born
     return "activations" if made_in == "forward" and outlived else "temporaries"

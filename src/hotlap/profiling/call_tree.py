@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hotlap.profiling.recorder import ENTER, EXIT, NODE, PAUSE, PHASE, Event, Site
 from hotlap.recipe import Mode
+from hotlap.runners.stepper import STEP_START
 
 
 @dataclass(eq=False)
@@ -52,12 +53,14 @@ class CallTree:
         phase, paused = "other", False
         stack: list[tuple[Call, int, Counter[Site | str]]] = []
         running: list[Call] = []  # after each event
+        called: Counter[Site | str] = Counter()  # from the top, in this step
         unclaimed: list[int] = []  # backward stretches, until their node reports
         for position, (kind, who, _, _) in enumerate(events):
             if kind == PHASE:
                 self._claim(reading, unclaimed, self.top)
                 phase = who
-                stack = [(self.top, position, Counter())] if phase == "forward" else []
+                called = Counter() if phase == STEP_START else called
+                stack = [(self.top, position, called)] if phase == "forward" else []
             elif kind == PAUSE:
                 paused = who
             elif kind == NODE:

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity
 from hotlap.machine import devices
 from hotlap.profiling.call_tree import CallTree, Reading
 from hotlap.profiling.recorder import PHASE, Recorder, Site
-from hotlap.runners.runner import Runner
+from hotlap.runners.stepper import STEP_START, Stepper
 
 TraceEvent: TypeAlias = dict[str, Any]
 
@@ -61,7 +61,7 @@ class Capture:
 
 
 def capture(
-    runner: Runner,
+    runner: Stepper,
     sites: list[Site],
     tree: CallTree,
     steps: int,
@@ -80,6 +80,8 @@ def capture(
     profiler = torch.profiler.profile(activities=activities, profile_memory=memory)
     with warnings.catch_warnings(action="ignore"):
         with profiler, recorder.recording():
+            if not steps:  # a script of one step has none to spare
+                runner.begin_phase(STEP_START)
             runner.advance(steps + 1)
             devices.synchronize(runner.device)
         profiler.export_chrome_trace(str(file))
@@ -88,5 +90,5 @@ def capture(
     times = sorted(event["ts"] for event in trace["traceEvents"] if event.get("name") == _MARK)
     assert len(times) == len(recorder.events), "the profiler dropped events"
     trace["traceEvents"] = [event for event in trace["traceEvents"] if event.get("name") != _MARK]
-    starts = [i for i, event in enumerate(recorder.events) if event[:2] == (PHASE, "data")]
+    starts = [i for i, event in enumerate(recorder.events) if event[:2] == (PHASE, STEP_START)]
     return Capture(trace, tree, tree.read(recorder.events), times, starts)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from hotlap.calls import calling
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.flops import FORMULAS
 from hotlap.profiling.recorder import Recorder, Shapes, Site
-from hotlap.runners.runner import Runner
+from hotlap.runners.stepper import VALIDATION, Stepper
 from hotlap.tensors import tensors_in
 
 FLOPS, MOVED, CALLS, SAVED, SUBNORMAL = range(5)
@@ -36,26 +36,28 @@ class Counts:
     has_saved: bool
 
 
-def count_step(runner: Runner, sites: list[Site], tree: CallTree, batch: Any) -> Counts:
+def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
     try:
-        return _count(runner, sites, tree, batch, watch_saved=True)
+        return _count(runner, sites, tree, watch_saved=True)
     except RuntimeError as error:
         if "saved tensor hooks" not in str(error):
             raise
-    return _count(runner, sites, tree, batch, watch_saved=False)  # torch.func forbids them
+    return _count(runner, sites, tree, watch_saved=False)  # torch.func forbids them
 
 
-def _count(
-    runner: Runner, sites: list[Site], tree: CallTree, batch: Any, watch_saved: bool
-) -> Counts:
-    model, counter = runner.model, _Counter(runner.model)
+def _count(runner: Stepper, sites: list[Site], tree: CallTree, watch_saved: bool) -> Counts:
+    counter = _Counter(runner.model)
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
-    eager = calling(model, None) if runner.settings.backend else nullcontext()
-    saved = counter.watching_saved() if watch_saved else nullcontext()
-    with eager, torch.compiler.set_stance("force_eager"):
+    converted = [site.module for site in sites if site.by_recipe]
+    with ExitStack() as stack:
+        for module in converted:
+            stack.enter_context(calling(module, None))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         recorder = Recorder(runner, sites, lambda: tuple(counter.totals), shapes=True)
-        with recorder.recording(), counter, saved:
-            runner.step(batch)
+        if watch_saved:
+            stack.enter_context(counter.watching_saved())
+        with recorder.recording():
+            runner.counted_step(counter)
     reading = tree.read(recorder.events)
     stretches = np.diff([event[2] for event in recorder.events], axis=0).astype(float)
     by_slot = np.zeros((2 * len(tree.calls) + 1, len(counter.totals)))
@@ -65,8 +67,13 @@ def _count(
         for call, start, _ in reversed(reading.spans)
         if start in recorder.shapes
     }
+    in_step = np.array(reading.phases[:-1]) != VALIDATION
     return Counts(
-        by_slot[:-1], stretches.sum(0), shapes, sorted(counter.without_formula), watch_saved
+        by_slot[:-1],
+        stretches[in_step].sum(0),
+        shapes,
+        sorted(counter.without_formula),
+        watch_saved,
     )
 
 
@@ -93,7 +100,7 @@ class _Counter(TorchDispatchMode):
         result = func(*args, **kwargs)
         if getattr(func, "is_view", False) or _NO_WORK.search(name):
             return result
-        if func.namespace in ("prim", "profiler"):
+        if func.namespace in ("prim", "profiler", "c10d"):
             return result
         read = [result] if name in _LOOKUPS else [args, kwargs]
         self.totals[CALLS] += 1

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hotlap.knobs.registry import find_knob
 from hotlap.knobs.situation import Situation
 from hotlap.profiling.recorder import CONVERSIONS
+from hotlap.recipe import parse
 from hotlap.report import text
 from hotlap.results.profile import Finding, Layer, Phases, Step
 from hotlap.results.schema import Profile
@@ -35,9 +37,10 @@ class Advisor:
         self, code: str, message: str, evidence: str, share: float | None, *variants: str
     ) -> Finding:
         """`share` is the part of the step that a perfect fix would remove."""
-        command = (
-            f"compare {self.target} {' '.join(variants)}" if variants else f"profile {self.target}"
-        )
+        if self.situation.is_script:
+            variants = tuple(v for v in variants if v == "baseline" or _suits_scripts(v))
+        target, dashes, own = self.target.partition(" -- ")
+        command = " ".join(["compare" if variants else "profile", target, *variants]) + dashes + own
         settings = [setting for variant in variants for setting in variant.split(",")]
         return Finding(
             code=code,
@@ -171,6 +174,10 @@ class Advisor:
                 "amp=bf16",
                 f"batch_size={max(1, here.batch_size // 2)}",
             )
+
+
+def _suits_scripts(variant: str) -> bool:
+    return all(find_knob(name).suits_scripts for name in parse(variant))
 
 
 def _ranked(findings: Iterator[Finding] | list[Finding]) -> list[Finding]:

@@ -8,15 +8,16 @@ from numpy.typing import NDArray
 
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.recorder import PHASE, Recorder, Site
-from hotlap.runners.runner import Runner, Steps
+from hotlap.runners.stepper import STEP_START, Stepper, Steps
 
 # Means use every step; spreads use a random sample of this many.
 _SAMPLED_STEPS = 100
 
 
 class LayerTimes:
-    def __init__(self, runner: Runner, sites: list[Site], tree: CallTree) -> None:
+    def __init__(self, runner: Stepper, sites: list[Site], tree: CallTree) -> None:
         self._runner, self._tree, self._timer = runner, tree, runner.timer
+        self._sites, self._model = sites, sites[0].module
         self._recorder = Recorder(runner, sites, self._timer.stamp)
         self._sums = np.zeros(0)
         self._sample: list[NDArray[np.float64]] = []
@@ -26,6 +27,9 @@ class LayerTimes:
 
     def run(self, count: int) -> Steps:
         """Record some steps. They count only if `keep` is called next."""
+        if self._sites[0].module is not self._model:
+            self._model = self._sites[0].module
+            self._recorder = Recorder(self._runner, self._sites, self._timer.stamp)
         with self._recorder.recording():
             return self._runner.advance(count)
 
@@ -34,7 +38,7 @@ class LayerTimes:
         reading = self._tree.read(events)
         stretches = np.diff(self._timer.seconds([event[2] for event in events]))
         slots = np.array(reading.slots[:-1]) + 1  # so that "nobody's" is a bin too
-        starts = [i for i, event in enumerate(events) if event[:2] == (PHASE, "data")]
+        starts = [i for i, event in enumerate(events) if event[:2] == (PHASE, STEP_START)]
         size = 2 * len(self._tree.calls)
         self._sums = padded(self._sums, size)
         for start, end in zip(starts, [*starts[1:], len(slots)], strict=True):

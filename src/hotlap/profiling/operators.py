@@ -6,6 +6,7 @@ from typing import Any
 
 from hotlap.profiling.capture import Capture, TraceEvent
 from hotlap.results.profile import Operator
+from hotlap.runners.stepper import VALIDATION
 
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
@@ -37,7 +38,7 @@ def operator_table(capture: Capture) -> list[Operator]:
         began: Any = (
             launched.get(event["args"].get("correlation"), event["ts"]) if kernel else event["ts"]
         )
-        if began < capture.start:
+        if began < capture.start or capture.owner_at(began) == f"({VALIDATION})":
             continue
         owner, tally = capture.owner_at(began), tallies[event["name"], kernel]
         tally.calls += 1

@@ -4,14 +4,14 @@ import cProfile
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 import torch
 
-from hotlap.data.sources import epoch_length, queue_depth
 from hotlap.knobs import registry
 from hotlap.knobs.compilation import graph_break_reasons
 from hotlap.machine import devices, memory
@@ -24,7 +24,7 @@ from hotlap.profiling.findings import Advisor
 from hotlap.profiling.layer_times import LayerTimes
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
-from hotlap.profiling.recorder import find_sites
+from hotlap.profiling.recorder import find_sites, follow_model
 from hotlap.profiling.roofline import limit_of
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
@@ -36,6 +36,9 @@ from hotlap.runners.blocks import BlockPlan, Warmed
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import blaming_shape_option, describe
+from hotlap.runners.stepper import OutOfSteps, Stepper
+from hotlap.scripts.script_runner import ScriptRunner
+from hotlap.scripts.starting import start_runner
 from hotlap.targets.parcel import Parcel
 
 TRACE = "trace.json"
@@ -46,69 +49,85 @@ _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 _CAPTURED_STEPS, _CAPTURED_SECONDS, _CAPTURED_OPERATORS = 5, 0.5, 10_000
 _CPROFILE_SECONDS = 2.0
 _RANKS_SECONDS = 3.0
+_ATTEMPTS = 3
 _ENGINE_SECONDS, _ENGINE_RUNS = 1.0, 50
 
+T = TypeVar("T")
 
-def run_cprofile(runner: Runner, steps: int, folder: Path) -> None:
+
+def run_cprofile(runner: Stepper, steps: int, folder: Path) -> None:
     with cProfile.Profile() as profile:
         runner.advance(steps)
     profile.dump_stats(folder / CPROFILE)
 
 
+def start_profiler(parcel: Parcel, recipe: Mapping[str, Value], scratch: Path) -> "Profiler":
+    return Profiler(start_runner(parcel, recipe, scratch), recipe, parcel.spec.seed, scratch)
+
+
 class Profiler:
-    def __init__(self, parcel: Parcel, recipe: Mapping[str, Value], scratch: Path) -> None:
+    def __init__(
+        self, runner: Stepper, recipe: Mapping[str, Value], seed: int, scratch: Path
+    ) -> None:
         self._started = datetime.now().astimezone().isoformat(timespec="seconds")
-        self._parcel, self._recipe, self._scratch = parcel, dict(recipe), scratch
+        self._runner, self._recipe, self._seed, self._scratch = runner, dict(recipe), seed, scratch
         self._team = Team.of_this_process()
-        self._team.choose_gpu()
-        self._runner = Runner(parcel.open(), recipe, parcel.spec.mode, scratch)
-        self._tree, self._times = CallTree(parcel.spec.mode), StepTimes()
+        self._tree, self._times = CallTree(runner.mode), StepTimes()
         self._overheads: deque[float] = deque(maxlen=1000)
         self._files: list[str] = []
 
-    def warm_up(self) -> None:
+    @property
+    def timed_steps(self) -> int:
+        return self._times.count
+
+    def warm_up(self, most_steps: int = _WARM_STEPS) -> None:
         runner = self._runner
-        with blaming_shape_option(runner.workload):
+        with blaming_shape_option(runner.origin):
             first = runner.advance(1)
-        self._description = describe(runner, first.samples, self._parcel.spec.seed)
         devices.reset_peak_memory(runner.device)
-        depth, began = queue_depth(runner.data), time.monotonic()
+        depth, began = runner.queue_depth(), time.monotonic()
         fewest = max(depth, *(knob.slow_calls for knob in runner.settings.knobs), 1)
-        for done in range(1, max(fewest, _WARM_STEPS) + 1):
+        for done in range(1, max(fewest, most_steps) + 1):
             last = runner.advance(1)
             if done >= fewest and time.monotonic() - began > _WARM_SECONDS:
                 break
+        self._description = describe(runner, first.samples, self._seed)
         self._process_bytes = memory.peak_resident()
         runner.settings.read_back()  # fails now if the recipe fell back to eager
         # With workers, assume that the loader is what bounds the step.
-        waits = 1.0 if depth else 0.0
-        self._plan = BlockPlan(Warmed(last.seconds, waits, depth, epoch_length(runner.data), 0, 0))
+        waits, epoch = 1.0 if depth else 0.0, runner.epoch_steps()
+        self._plan = BlockPlan(Warmed(last.seconds, waits, depth, epoch, 0, 0, runner.cycle()))
         self._sites = find_sites(runner)
         self._layers = LayerTimes(runner, self._sites, self._tree)
-        self._layers.run(1)
+        self._unbroken(1, self._layers.run)
 
     def count(self) -> None:
         runner = self._runner
-        batch = max(
-            runner.next_batch(), runner.next_batch(), key=runner.count_samples
-        )  # not a short one
-        self._counts = counting.count_step(runner, self._sites, self._tree, batch)
+        runner.ready_to_count()
+        self._counts = self._unbroken(
+            1, lambda _: counting.count_step(runner, self._sites, self._tree)
+        )
 
     def capture_operators(self, folder: Path) -> None:
+        runner = self._runner
         by_time = _CAPTURED_SECONDS / self._plan.step_seconds
         by_size = _CAPTURED_OPERATORS / max(self._counts.whole_step[counting.CALLS], 1)
-        steps = max(1 + self._has_short_batch(), int(min(_CAPTURED_STEPS, by_time, by_size)))
-        captured = capture(self._runner, self._sites, self._tree, steps, self._scratch)
+        most = min(_CAPTURED_STEPS, by_time, by_size, runner.longest_block())
+        captured = self._unbroken(
+            1 + max(1 + self._has_short_batch(), int(most)),
+            lambda steps: capture(runner, self._sites, self._tree, steps - 1, self._scratch),
+        )
         self._operators = operator_table(captured)
-        self._memory = memory_profile(captured, self._runner, self._process_bytes)
+        self._memory = memory_profile(captured, runner, self._process_bytes)
         write_trace(captured, folder / TRACE, self._description.job.data)
         self._files.append(TRACE)
         runs = int(min(max(_ENGINE_SECONDS / self._plan.step_seconds, 3), _ENGINE_RUNS))
-        backend = self._runner.settings.backend
+        backend = runner.settings.backend
         self._nodes = backend.nodes(runs) if backend else []
 
     def run_cprofile(self, folder: Path) -> None:
-        run_cprofile(self._runner, math.ceil(_CPROFILE_SECONDS / self._plan.step_seconds), folder)
+        steps = math.ceil(_CPROFILE_SECONDS / self._plan.step_seconds)
+        self._unbroken(steps, lambda count: run_cprofile(self._runner, count, folder))
         self._files.append(CPROFILE)
 
     def measure_machine(self) -> None:
@@ -121,19 +140,20 @@ class Profiler:
     def time_steps(self, most: int | None, fewest: int, seconds: float) -> int:
         """Run plain blocks and layer-timed blocks in turns. Returns the steps of each so far."""
         runner, plan, deadline = self._runner, self._plan, time.monotonic() + seconds
-        while self._layers.steps < (most or math.inf):
+        while self._layers.steps < (limit := most or runner.length or math.inf):
             if self._layers.steps >= fewest and time.monotonic() > deadline:
                 break
-            count = plan.timed_steps()
-            count = min(count, most - self._layers.steps) if most else count
+            count = int(min(plan.timed_steps(), limit - self._layers.steps, runner.longest_block()))
             compilations = runner.settings.compilations()
-            runner.advance(plan.untimed_steps())
+            runner.advance(int(min(plan.untimed_steps(), runner.longest_block() - 1)))
             # Neither kind of block always comes first, after the pause for bookkeeping.
             layers_first = len(self._overheads) % 2
-            layered = self._layers.run(count) if layers_first else None
+            layered = self._unbroken(count, self._layers.run) if layers_first else None
             plain = runner.advance(count)
-            layered = layered or self._layers.run(count)
+            layered = layered or self._unbroken(count, self._layers.run)
             phased = None if plain.phases else runner.advance(count, phases=True)
+            if len(layered.each) < count or (not most and count > (runner.length or count)):
+                continue  # a script turned out to be shorter than the block
             if runner.settings.compilations() != compilations:
                 continue
             self._layers.keep()
@@ -148,15 +168,39 @@ class Profiler:
     def time_with_ranks(self, timeout: float | None) -> Ranks:
         """Data-parallel steps. The leader has timed its own steps by now, as one process alone."""
         runner, team = self._runner, self._team
+        if isinstance(runner, ScriptRunner):  # whose ranks have been together all along
+            runner.dismiss() if team.leads else runner.follow()
+            team.note_waiting(runner)
+            return self._time_together(None)
+        assert isinstance(runner, Runner)
         with team.joined(timeout):
             alone = self._times.step() if team.leads else None
             team.average_gradients(runner)
-            last = runner.advance(3 + queue_depth(runner.data)).each[-1]
-            count = team.from_leader(min(max(math.ceil(_RANKS_SECONDS / last), 5), 200))
-            times = StepTimes([runner.advance(count, phases=True)])
-            phases, speed = times.phases(), alone.samples / alone.seconds if alone else 0.0
-            assert phases
-            return team.summarize(phases, times.waiting(), times.step().samples, speed)
+            return self._time_together(alone.samples / alone.seconds if alone else None)
+
+    def _time_together(self, alone: float | None) -> Ranks:
+        runner, team = self._runner, self._team
+        last = runner.advance(3 + runner.queue_depth()).each[-1]
+        most = min(200, 4 * self._times.count) if runner.situation.is_script else 200
+        count = team.from_leader(min(max(math.ceil(_RANKS_SECONDS / last), 5), most))
+        times = StepTimes([runner.advance(count, phases=True)])
+        phases = times.phases()
+        assert phases
+        return team.summarize(phases, times.waiting(), times.step().samples, alone)
+
+    def _unbroken(self, count: int, run: Callable[[int], T]) -> T:
+        """Run a pass over at most `count` steps, and again if a script ends in the middle of it."""
+        runner = self._runner
+        for attempt in range(1, _ATTEMPTS + 1):
+            room = runner.make_room(count)
+            follow_model(self._sites, runner.model)
+            try:
+                with runner.unbroken():
+                    return run(room)
+            except OutOfSteps:
+                if attempt == _ATTEMPTS or not runner.length:
+                    raise
+        raise AssertionError
 
     def result(self, target: str) -> Profile:
         counts, step, phases = self._counts, self._times.step(), self._times.phases()
@@ -195,6 +239,7 @@ class Profiler:
             timings=self._times.recent_blocks(),
             files=self._files,
             nodes=self._nodes,
+            validation_seconds=self._times.validation_seconds / step.count,
         )
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
@@ -206,15 +251,18 @@ class Profiler:
 
     def _has_short_batch(self) -> bool:
         """Whether the few captured steps may well include an epoch's last batch."""
-        return 1 < (epoch_length(self._runner.data) or math.inf) < 20
+        return 1 < (self._runner.epoch_steps() or math.inf) < 20
 
     def _notes(self) -> list[str]:
         notes = (
             [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
         )
-        if self._sites[0].block and not self._runner.situation.is_onnx_file:
+        if length := self._runner.length:
+            notes.append(f"The script ends after {length} step(s), so it was run several times.")
+        block = next((site.block for site in self._sites if site.by_recipe), self._sites[0].block)
+        if block and not self._description.situation.is_onnx_file:
             notes.append(
-                f"Under {self._sites[0].block} the model is one block, with the FLOPs of its eager "
+                f"Under {block} the model is one block, with the FLOPs of its eager "
                 "form. Profile it eager to see its layers."
             )
         if any(knob.is_foreign for knob in self._runner.settings.knobs):

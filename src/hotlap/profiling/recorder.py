@@ -21,8 +21,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from hotlap.calls import Forward, calling, get_call, has_hooks, is_compiled
-from hotlap.runners.runner import Runner
+from hotlap.calls import Forward, calling, get_call, has_hooks, is_compiled_module
+from hotlap.knobs.settings import is_tuned
+from hotlap.runners.stepper import STEP_START, Stepper
 from hotlap.tensors import tensors_in
 
 # Each event is (kind, who, stamp, the number of the next autograd node).
@@ -67,9 +68,11 @@ class Site:
     module: nn.Module
     parent: "Site | None"
     block: str | None
+    # Whether it is the recipe that makes it a block.
+    by_recipe: bool = False
 
 
-def find_sites(runner: Runner) -> list[Site]:
+def find_sites(runner: Stepper) -> list[Site]:
     """Every module once, parents first. A compiled or scripted one stands for all that it holds."""
     backend = runner.settings.backend.name if runner.settings.backend else None
     sites, seen = [], set()
@@ -79,7 +82,8 @@ def find_sites(runner: Runner) -> list[Site]:
         if module in seen:
             continue
         seen.add(module)
-        site = Site(path, module, parent, _block_kind(module) or (None if parent else backend))
+        by_recipe = bool(backend) and is_tuned(module)
+        site = Site(path, module, parent, backend if by_recipe else _block_kind(module), by_recipe)
         sites.append(site)
         if not site.block:
             children = [
@@ -89,23 +93,29 @@ def find_sites(runner: Runner) -> list[Site]:
     return sites
 
 
+def follow_model(sites: list[Site], model: nn.Module) -> None:
+    """A script that was run again has new modules at the same paths."""
+    if sites[0].module is not model:
+        modules = dict(model.named_modules())
+        for site in sites:
+            site.module = modules.get(site.path, site.module)
+
+
 def _block_kind(module: nn.Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "torchscript"
-    calls = (get_call(module), getattr(module, "forward", None))
-    compiled = any(map(is_compiled, calls))
-    return "compile" if compiled or hasattr(module, "_orig_mod") else None
+    return "compile" if is_compiled_module(module) else None
 
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, runner: Runner, sites: list[Site], stamp: Callable[[], Any], shapes: bool = False
+        self, runner: Stepper, sites: list[Site], stamp: Callable[[], Any], shapes: bool = False
     ) -> None:
         self.events: list[Event] = []
         # By the index of a call's ENTER event: the shapes that went in and came out.
         self.shapes: dict[int, tuple[Shapes, Shapes]] = {}
         self._runner, self._stamp, self._wants_shapes = runner, stamp, shapes
-        self._phase, self._forward_start, self._depth = "other", 0, 0
+        self._phase, self._step_start, self._depth = "other", 0, 0
         self._names: dict[Any, str | None] = {}
         self._handles: list[Any] = []
         self._next_node = _next_node if runner.mode == "train" else int
@@ -116,6 +126,7 @@ class Recorder(TorchFunctionMode):
         """Log the steps that run in the block. Afterwards the model is as it was."""
         runner = self._runner
         self.events.clear()
+        self._step_start = 0
         with ExitStack() as stack:
             for module, (call, forward) in self._wrappers.items():
                 stack.enter_context(calling(module, call))
@@ -220,12 +231,13 @@ class Recorder(TorchFunctionMode):
             while self._handles:
                 self._handles.pop().remove()
         self._phase = phase
+        if phase == STEP_START:
+            self._step_start = len(self.events) - 1
         if phase == "forward":
-            self._forward_start = len(self.events) - 1
             _push_mode(self)
 
     def _on_loss(self, loss: torch.Tensor) -> None:
-        self._watch_graph([loss], self._forward_start)
+        self._watch_graph([loss], self._step_start)
 
     def _watch_graph(self, outputs: Iterable[torch.Tensor], start: int) -> None:
         """Have each autograd node made since event `start` log the event that it was made after.
@@ -243,16 +255,16 @@ class Recorder(TorchFunctionMode):
             if node is None or node in seen:
                 continue
             seen.add(node)
-            leaf = hasattr(node, "variable")  # a gradient's accumulator goes with its user
-            if not leaf:
+            if not hasattr(node, "variable"):  # a gradient's accumulator goes with its user
                 if node._sequence_nr() < numbers[0]:
                     continue
                 made_after = start + bisect.bisect_right(numbers, node._sequence_nr()) - 1
-            handle = node.register_hook(
-                lambda _, __, at=made_after: events.append((NODE, at, stamp(), _next_node()))
+            # A node may outlive this backward pass: a leaf's does, and any in a retained graph.
+            self._handles.append(
+                node.register_hook(
+                    lambda _, __, at=made_after: events.append((NODE, at, stamp(), _next_node()))
+                )
             )
-            if leaf:  # it may outlive the graph
-                self._handles.append(handle)
             pending += [(following, made_after) for following, _ in node.next_functions]
         events.append((PAUSE, False, stamp(), numbers[-1]))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import quantiles
 
 from hotlap.results.profile import PHASES, Phases, Step
-from hotlap.runners.runner import WAITING, Steps
+from hotlap.runners.stepper import WAITING, Steps
 
 _BLOCKS_KEPT = 1000
 
@@ -13,7 +13,7 @@ _BLOCKS_KEPT = 1000
 class StepTimes:
     def __init__(self, blocks: Iterable[Steps] = ()) -> None:
         self.count = self._samples = self._page_faults = 0
-        self.seconds = self._kernel_seconds = 0.0
+        self.seconds = self.validation_seconds = self._kernel_seconds = 0.0
         self._phases, self._phased_count = dict.fromkeys((*PHASES, WAITING), 0.0), 0
         self._per_sample: deque[float] = deque(maxlen=_BLOCKS_KEPT)
         for block in blocks:
@@ -22,6 +22,7 @@ class StepTimes:
     def add(self, block: Steps) -> None:
         self.count += len(block.each)
         self.seconds += block.seconds
+        self.validation_seconds += block.validation_seconds
         self._samples += block.samples
         self._page_faults += block.page_faults
         self._kernel_seconds += block.kernel_seconds

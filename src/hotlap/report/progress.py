@@ -53,6 +53,11 @@ class Progress:
         elif time.monotonic() - self._last_line > _LOGGED_BAR_SECONDS:
             self.line(f"{activity}: {done / total:.0%}" if total else activity)
 
+    def warn(self, message: str) -> None:
+        """Shown even where progress is not."""
+        console = Console(stderr=True) if self._console.quiet else self._console
+        console.print(plain(f"hotlap: warning: {message}", "yellow"), soft_wrap=True)
+
     def line(self, message: str) -> None:
         """A line that stays."""
         self._last_line = time.monotonic()

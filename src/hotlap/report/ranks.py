@@ -18,13 +18,14 @@ def ranks_sections(ranks: Ranks | None) -> list[Section]:
         for rank in ranks.ranks
     ]
     headers = ["Rank", "Data", "Forward", "Backward", "Optimizer", "Of backward, waiting", ""]
-    summary = (
-        f"{len(rows)} ranks on {ranks.backend} do {text.significant(ranks.samples_per_second)} "
-        f"samples a second, and one alone with the same threads does "
-        f"{text.significant(ranks.alone_samples_per_second)}: a scaling efficiency of "
-        f"{ranks.scaling_efficiency:.0%}. Communication adds "
-        f"{text.duration(ranks.communication_seconds)} a step. "
-    )
+    speed = text.significant(ranks.samples_per_second)
+    summary = f"{len(rows)} ranks on {ranks.backend} do {speed} samples a second"
+    if alone := ranks.alone_samples_per_second:
+        summary += (
+            f", and one alone with the same threads does {text.significant(alone)}: a scaling "
+            f"efficiency of {ranks.scaling_efficiency:.0%}"
+        )
+    summary += f". Communication adds {text.duration(ranks.communication_seconds)} a step. "
     straggler = f"Rank {ranks.straggler} is the straggler: the others wait for it."
     summary += "No rank straggles." if ranks.straggler is None else straggler
     return [Section("Ranks", [Table(headers, "rrrrrrl", rows).without_empty_columns(), summary])]

@@ -61,5 +61,6 @@ class Ranks(Struct, kw_only=True):
     communication_seconds: float
     straggler: int | None
     samples_per_second: float
-    alone_samples_per_second: float
-    scaling_efficiency: float
+    # A script can't be run as one process alone, so it has neither.
+    alone_samples_per_second: float | None
+    scaling_efficiency: float | None

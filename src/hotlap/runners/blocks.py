@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from statistics import median
 
-from hotlap.runners.runner import Steps
+from hotlap.runners.stepper import Steps
 
 BLOCK_SECONDS = 0.05
 _SETTLING_SECONDS = 0.005
@@ -22,6 +22,8 @@ class Warmed:
     # Applying the recipe and all the steps so far.
     seconds_so_far: float
     samples_so_far: int
+    # After how many steps a script's uneven steps repeat.
+    cycle: int = 1
 
 
 class BlockPlan:
@@ -42,6 +44,7 @@ class BlockPlan:
             cycle = epoch
         else:
             cycle = max(1, self._warmed.queue_depth if self._waits else 1)
+            cycle = math.ceil(cycle / self._warmed.cycle) * self._warmed.cycle
         return math.ceil(steps / cycle) * cycle
 
     def untimed_steps(self) -> int:

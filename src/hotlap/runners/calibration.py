@@ -30,10 +30,10 @@ class _Called(BaseException):
     """Ends a step as soon as its call of the model is known."""
 
 
-def training_samples(runner: "Runner", signature: Signature) -> Samples:
+def training_samples(runner: "Runner", signature: Signature, whole_batches: bool) -> Samples:
     """The same in every process, so that all of them end with the same file."""
     with seeded(0):
-        drawn = _draw(runner)
+        drawn = _draw(runner, whole_batches)
     pairs = [(batch, inputs) for batch in drawn if (inputs := _inputs(runner, batch, signature))]
     if not pairs:
         raise HotlapError("int8 found no call of the model to calibrate on")
@@ -59,7 +59,7 @@ def training_samples(runner: "Runner", signature: Signature) -> Samples:
     return Samples([x for _, x in calibration], [x for _, x in selection], metric_loss)
 
 
-def _draw(runner: "Runner") -> list[Any]:
+def _draw(runner: "Runner", whole_batches: bool) -> list[Any]:
     source = sources.as_batches(runner.workload.data, shuffle=False)
     drawn: list[Any] = []
     wanted = count = 0
@@ -73,11 +73,13 @@ def _draw(runner: "Runner") -> list[Any]:
             wanted = min(max(_MOST_VALUES * size // max(values, 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
         # Calibration keeps a batch's activations, so a big batch is taken in pieces.
         divisible = all(tensor.shape[:1] == (size,) for tensor in tensors_in(batch))
-        pieces = batches.pieces(batch, wanted // _PIECES) if divisible else [batch]
+        pieces = (
+            batches.pieces(batch, wanted // _PIECES) if divisible and not whole_batches else [batch]
+        )
         for piece in pieces:
             drawn.append(piece)
             count += runner.count_samples(piece)
-            if count >= wanted:
+            if count >= wanted and len(drawn) >= 3:
                 return drawn
     return drawn
 

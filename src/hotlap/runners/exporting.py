@@ -36,9 +36,11 @@ _ROUNDING = {"cpu": 1e-3, "cuda": 1e-2}
 
 
 def recipe_for(kind: FileKind, recipe: Mapping[str, Value]) -> dict[str, Value]:
-    """The format decides the backend, whichever the recipe has."""
+    """The format decides the backend, whichever the recipe has. Only TensorRT's file holds AMP."""
     knobs = registry.all_knobs()
     kept = {name: value for name, value in recipe.items() if not knobs[name].is_backend}
+    if kind != "tensorrt":
+        kept.pop("amp", None)
     if kind == "torchscript" and "torchscript" in recipe:
         kept["torchscript"] = recipe["torchscript"]
     engine = next((name for name, runtime in RUNTIMES.items() if runtime.kind == kind), "torch")
@@ -54,12 +56,11 @@ class Exporter:
         scratch: Path,
         tolerance: float,
     ) -> None:
-        """With an infinite `tolerance` a quantized file is scored, and kept whatever its score."""
         recipe = recipe_for(kind, recipe)
         if kind in ("onnx", "openvino"):  # these files suit any device, and any machine has a CPU
             move_to(workload, torch.device("cpu"))
-            recipe.pop("device", None)
-            recipe.pop("pin_memory", None)
+            knobs = registry.all_knobs()
+            recipe = {k: v for k, v in recipe.items() if k != "device" and not knobs[k].is_for_cuda}
         self.runner = Runner(workload, recipe, "infer", scratch, tolerance=tolerance)
         self._kind, self._tolerance = kind, tolerance
         self._approximate = "approximate" in registry.risks(recipe, {}, "infer")
@@ -72,22 +73,27 @@ class Exporter:
         assert isinstance(backend, Engine)
         return backend
 
-    def save(self, folder: Path, stem: str = "model", score: bool = False) -> SavedModel:
+    def save(
+        self, folder: Path, stem: str = "model", score: bool = True, judged: bool = True
+    ) -> SavedModel:
+        """Unless it is `judged`, a quantized file is kept whatever it loses."""
         runner, saved = self.runner, SavedModel(name=self._kind)
         with seeded(0):
             own = list(itertools.islice(sources.endless(runner.data), _OWN_BATCHES))
-        with blaming_shape_option(runner.workload):
+        with blaming_shape_option(runner.origin):
             expected = [(batch, self._outputs(batch, None)) for batch in own]
         expected += self._at_other_sizes(own[0])
         calls = model_calls(runner, own)
         runner.settings.read_back()
-        if self._scored and self._tolerance < math.inf:
+        if not any(outputs for _, outputs in expected):
+            raise Rejected("the model returns no tensor, so a file of it can't be checked")
+        if self._scored and judged:
             self.in_pytorch = self._evaluate(None)
 
         def verify(artifact: Artifact) -> None:
             predict = Predictor(artifact, folder, compiled=False)
-            self._compare(predict, expected, saved)
-            if (self._scored or score) and (found := self._evaluate(predict, saved)):
+            self._compare(predict, expected, saved, judged)
+            if score and (self._scored or not judged) and (found := self._evaluate(predict, saved)):
                 saved.score = found.score()
                 if self._approximate and self.in_pytorch and self.in_pytorch.trained:
                     check_metric(found, self.in_pytorch, self._tolerance)
@@ -111,13 +117,18 @@ class Exporter:
         return found
 
     def _compare(
-        self, predict: Forward, expected: list[tuple[Any, list[torch.Tensor]]], saved: SavedModel
+        self,
+        predict: Forward,
+        expected: list[tuple[Any, list[torch.Tensor]]],
+        saved: SavedModel,
+        judged: bool,
     ) -> None:
         bound = _ROUNDING.get(self.runner.device.type, _ROUNDING["cuda"])
         if self._approximate:
-            judged = self.in_pytorch and self.in_pytorch.trained
+            scored = self.in_pytorch and self.in_pytorch.trained
             # One sample's error strays further than a batch's, which the search aims by.
-            bound = max(LOOSE_OUTPUT_BOUND if judged else 2 * OUTPUT_BOUND, self._tolerance)
+            bound = max(LOOSE_OUTPUT_BOUND if scored else 2 * OUTPUT_BOUND, self._tolerance)
+            bound = bound if judged else math.inf
         errors: dict[int, float] = {}
         saved.reason = ""
         for index, (batch, outputs) in enumerate(expected):
@@ -129,7 +140,7 @@ class Exporter:
                     raise
                 saved.reason = f"Its sizes are fixed: {refusal}."
                 continue
-            if not error <= bound:
+            if error > bound or not math.isfinite(error):
                 raise Rejected(
                     f"at batch {size} its outputs are {error:.2%} from PyTorch's "
                     f"(allowed: {bound:.1%})"
@@ -138,10 +149,17 @@ class Exporter:
         saved.errors = dict(sorted(errors.items()))
 
     def _outputs(self, batch: Any, call: Forward | None) -> list[torch.Tensor]:
-        """Of the step with `call` in the model's place, or of the plain model for None."""
-        runner = self.runner
-        with seeded(0), torch.no_grad(), rehearsing(runner.model), calling(runner.model, call):
-            return list(tensors_in(snapshot(runner.infer(runner.transfer(snapshot(batch))))))
+        """All that the step gets from `call` in the model's place, or from the model for None."""
+        runner, outputs = self.runner, list[torch.Tensor]()
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            output = (call or runner.model._call_impl)(*args, **kwargs)
+            outputs.extend(tensors_in(snapshot(output)))
+            return output
+
+        with seeded(0), torch.no_grad(), rehearsing(runner.model), calling(runner.model, noting):
+            runner.infer(runner.transfer(snapshot(batch)))
+        return outputs
 
     def _evaluate(self, call: Forward | None, saved: SavedModel | None = None) -> Evaluation | None:
         one_size = saved and (saved.reason or self._kind == "tensorrt")

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import median
@@ -20,7 +20,8 @@ from hotlap.calls import rehearsing
 from hotlap.errors import HotlapError, one_line
 from hotlap.results.profile import Phases
 from hotlap.results.training import Rank, Ranks
-from hotlap.runners.runner import WAITING, Runner
+from hotlap.runners.runner import Runner
+from hotlap.runners.stepper import WAITING, Stepper
 
 T = TypeVar("T")
 
@@ -108,15 +109,19 @@ class Team:
             )
         self.share_buffers(runner.model)
 
-        def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-            if bucket.is_last():
-                runner.begin_phase(WAITING)
-            return allreduce_hook(group, bucket)
-
-        parallel.register_comm_hook(None, exchange)
+        _note_waiting(parallel, runner)
         runner.training_loss = parallel
 
-    def summarize(self, phases: Phases, waiting: float, samples: float, alone: float) -> Ranks:
+    def note_waiting(self, runner: Stepper) -> None:
+        """For a script that has its own DDP."""
+        for module in runner.model.modules():
+            if isinstance(module, DistributedDataParallel):
+                with suppress(RuntimeError):  # the script has a hook of its own
+                    _note_waiting(module, runner)
+
+    def summarize(
+        self, phases: Phases, waiting: float, samples: float, alone: float | None
+    ) -> Ranks:
         """From this rank's figures per step, and the samples a second of one process alone."""
         everyone = self.gather(
             (Rank(rank=self.rank, phases=phases, waiting_seconds=waiting), samples)
@@ -136,8 +141,17 @@ class Team:
             straggler=slowest if busy[slowest] > _STRAGGLING * others else None,
             samples_per_second=speed,
             alone_samples_per_second=alone,
-            scaling_efficiency=speed / (self.size * alone),
+            scaling_efficiency=speed / (self.size * alone) if alone else None,
         )
+
+
+def _note_waiting(parallel: DistributedDataParallel, runner: Stepper) -> None:
+    def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if bucket.is_last():
+            runner.begin_phase(WAITING)
+        return allreduce_hook(group, bucket)
+
+    parallel.register_comm_hook(parallel.process_group, exchange)
 
 
 class _Loss(nn.Module):

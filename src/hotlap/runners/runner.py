@@ -2,9 +2,8 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,37 +19,16 @@ from hotlap.knobs import registry
 from hotlap.knobs.base import Context
 from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
-from hotlap.machine import devices, memory
+from hotlap.machine import devices
 from hotlap.machine.timers import timer_for
 from hotlap.recipe import Mode, Value
 from hotlap.runners.calibration import training_samples
 from hotlap.runners.objective import default_loss
+from hotlap.runners.stepper import Stepper, Steps
 from hotlap.workload import Workload, move_to
 
-# With several ranks: the end of the backward phase, once this rank's own gradients are done.
-WAITING = "waiting"
 
-
-@dataclass
-class Steps:
-    """Consecutive whole steps, loading included."""
-
-    seconds: float = 0.0
-    samples: int = 0
-    waited: float = 0.0
-    each: list[float] = field(default_factory=list)
-    # Seconds in each phase over all these steps; empty where the phases were not timed.
-    phases: dict[str, float] = field(default_factory=dict)
-    losses: list[torch.Tensor] = field(default_factory=list)
-    page_faults: int = 0
-    kernel_seconds: float = 0.0
-
-
-def _unobserved(_: object) -> None:
-    pass
-
-
-class Runner:
+class Runner(Stepper):
     """A workload with a recipe applied. It changes the workload's model, and the process."""
 
     def __init__(
@@ -62,10 +40,10 @@ class Runner:
         matching_draws: bool = False,
         tolerance: float = TOLERANCE,
     ) -> None:
+        super().__init__()
         self.workload, self.model, self.mode = workload, workload.model, mode
-        self._on_phase: Callable[[str], None] = _unobserved
-        self._on_loss: Callable[[torch.Tensor], None] = _unobserved
-        self.data = sources.as_batches(workload.data, shuffle=mode == "train")
+        self.origin = workload._origin
+        self.data: Iterable[Any] = sources.as_batches(workload.data, shuffle=mode == "train")
         self.device = devices.device_of(self.model)
         self._skips_labels = mode == "infer" and not _requires(self.model.forward, batches.LABELS)
         self._materialize_lazy_modules()
@@ -111,73 +89,28 @@ class Runner:
         """Train on these from now on. `advance` then gives the losses, and stops at their end."""
         self._stream, self._keeps_losses = stream, True
 
-    def begin_phase(self, phase: str) -> None:
-        self._on_phase(phase)
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.optimizer] if self.optimizer else []
 
-    @contextmanager
-    def observed(
-        self,
-        on_phase: Callable[[str], None],
-        on_loss: Callable[[torch.Tensor], None] = _unobserved,
-    ) -> Iterator[None]:
-        """Within the block, report each phase as it begins, and the loss before its backward."""
-        self._on_phase, self._on_loss = on_phase, on_loss
-        try:
-            yield
-        finally:
-            self._on_phase = self._on_loss = _unobserved
+    def ready_to_count(self) -> None:
+        self._counted = max(self.next_batch(), self.next_batch(), key=self.count_samples)
 
-    def advance(self, count: int, phases: bool | None = None) -> Steps:
-        """Run whole steps on the workload's own data, and stop at a step boundary.
+    def counted_step(self, counting: AbstractContextManager[Any]) -> None:
+        with counting:
+            self.step(self._counted)
 
-        By default the phases are timed only where that can't change the step's time.
-        """
-        if phases is None:
-            phases = self.timer.is_free and self._on_phase is _unobserved
-        if not phases:
-            return self._advance(count)
-        names: list[str] = []
-        stamps: list[Any] = []
-        stamp = self.timer.stamp
-
-        def note(phase: str) -> None:
-            names.append(phase)
-            stamps.append(stamp())
-
-        with self.observed(note):
-            steps = self._advance(count)
-        moments = self.timer.seconds(stamps)
-        for phase, start, end in zip(names, moments, moments[1:], strict=False):
-            steps.phases[phase] = steps.phases.get(phase, 0.0) + end - start
-        return steps
-
-    def _advance(self, count: int) -> Steps:
-        steps, clock = Steps(), time.perf_counter
-        # A training loop lets the device run behind; an inference is done when its output is.
-        wait_each = self.mode == "infer" and self.device.type != "cpu"
-        devices.synchronize(self.device)
-        faults, kernel_seconds = memory.kernel_costs()
-        start = last = clock()
-        for _ in range(count):
-            self._on_phase("data")
-            if (batch := next(self._stream, None)) is None:
-                break
-            steps.waited += clock() - last
-            if self._keeps_losses:
-                steps.losses.append(self.step(batch))
-            else:
-                self.step(batch)
-            if wait_each:
-                devices.synchronize(self.device)
-            steps.samples += self.count_samples(batch)
-            before, last = last, clock()
-            steps.each.append(last - before)
-        self._on_phase("other")
-        devices.synchronize(self.device)
-        steps.seconds = clock() - start
-        faults_now, kernel_now = memory.kernel_costs()
-        steps.page_faults, steps.kernel_seconds = faults_now - faults, kernel_now - kernel_seconds
-        return steps
+    def _take_step(self, steps: Steps) -> bool:
+        asked = time.perf_counter()
+        if (batch := next(self._stream, None)) is None:
+            return False
+        steps.waited += time.perf_counter() - asked
+        if self._keeps_losses:
+            steps.losses.append(self.step(batch))
+        else:
+            self.step(batch)
+        steps.samples += self.count_samples(batch)
+        return True
 
     def step(self, batch: Any) -> Any:
         """One update, giving the loss; or one inference, giving the output."""

@@ -10,8 +10,8 @@ from hotlap.errors import BadInput, HotlapError, one_line
 from hotlap.knobs.situation import Situation
 from hotlap.machine.environment import describe_environment
 from hotlap.results.schema import Environment, Job
-from hotlap.runners.runner import Runner
-from hotlap.workload import Workload
+from hotlap.runners.stepper import Stepper
+from hotlap.workload import Origin
 
 _SHAPE_WORDS = re.compile(
     r"shape|size|dim|channel|expected|\b[2-5]D\b|height|unpack", re.IGNORECASE
@@ -25,8 +25,8 @@ class Description:
     situation: Situation
 
 
-def describe(runner: Runner, batch_size: int, seed: int) -> Description:
-    origin = runner.workload._origin
+def describe(runner: Stepper, batch_size: int, seed: int) -> Description:
+    origin = runner.origin
     job = Job(
         target=origin.target,
         mode=runner.mode,
@@ -35,6 +35,7 @@ def describe(runner: Runner, batch_size: int, seed: int) -> Description:
         batch_size=batch_size,
         parameters=sum(parameter.numel() for parameter in runner.model.parameters()),
         seed=seed,
+        script=runner.situation.is_script,
     )
     situation = replace(runner.situation, batch_size=batch_size)
     if isinstance(images := getattr(runner.data, "dataset", None), ImageDataset):
@@ -43,14 +44,14 @@ def describe(runner: Runner, batch_size: int, seed: int) -> Description:
 
 
 @contextmanager
-def blaming_shape_option(workload: Workload) -> Iterator[None]:
+def blaming_shape_option(origin: Origin) -> Iterator[None]:
     """Around the first steps: where an option chose the input's shape, a mismatch is bad input."""
     try:
         yield
     except HotlapError:
         raise
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        option = workload._origin.shape_option
+        option = origin.shape_option
         if option and _SHAPE_WORDS.search(str(error)) and "memory" not in str(error):
             raise BadInput(f"the model can't take input of {option}: {one_line(error)}") from None
         raise

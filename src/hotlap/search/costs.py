@@ -40,6 +40,6 @@ class Costs:
         return sum(map(self.reopening, entries)) + self.timing(len(entries))
 
     def saving(self) -> float:
-        if self.situation.mode == "train":
+        if self.situation.mode == "train" or self.situation.is_script:
             return 0.0
         return self.reopening(self.baseline) + 2 + 0.03 * self.situation.modules

@@ -11,6 +11,7 @@ from hotlap.errors import HotlapError
 from hotlap.knobs.plain_code import plain_code
 from hotlap.processes.workers import OutOfTime
 from hotlap.results.schema import Best, Contribution, Tuning, Variant
+from hotlap.scripts.edits import script_edits
 from hotlap.search.climb import Champion, Climb
 from hotlap.search.costs import Costs
 from hotlap.search.ideas import Limits, gather_ideas
@@ -71,9 +72,12 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     else:
         record.best = _nothing_gained(record, winner if winner is not baseline else None, row)
         winner = baseline
-    record.best.code = plain_code(record.best.recipe, situation)
+    if bench.landmarks:
+        record.best.code = script_edits(record.best.recipe, situation, bench.landmarks)
+    else:
+        record.best.code = plain_code(record.best.recipe, situation)
     session.save()
-    if session.mode == "infer":
+    if session.mode == "infer" and not situation.is_script:
         bench.deadline = end + _OVERRUN * budget
         _save_model(session, winner, models)
 

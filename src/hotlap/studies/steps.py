@@ -6,6 +6,7 @@ import torch
 
 from hotlap import defaults
 from hotlap.api.commands import run_compare, run_profile
+from hotlap.api.exporting import run_export
 from hotlap.api.run import Request
 from hotlap.knobs import registry
 from hotlap.knobs.situation import Situation
@@ -49,8 +50,6 @@ def run_step(step: StudyStep, out: Path, weights: Path | None, say: Progress) ->
     elif step.run == "train":
         train_apart(request, plan, get("profile"))
     elif step.run == "export":
-        from hotlap.api.exporting import run_export
-
         run_export(request, get("formats", []), get("unfused", False), tolerance)
     else:
         run_compare(

@@ -1,5 +1,6 @@
 """Building the workload that a TARGET names."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from hotlap.machine.flags import seeded
 from hotlap.targets import builtin, models
 from hotlap.targets.model_files import file_workload
 from hotlap.targets.optimizers import set_optimizer
-from hotlap.targets.spec import TargetSpec
+from hotlap.targets.spec import MODULE, TargetSpec
 from hotlap.targets.user_code import user_workload
 from hotlap.targets.weights import load_weights
 from hotlap.workload import Workload, move_to
@@ -30,19 +31,41 @@ def check_target(spec: TargetSpec) -> None:
         if not Path(target).expanduser().is_file():
             raise missing_file("model file", Path(target))
         return
-    file = target if target.endswith(".py") else target.rpartition(":")[0]
+    if spec.is_script:
+        _check_script(spec)
+        return
+    file = target.rpartition(":")[0]
     if file.endswith(".py") and not Path(file).expanduser().is_file():
         raise missing_file("target file", Path(file))
-    if target.endswith(".py"):
-        raise BadInput(f"name the function that returns the workload: {target}:FUNCTION")
     if ":" not in target:
         raise unknown(
             "target", target, [*models.NAMES, "torchvision:NAME", "timm:NAME", "file.py:function"]
         )
 
 
+def _check_script(spec: TargetSpec) -> None:
+    if not spec.target.startswith(MODULE) and not Path(spec.target).expanduser().is_file():
+        raise missing_file("script", Path(spec.target))
+    for option in fields(spec):
+        given = getattr(spec, option.name) != option.default
+        if given and option.name not in ("target", "mode", "seed", "arguments"):
+            raise BadInput(
+                f"--{option.name.replace('_', '-')} doesn't apply to a script. "
+                f"Its own options go after two dashes: {spec.target} -- --its-option"
+            )
+
+
+def refuse_script(spec: TargetSpec) -> None:
+    if spec.is_script:
+        raise BadInput(
+            f"this needs a workload, such as {spec.target}:FUNCTION. "
+            "A script works with profile, compare, tune and run"
+        )
+
+
 def build_workload(spec: TargetSpec) -> Workload:
     """The same workload, weights included, each time that it is called with the same spec."""
+    refuse_script(spec)
     check_target(spec)
     is_builtin = models.is_builtin(spec.target)
     with seeded(spec.seed):

@@ -25,6 +25,8 @@ class Parcel:
     flags: TorchFlags
     file: Path | None = None
     tolerance: float = TOLERANCE
+    # For a script: how its writes are kept from the user's files.
+    containment: str = ""
 
     def open(self) -> Workload:
         """In a worker: the workload, under the caller's torch settings."""
@@ -41,7 +43,7 @@ class Parcel:
 def pack(spec: TargetSpec, workload: Workload | None, scratch: Path) -> Parcel:
     if workload is None:
         return Parcel(spec, TorchFlags.current())
-    file = scratch / "workload.pt"
+    file = scratch / f"workload-{id(workload)}.pt"
     by_value = types.ModuleType("by_value")
     vars(by_value).update(vars(cloudpickle), Pickler=_Pickler)
     try:

@@ -2,11 +2,14 @@
 
 import math
 import os
+import shlex
 from dataclasses import dataclass
 
 from hotlap.errors import BadInput, unknown
 from hotlap.recipe import MODES, Mode
 
+# A script that is run as `python -m NAME` has this before its name.
+MODULE = "-m "
 OPTIMIZERS = ("adam", "adamw", "sgd")
 
 
@@ -29,6 +32,8 @@ class TargetSpec:
     optimizer: str | None = None
     lr: float | None = None
     weight_decay: float | None = None
+    # A script's own arguments.
+    arguments: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -50,3 +55,17 @@ class TargetSpec:
     def is_model_file(self) -> bool:
         """Such a target is for inference, whatever the mode."""
         return self.target.lower().endswith((".onnx", ".pt2"))
+
+    @property
+    def is_script(self) -> bool:
+        return is_script(self.target)
+
+
+def is_script(target: str) -> bool:
+    return target.endswith(".py") or target.startswith(MODULE)
+
+
+def split_arguments(typed: str) -> tuple[str, tuple[str, ...]]:
+    """The target and the script's arguments in "train.py -- --lr 0.1"."""
+    target, _, arguments = typed.partition(" -- ")
+    return (target, tuple(shlex.split(arguments))) if is_script(target) else (typed, ())

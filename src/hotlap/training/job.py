@@ -134,7 +134,7 @@ class TrainingJob:
             recipe=dict(self.recipe),
             plan=self.plan,
             optimizer=type(runner.optimizer).__name__,
-            classes=list(runner.workload._origin.classes),
+            classes=list(runner.origin.classes),
         )
 
     def _resume(self, checkpoint: dict[str, Any], trainer: Trainer, record: Training) -> None:

@@ -1,7 +1,6 @@
 """`train --qat`: the float and post-training files before it, and the int8 file after it."""
 
 import copy
-import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from hotlap.defaults import TOLERANCE
 from hotlap.engines.int8 import Scheme
 from hotlap.engines.int8_search import Learned
 from hotlap.engines.onnx_export import PACKAGES
@@ -104,9 +104,9 @@ class Qat:
         workload.optimizer = None
         recipe = {"int8": "static"} if recipe is None else recipe
         with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
-            exporter = Exporter(workload, recipe, "onnx", Path(scratch), math.inf)
-            exporter.engine.learned = learned
-            saved = exporter.save(Path(scratch), stem, self._score)
+            exporter = Exporter(workload, recipe, "onnx", Path(scratch), TOLERANCE)
+            exporter.engine.learned = learned or Learned()
+            saved = exporter.save(Path(scratch), stem, self._score, judged=False)
             assert saved.artifact
             for file in saved.artifact.files:
                 with replacing(self._folder / file) as partial:

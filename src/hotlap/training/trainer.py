@@ -50,7 +50,7 @@ class Trainer:
         if held_out is None:
             return None
         self._team.share_buffers(runner.model)
-        with seeded(0), calling(runner.model, None), blaming_shape_option(runner.workload):
+        with seeded(0), calling(runner.model, None), blaming_shape_option(runner.origin):
             share = held_out_share(sources.as_batches(held_out, shuffle=False), self._team)
             most = DRY_RUN_STEPS if self._plan.dry_run else sys.maxsize
             parts = self._team.gather(evaluate(runner, most_batches=most, source=share))
@@ -70,7 +70,7 @@ class Trainer:
         self.times, chunk = StepTimes(), 1
         samples, counted, loss_sum, bad_losses = 0, 0, 0.0, 0
         while True:
-            with blaming_shape_option(runner.workload):
+            with blaming_shape_option(runner.origin):
                 steps = runner.advance(chunk, phases=True)
             if not steps.each:
                 break

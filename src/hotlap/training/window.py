@@ -29,7 +29,7 @@ def profile_window(runner: Runner, profiler: str, folder: Path) -> tuple[str, li
         captured = capture(
             runner, find_sites(runner), CallTree("train"), steps, folder, memory=False
         )
-    write_trace(captured, folder / TRACE, runner.workload._origin.data)
+    write_trace(captured, folder / TRACE, runner.origin.data)
     return TRACE, operator_table(captured)
 
 

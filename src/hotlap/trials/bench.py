@@ -16,8 +16,9 @@ from hotlap.results.schema import Risk
 from hotlap.results.training import Plan
 from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.runners.evaluation import Evaluation, check_metric
-from hotlap.runners.runner import Steps
 from hotlap.runners.startup import Description
+from hotlap.runners.stepper import Steps
+from hotlap.scripts.edits import Landmarks
 from hotlap.targets.parcel import Parcel
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.full_training import FullTraining
@@ -39,6 +40,7 @@ class _Lane:
 class ProcessBench:
     description: Description
     evaluation: Evaluation | None = None
+    landmarks: Landmarks | None = None
 
     def __init__(
         self,
@@ -77,6 +79,7 @@ class ProcessBench:
                 raise
             worker = self._record_reference(approximate, float64=False)
         self._pace = worker.call(limit, Trial.find_pace)
+        self.landmarks = worker.call(limit, Trial.landmarks)
         self._warm_up(self.baseline, worker, limit)
         self.first_times = StepTimes(self.run_block(self.baseline) for _ in range(2))
         self.inspect(self.baseline)
@@ -116,13 +119,16 @@ class ProcessBench:
         return entry in self._lanes and self._lanes[entry].worker.is_open
 
     def open(self, entry: Entry) -> None:
-        if reason := registry.why_unavailable(entry.recipe, self.description.situation):
+        situation = self.description.situation
+        if entry.other_target:
+            entry.check = "another version of the code, so its outputs were not compared"
+        elif reason := registry.why_unavailable(entry.recipe, situation):
             raise Stopped("unavailable", reason)
         unchecked = entry is not self.baseline and not entry.check
         if unchecked:
             self._say(f"Starting and checking {entry.name}")
         began = self.now()
-        if entry is self.baseline and not self._opening_seconds:
+        if entry.other_target or (entry is self.baseline and not self._opening_seconds):
             limit = _BASELINE_SECONDS
         else:
             limit = self._limit(entry, self._opening_seconds + 12 * self.step_seconds)
@@ -237,10 +243,16 @@ class ProcessBench:
         """Whether checking would leave the process unfit for timing."""
         knobs = registry.switched_on(entry.recipe)
         resized = entry.recipe.get("batch_size") != self.baseline.recipe.get("batch_size")
-        return self.reference.draws_random or (resized and any(k.fixes_shapes for k in knobs))
+        # Replayed steps would spoil a graph that a script keeps from one optimizer to the next.
+        if self.description.situation.is_script and self.description.situation.optimizers > 1:
+            return True
+        return self.reference.draws_random or (
+            resized and any(k.fixes_shapes or k.is_foreign for k in knobs)
+        )
 
     def _kind_of_check(self, entry: Entry) -> Check:
-        if registry.model_changes(entry.recipe) != registry.model_changes(self.baseline.recipe):
+        changes = [registry.model_changes(each.recipe) for each in (entry, self.baseline)]
+        if entry.other_target or changes[0] != changes[1]:
             return "changed"
         return "approximate" if "approximate" in self.risks(entry) else "exact"
 
@@ -265,9 +277,12 @@ class ProcessBench:
         self, entry: Entry, limit: float, matching_draws: bool = False
     ) -> Iterator[Worker[Trial]]:
         """A new worker, which is ended if the block fails."""
-        scratch = self._workers.scratch
+        parcel, scratch = self._parcel, self._workers.scratch
+        if entry.other_target:  # whose exports are its own
+            parcel, scratch = entry.other_target, scratch / "against"
+            scratch.mkdir(exist_ok=True)
         worker = self._workers.start(
-            limit, Trial, self._parcel, entry.recipe, scratch, self._pace, matching_draws
+            limit, Trial, parcel, entry.recipe, scratch, self._pace, matching_draws
         )
         try:
             yield worker
@@ -277,6 +292,8 @@ class ProcessBench:
 
     def _limit(self, entry: Entry, expected_seconds: float) -> float:
         situation = self.description.situation
+        if situation.is_script:  # any step may be followed by a long validation
+            expected_seconds += _BASELINE_SECONDS / _PATIENCE_FACTOR
         preparing = sum(
             k.preparation_seconds(situation) for k in registry.switched_on(entry.recipe)
         )

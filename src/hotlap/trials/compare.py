@@ -10,6 +10,7 @@ from hotlap.recipe import Recipe, Value, label
 from hotlap.results.models import Inference
 from hotlap.results.schema import Comparison, Sweep, Variant
 from hotlap.results.training import Plan
+from hotlap.targets.parcel import Parcel
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.race import Race, Rule
 from hotlap.trials.rows import baseline_row
@@ -51,9 +52,12 @@ def compare(
     pairs: int,
     budget: float,
     plan: Plan | None,
+    against: Parcel | None = None,
 ) -> None:
     base = session.bench.baseline.recipe
     entries = [_entry(base, variant) for variant in variants]
+    if against:
+        entries.insert(0, Entry(against.spec.target, dict(base), other_target=against))
     swept = [[_entry(base, variant) for variant in sweep] for sweep in sweeps]
     listed = entries + [entry for sweep in swept for entry in sweep]
     race = session.new_race([session.bench.baseline], listed, listed=True)
@@ -75,6 +79,15 @@ def compare(
             found = [row for entry in members if (row := session.row(entry, race))]
             session.record.sweeps.append(summarize_sweep(next(iter(sweep[0])), found))
         session.update()
+        if gate := session.record.gate:
+            gate.tripped = any(_trips(row, gate.fail_above) for row in session.record.variants)
+
+
+def _trips(row: Variant, fail_above: float) -> bool:
+    """The whole interval must be beyond the limit. What can't run at all trips it too."""
+    if row.speedup is None:
+        return row.verdict != "unavailable"
+    return row.verdict == "slower" and row.speedup.high < 1 / (1 + fail_above)
 
 
 def _train_each(session: Session[Comparison], entries: Sequence[Entry], plan: Plan) -> None:

@@ -8,7 +8,8 @@ from hotlap.recipe import Value
 from hotlap.results.models import Footprint, Inference
 from hotlap.results.schema import Verdict
 from hotlap.results.training import Trained
-from hotlap.runners.runner import Steps
+from hotlap.runners.stepper import Steps
+from hotlap.targets.parcel import Parcel
 
 
 class Stopped(Exception):
@@ -33,6 +34,8 @@ class Entry:
     recipe: dict[str, Value]
     # The next smaller size in a sweep: if that ran out of memory, this isn't tried.
     follows: "Entry | None" = None
+    # For `--against`: what to run in the baseline's place.
+    other_target: Parcel | None = None
     company: Company = Company.ANY
     stopped: Stopped | None = None
     cut_short: bool = False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hotlap.errors import HotlapError
-from hotlap.runners.runner import Steps
+from hotlap.runners.stepper import Steps
 from hotlap.stats import speedup as stats
 from hotlap.trials.entry import Bench, Company, Entry, Stopped
 

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 
 from hotlap.closeness import distance, output_error
 from hotlap.runners.runner import Runner
+from hotlap.scripts.replay import RecordedStep, record_step, replaying
+from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.tensors import map_tensors, snapshot
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.workload import Workload
@@ -45,6 +47,11 @@ class Start:
     weights: Named
     optimizer_state: dict[str, Any] | None
 
+    def restore(self, runner: Runner) -> None:
+        set_weights(runner.model, self.weights)
+        if runner.optimizer and self.optimizer_state:
+            runner.optimizer.load_state_dict(copy.deepcopy(self.optimizer_state))
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -55,6 +62,8 @@ class Reference:
     draws_random: bool
     finite: bool
     rounding: Rounding | None
+    # How many steps a script takes before it has shown all the models that these steps call.
+    script_steps: int = 0
 
     def start(self) -> Start:
         start: Start = _read(self.folder / "start.pt")
@@ -66,23 +75,24 @@ class Reference:
 
     def restore(self, runner: Runner) -> None:
         """Put the runner where the baseline began."""
-        start = self.start()
-        set_weights(runner.model, start.weights)
-        if runner.optimizer and start.optimizer_state:
-            runner.optimizer.load_state_dict(copy.deepcopy(start.optimizer_state))
+        self.start().restore(runner)
 
 
 def record(
-    runner: Runner, folder: Path, short_run: bool, float64: bool, on_step: OnStep
+    runner: Runner,
+    folder: Path,
+    short_run: bool,
+    float64: bool,
+    on_step: OnStep,
+    most_steps: int = _SHORT_RUN_STEPS,
 ) -> Reference:
     """Run the baseline's first steps. `short_run` adds the steps that a loss is tracked over."""
     folder.mkdir(exist_ok=True)
-    optimizer, training = runner.optimizer, runner.mode == "train"
-    state = optimizer.state_dict() if optimizer and optimizer.state else None
-    _write(Start(snapshot(weights_of(runner.model)), snapshot(state)), folder / "start.pt")
+    training = runner.mode == "train"
+    _write(_start_of(runner), folder / "start.pt")
     twin = _float64_twin(runner, folder) if float64 else None
     random, finite, rounding, steps = False, True, None, 0
-    most, spent = _SHORT_RUN_STEPS if training and short_run else CHECKED_BATCHES, 0.0
+    most, spent = most_steps if training and short_run else CHECKED_BATCHES, 0.0
     while steps < CHECKED_BATCHES or (steps < most and spent < _SHORT_RUN_SECONDS):
         in_full = steps < CHECKED_BATCHES
         asked = time.perf_counter()
@@ -102,6 +112,37 @@ def record(
         _write(recorded, folder / f"step-{steps}.pt")
         steps += 1
     return Reference(folder, steps, random, finite, rounding)
+
+
+def record_script(
+    script: ScriptRunner,
+    folder: Path,
+    short_run: bool,
+    float64: bool,
+    advance: Callable[[], object],
+) -> Reference:
+    """Record what the script gives its models, and then replay that from the same weights."""
+    advance()
+    plain = replaying(script, [], folder.parent)
+    start, found = _start_of(plain), (len(script.finder.roots), len(script.optimizers))
+    steps, script_steps, began = list[RecordedStep](), 1, time.monotonic()
+    most = _SHORT_RUN_STEPS if script.mode == "train" and short_run else CHECKED_BATCHES
+    while len(steps) < CHECKED_BATCHES or (
+        len(steps) < most and time.monotonic() - began < _SHORT_RUN_SECONDS
+    ):
+        steps.append(record_step(script, advance))
+        if found != (found := (len(script.finder.roots), len(script.optimizers))):
+            start, script_steps = _start_of(replaying(script, [], folder.parent)), len(steps) + 1
+    runner = replaying(script, steps, folder.parent)
+    start.restore(runner)
+    reference = record(runner, folder, short_run, float64, lambda *_: None, len(steps))
+    start.restore(runner)
+    return replace(reference, script_steps=script_steps)
+
+
+def _start_of(runner: Runner) -> Start:
+    state = runner.optimizer.state_dict() if runner.optimizer and runner.optimizer.state else None
+    return Start(snapshot(weights_of(runner.model)), snapshot(state))
 
 
 def _float64_twin(runner: Runner, scratch: Path) -> Runner | None:

@@ -76,7 +76,9 @@ def _notes(bench: ProcessBench) -> list[str]:
     notes, evaluation, environment = [], bench.evaluation, bench.description.environment
     if not bench.reference.finite:
         notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
-    if evaluation is None:
+    if bench.description.job.script:
+        notes.append(f"{ACCURACY_UNCHECKED}: variants were held to the script's outputs and loss.")
+    elif evaluation is None:
         notes.append(f"{ACCURACY_UNCHECKED}: there is no labelled val_data that a metric fits.")
     elif not evaluation.trained:
         notes.append(f"{ACCURACY_UNCHECKED}: the model scores no better than chance.")

@@ -1,6 +1,5 @@
 """One variant, inside its worker process."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Literal, NamedTuple
 import torch
 
 from hotlap.closeness import LOOSE_OUTPUT_BOUND
-from hotlap.data.sources import epoch_length, queue_depth
 from hotlap.errors import HotlapError
 from hotlap.machine import devices
 from hotlap.recipe import Value
@@ -19,13 +17,18 @@ from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.blocks import Warmed
 from hotlap.runners.evaluation import Evaluation, evaluate
 from hotlap.runners.predictor import Predictor
-from hotlap.runners.runner import Runner, Steps
+from hotlap.runners.runner import Runner
 from hotlap.runners.startup import Description, blaming_shape_option, describe
+from hotlap.runners.stepper import Steps
+from hotlap.scripts.edits import Landmarks, landmarks_of
+from hotlap.scripts.replay import replaying
+from hotlap.scripts.script_runner import ScriptRunner
+from hotlap.scripts.starting import start_runner
 from hotlap.targets.parcel import Parcel
 from hotlap.tensors import snapshot, tensors_in
 from hotlap.trials import checks
 from hotlap.trials.draws import draw_in_logical_order
-from hotlap.trials.reference import CHECKED_BATCHES, Reference, record
+from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Reference, record, record_script
 
 _BASELINE_WARM_STEPS = 12
 _BASELINE_WARM_SECONDS = 8.0
@@ -65,24 +68,21 @@ class Trial:
         pace: Pace | None = None,
         matching_draws: bool = False,
     ) -> None:
-        workload = parcel.open()
         if matching_draws:
             draw_in_logical_order()
-        start = time.perf_counter()
-        self.runner = Runner(
-            workload, recipe, parcel.spec.mode, scratch, matching_draws, parcel.tolerance
-        )
-        self._setup_seconds = time.perf_counter() - start
+        self.runner = start_runner(parcel, recipe, scratch, matching_draws)
         self._seed, self._scratch, self._pace = parcel.spec.seed, scratch, pace
         self._first: list[tuple[float, int]] = []
         self._slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
         self._compilations = self._hopeless_steps = 0
 
     def record_reference(self, short_run: bool, float64: bool) -> tuple[Reference, Description]:
-        with blaming_shape_option(self.runner.workload):
-            reference = record(
-                self.runner, self._scratch / "reference", short_run, float64, self._note_step
-            )
+        runner, folder = self.runner, self._scratch / "reference"
+        if isinstance(runner, ScriptRunner):
+            reference = record_script(runner, folder, short_run, float64, self._advance)
+        else:
+            with blaming_shape_option(runner.origin):
+                reference = record(runner, folder, short_run, float64, self._note_step)
         return reference, describe(self.runner, self._first[0][1], self._seed)
 
     def find_pace(self) -> Pace:
@@ -98,24 +98,33 @@ class Trial:
         return self._pace
 
     def check(self, reference: Reference, kind: Check, tolerance: float, has_metric: bool) -> str:
-        reference.restore(self.runner)
-        if kind == "changed":
-            summary = checks.check_changed(self.runner, reference, self._note_step)
-        elif kind == "exact":
-            summary = checks.check_exact(self.runner, reference, self._note_step)
+        on_step: OnStep = self._note_step
+        if isinstance(self.runner, ScriptRunner):
+            # Its own steps show a hopeless variant early, and find all its models.
+            while len(self._first) < max(self._slow_calls + 2, reference.script_steps):
+                self._advance()
+            checked, on_step = replaying(self.runner, [], self._scratch), lambda *_: None
         else:
-            summary = checks.check_approximate(
-                self.runner, reference, self._note_step, tolerance, has_metric
-            )
+            checked = self.runner
+        reference.restore(checked)
+        if kind == "changed":
+            summary = checks.check_changed(checked, reference, on_step)
+        elif kind == "exact":
+            summary = checks.check_exact(checked, reference, on_step)
+        else:
+            summary = checks.check_approximate(checked, reference, on_step, tolerance, has_metric)
+        if checked is not self.runner:
+            reference.restore(checked)
         self.runner.settings.read_back()  # a fall-back to eager would pass any check
         own_checks = (knob.check() for knob in self.runner.settings.knobs)
         return "; ".join(filter(None, [summary, *own_checks]))
 
     def warm_up(self) -> Warmed:
         devices.reset_peak_memory(self.runner.device)
-        depth = queue_depth(self.runner.data)
+        self._advance()  # a script shows its loader only now
+        depth = self.runner.queue_depth()
         needed = self._slow_calls + (self._pace.slow_steps if self._pace else 0)
-        for _ in range(max(1, depth, needed - len(self._first))):
+        for _ in range(max(depth - 1, needed - len(self._first))):
             self._advance()
         # Workers deliver in bursts, so only a whole round of them shows the loader's pace.
         last = [self._advance() for _ in range(max(1, depth))]
@@ -124,8 +133,9 @@ class Trial:
             step_seconds=seconds / len(last),
             data_share=sum(steps.waited for steps in last) / seconds,
             queue_depth=depth,
-            epoch_steps=epoch_length(self.runner.data),
-            seconds_so_far=self._setup_seconds + sum(seconds for seconds, _ in self._first),
+            epoch_steps=self.runner.epoch_steps(),
+            cycle=self.runner.cycle(),
+            seconds_so_far=self.runner.setup_seconds + sum(seconds for seconds, _ in self._first),
             samples_so_far=sum(samples for _, samples in self._first),
         )
 
@@ -150,6 +160,8 @@ class Trial:
         self, reference: Reference, most_batches: int | None, seconds: float
     ) -> Evaluation | None:
         """The held-out metric of the weights that the workload came with."""
+        if isinstance(self.runner, ScriptRunner):
+            return None
         if self.runner.mode == "train":
             reference.restore(self.runner)
         fixed = any(knob.fixes_shapes for knob in self.runner.settings.knobs)
@@ -163,7 +175,9 @@ class Trial:
 
     def save(self, reference: Reference, folder: Path, kind: Check) -> Artifact:
         """Write the model to `folder`, and check what the file gives when it is loaded again."""
+        assert isinstance(self.runner, Runner)
         reference.restore(self.runner)
+        self.runner.advance(1)  # an engine is built for the first batch that it meets
         recorded = [reference.step(index) for index in range(CHECKED_BATCHES)]
         calls = model_calls(self.runner, [step.batch for step in recorded])
 
@@ -181,6 +195,9 @@ class Trial:
                 )
 
         return save_artifact(self.runner, calls, folder, verify)
+
+    def landmarks(self) -> Landmarks | None:
+        return landmarks_of(self.runner) if isinstance(self.runner, ScriptRunner) else None
 
     def _advance(self) -> Steps:
         steps = self.runner.advance(1)

@@ -1,0 +1,72 @@
+"""Running a script, or `-m module`, in this process as Python itself would. Needs no torch."""
+
+import builtins
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hotlap.targets.spec import MODULE
+
+
+def python_words(target: str) -> list[str]:
+    """What follows `python` on the command line."""
+    return (
+        target.split(maxsplit=1) if target.startswith(MODULE) else [str(Path(target).expanduser())]
+    )
+
+
+def run_as_main(target: str, arguments: Sequence[str]) -> None:
+    """`__main__` stays the script's afterwards, as pickles and exit handlers expect."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    first, *module = python_words(target)
+    sys.argv[:] = [first, *arguments]
+    path = Path(first).absolute()
+    if not sys.flags.safe_path:
+        # The first entry is for whatever started this process.
+        sys.path[0] = str(Path.cwd() if module else path.resolve().parent)
+    if module:
+        runpy._run_module_as_main(module[0])  # type: ignore[attr-defined]
+        return
+    loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+    vars(main).update(__file__=str(path), __cached__=None, __loader__=loader)
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
+
+
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call `action` with the module: now if it is there, or else as soon as it is imported."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and (loader := spec.loader):
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._action(module)
+
+            vars(loader)["exec_module"] = exec_module
+        return spec

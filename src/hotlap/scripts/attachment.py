@@ -1,0 +1,152 @@
+"""Finding the models, optimizers and loaders of the code that runs next, and applying a recipe."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo.eval_frame import skip_code
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import DataLoader
+
+from hotlap.calls import Forward
+from hotlap.scripts.applier import Applier
+from hotlap.scripts.patches import patch, replace
+from hotlap.scripts.places import Place, calling_place, name_of
+
+
+class Attachment:
+    """A *root* is an outermost module that has parameters and is called."""
+
+    def __init__(self, applier: Applier) -> None:
+        self.applier = applier
+        # Weak, so that a script that makes model after model can still free them.
+        self.roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+        self.places: dict[str, Place | None] = {}
+        # True within a root's call or a loader's, where nothing more is of interest.
+        self.is_busy = False
+        self.calls = 0
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._root_of: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._thread = threading.get_ident()
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference())]
+
+    def attach(self, stack: ExitStack) -> None:
+        """Until `stack` closes."""
+        plain_call = nn.Module.__call__
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self.is_busy or get_eval_frame_callback():
+                return plain_call(module, *args, **kwargs)
+            return self._outermost(plain_call, module, args, kwargs)
+
+        skip_code(call.__code__)  # or all modules would share this frame's recompile limit
+        replace(stack, nn.Module, "__call__", call)
+        patch(stack, DataLoader, "__iter__", self.outermost(self.iterate))
+        patch(stack, Optimizer, "__init__", self._make_optimizer)
+        for register, hook in (
+            (register_optimizer_step_pre_hook, self.before_update),
+            (register_optimizer_step_post_hook, self.after_update),
+        ):
+            stack.callback(register(self._hook(hook)).remove)
+
+    def is_passive(self) -> bool:
+        return (
+            is_compiling()
+            or self.is_busy
+            or threading.get_ident() != self._thread
+            or bool(get_eval_frame_callback())
+        )
+
+    def outermost(self, handle: Callable[..., Any]) -> Callable[..., Any]:
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if self.is_passive():
+                return original(*args, **kwargs)
+            return handle(original, *args, **kwargs)
+
+        return around
+
+    def busy(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before, self.is_busy = self.is_busy, True
+        try:
+            return work(*args, **kwargs)
+        finally:
+            self.is_busy = before
+
+    def call_model(
+        self, call: Forward, module: nn.Module, root: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """`module` is `root`, or a part of it that the script calls directly."""
+        return self.busy(call, module, *args, **kwargs)
+
+    def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
+        return self.busy(lambda: iterate(self.applier.on_loader(loader)))
+
+    def note_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
+        known = self.optimizers
+        self._optimizers += [weakref.ref(new) for new in optimizers if new not in known]
+
+    def keep_optimizers(self, is_wanted: Callable[[Optimizer], bool]) -> None:
+        self._optimizers = [weakref.ref(each) for each in self.optimizers if is_wanted(each)]
+
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self.applier.on_optimizer(optimizer)
+
+    def after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        pass
+
+    def _hook(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: None if self.is_passive() else hook(*arguments)
+
+    def _make_optimizer(
+        self, make: Forward, optimizer: Optimizer, /, *args: Any, **kw: Any
+    ) -> None:
+        make(optimizer, *args, **kw)
+        if not self.is_busy:
+            self.note_optimizers([optimizer])
+            self.places.setdefault("optimizer", calling_place())
+
+    def _outermost(self, call: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return call(module, *args, **kwargs)
+        root = self._root_of.get(id(module)) if id(module) in self._known else None
+        if root is None:
+            if next(module.parameters(), None) is None and not _is_scripted_model(module):
+                return call(module, *args, **kwargs)  # a loss or a transform
+            if any(map(nn.parameter.is_lazy, module.parameters())):
+                return self.busy(call, module, *args, **kwargs)
+            self.busy(self._add_root, root := module)
+        self.calls += 1
+        return self.call_model(call, module, root, args, kwargs)
+
+    def _add_root(self, root: nn.Module) -> None:
+        parts = {id(part): part for part in root.modules()}
+        for name, earlier in list(self.roots.items()):
+            if id(earlier) in parts:  # it was called alone first, say to find a shape
+                self.applier.release(earlier)
+                del self.roots[name]
+        self._known.update(parts)
+        self._root_of.update(dict.fromkeys(parts, root))
+        name = name_of(root)
+        while name in self.roots:
+            name += "_"
+        self.roots[name] = root
+        self.applier.on_model(root, self.optimizers)
+
+
+def _is_scripted_model(module: nn.Module) -> bool:
+    """Freezing turns the parameters into constants."""
+    return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")

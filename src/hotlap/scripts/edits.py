@@ -1,0 +1,59 @@
+"""A recipe as the few lines to change in the user's script."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hotlap.knobs.plain_code import code_parts
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
+from hotlap.scripts.held_loop import HeldLoop
+from hotlap.scripts.places import Place
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """Each is None where a framework does it for the script."""
+
+    loader: Place | None
+    optimizer: Place | None
+    calls: dict[str, Place | None]
+
+
+def landmarks_of(runner: HeldLoop) -> Landmarks:
+    finder = runner.finder
+    loader = finder.places.get(f"loader {id(finder.source.dataset)}") if finder.source else None
+    calls = {name: finder.places.get(f"call {name}") for name in finder.roots}
+    return Landmarks(loader, finder.places.get("optimizer"), calls)
+
+
+def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landmarks) -> str:
+    parts, edits = code_parts(recipe, situation), []
+    if process := [line for part in parts for line in part.process]:
+        imports = sorted({name for part in parts for name in part.imports})
+        edits.append(["# Near the top:", *(f"import {name}" for name in imports), *process])
+    if loader := {key: value for part in parts for key, value in part.loader.items()}:
+        listed = ", ".join(f"{key}={value}" for key, value in loader.items())
+        edits.append(_about(found.loader, f"give the DataLoader {listed}"))
+    if model := [line for part in parts for line in part.model]:
+        # In place, so that the keys of its checkpoints stay as they are.
+        model = [
+            re.sub(r"model = torch.compile\(model(, )?", "model.compile(", line) for line in model
+        ]
+        named = [re.sub(r"^model\b", name, line) for name in found.calls for line in model]
+        edits.append(["# Once the model is made, before its optimizer:", *named])
+    for arguments in filter(None, (part.optimizer_arguments for part in parts)):
+        edits.append(_about(found.optimizer, f"give the optimizer {arguments}"))
+    for around in filter(None, (part.around_forward for part in parts)):
+        for name, place in found.calls.items():
+            wrapped = [f"with {around}:", f"    {place.text if place else f'output = {name}(...)'}"]
+            edits.append(
+                [_about(place, "wrap the call, and take .float() of its output")[0], *wrapped]
+            )
+    return "\n\n".join("\n".join(lines) for lines in edits) + "\n" if edits else ""
+
+
+def _about(place: Place | None, change: str) -> list[str]:
+    if place is None:
+        return [f"# Through your framework's options: {change}"]
+    return [f"# {place.file}, line {place.line}: {change}", f"#     {place.text}"]

@@ -1,0 +1,125 @@
+"""`hotlap run`: the script for real, in a fresh interpreter that has nothing loaded yet.
+
+The recipe is applied when the script imports torch, so that the variables it sets first count.
+"""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hotlap.errors import HotlapError
+from hotlap.recipe import Mode, Value, label
+from hotlap.report.text import printable
+from hotlap.scripts.as_python import python_words, run_as_main, when_imported
+from hotlap.scripts.patches import patch
+
+# Never closed: exit handlers and the script's last lines still run under the recipe.
+_PATCHES = ExitStack()
+
+
+def command(
+    target: str, arguments: list[str], recipe: Mapping[str, Value], mode: Mode
+) -> list[str]:
+    if not recipe:  # nothing to apply, so nothing to attach
+        return [sys.executable, *python_words(target), *arguments]
+    return [sys.executable, "-m", __name__, json.dumps([target, recipe, mode]), *arguments]
+
+
+def _main() -> None:
+    target, recipe, mode = json.loads(sys.argv[1])
+    when_imported("torch", lambda _: _attach(recipe, mode))
+    try:
+        run_as_main(target, sys.argv[2:])
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        ours = error.__traceback__
+        while ours and Path(ours.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
+            ours = ours.tb_next
+        sys.excepthook(type(error), error.with_traceback(ours), ours)
+        sys.exit(1)
+
+
+def _attach(recipe: dict[str, Value], mode: Mode) -> None:
+    import torch
+
+    from hotlap.calls import calling
+    from hotlap.knobs import registry
+    from hotlap.knobs.base import NO_EFFECT
+    from hotlap.knobs.settings import is_tuned
+    from hotlap.scripts.applier import Applier
+    from hotlap.scripts.attachment import Attachment
+
+    try:
+        recipe = registry.resolve(recipe)
+    except HotlapError as error:
+        _say(f"error: {error}")
+        raise SystemExit(error.exit_code) from None
+    for name in [k.name for k in map(registry.find_knob, recipe) if not k.suits_scripts]:
+        _say(f"{name} is left out: it can't be applied to a script from outside")
+        del recipe[name]
+    _say(f"running with {label(recipe)}")
+    applier = Applier(
+        recipe, mode, Path.cwd(), lambda error: _say(f"a loader is left alone: {error}")
+    )
+    applier.on_left_alone = lambda name, reason: _say(f"{name} is left alone: {reason}")
+    attachment, process = Attachment(applier), os.getpid()
+    attachment.attach(_PATCHES)
+
+    def with_plain_models(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for root in filter(is_tuned, attachment.roots.values()):
+                stack.enter_context(calling(root, None))
+            return attachment.busy(save, *args, **kwargs)
+
+    for owner, name in (
+        (torch.jit, "script"),
+        (torch.jit, "trace"),
+        (torch.export, "export"),
+        (torch.onnx, "export"),
+    ):
+        patch(_PATCHES, owner, name, with_plain_models)
+    when_imported("safetensors.torch", _save_contiguous)
+
+    @atexit.register
+    def report() -> None:
+        if os.getpid() != process:
+            return
+        if not attachment.calls:
+            _say("the script never called a model, so most of the recipe did nothing")
+            return
+        try:
+            effects = attachment.busy(applier.settings.read_back)
+        except HotlapError as error:
+            _say(str(error))
+            return
+        for name, effect in effects.items():
+            if effect.startswith(NO_EFFECT) and name not in applier.settings.left_alone:
+                _say(f"{name} had {effect}")
+
+
+def _save_contiguous(module: ModuleType) -> None:
+    """safetensors refuses the weights that channels_last leaves."""
+
+    def around(save: Callable[..., Any], tensors: Mapping[str, Any], *args: Any, **kw: Any) -> Any:
+        return save({name: tensor.contiguous() for name, tensor in tensors.items()}, *args, **kw)
+
+    for name in ("save", "save_file"):
+        patch(_PATCHES, module, name, around)
+
+
+def _say(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"hotlap: {printable(message)}", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    from hotlap.scripts import launch  # so that nothing of it lives in the script's `__main__`
+
+    launch._main()

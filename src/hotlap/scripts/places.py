@@ -1,0 +1,51 @@
+"""Where in the user's code something is made or called, and under which name."""
+
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from torch import nn
+
+_PASSING_THROUGH = (str(Path(__file__).parent.parent), str(Path(nn.__file__).parent.parent))
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
+_FRAMES_SEARCHED = 4
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    text: str
+
+
+def calling_place() -> Place | None:
+    """None where a library made the call, since the user then has no such line."""
+    frame = next(_frames(), None)
+    if frame is None or frame.f_code.co_filename.startswith(_LIBRARIES):
+        return None
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return Place(Path(file).name, line, linecache.getline(file, line).strip())
+
+
+def name_of(module: nn.Module) -> str:
+    """The variable or attribute that the callers know it by; or else its class."""
+    for frame, _ in zip(_frames(), range(_FRAMES_SEARCHED), strict=False):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            owner = frame.f_locals.get("self")
+            attributes = owner._modules if isinstance(owner, nn.Module) else {}
+            for names in (frame.f_locals, attributes, frame.f_globals):
+                for name, value in names.items():
+                    if value is module and name.isidentifier() and name != "self":
+                        return name
+    return type(module).__name__
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_code.co_filename.startswith(_PASSING_THROUGH):
+            yield frame
+        frame = frame.f_back

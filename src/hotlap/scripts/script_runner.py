@@ -1,0 +1,183 @@
+"""A script as a runner, inside a contained worker. One that ends too soon is run again."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from greenlet import greenlet
+
+from hotlap.errors import BadInput, HotlapError
+from hotlap.machine.flags import seed_everything
+from hotlap.processes.child import last_words
+from hotlap.recipe import Value
+from hotlap.runners.ranks import Team
+from hotlap.runners.stepper import OutOfSteps, Steps
+from hotlap.scripts.applier import Applier
+from hotlap.scripts.as_python import python_words, run_as_main
+from hotlap.scripts.containment import contain
+from hotlap.scripts.held_loop import HeldLoop
+from hotlap.scripts.patches import replace
+from hotlap.scripts.step_finder import StepFinder
+from hotlap.targets.parcel import Parcel
+from hotlap.workload import Origin
+
+_MOST_RUNS = 500
+_WARM_STEPS = 2
+_USAGE_ERROR = 2
+
+
+class ScriptRunner(HeldLoop):
+    """It is never unwound, only killed, so that none of its `finally` blocks runs half-way."""
+
+    def __init__(
+        self,
+        parcel: Parcel,
+        recipe: Mapping[str, Value],
+        scratch: Path,
+        matching_draws: bool = False,
+    ) -> None:
+        self._spec, self._folder = parcel.spec, Path.cwd()
+        self._team = Team.of_this_process()
+        contain(parcel.containment, scratch, Path(python_words(self._spec.target)[0]).parent)
+        parcel.flags.install()
+        super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
+        self.origin = Origin(self._spec.target, "the script's own data")
+        self.runs = 0
+        self._is_unbroken = False
+
+    def start(self) -> None:
+        """Run it until a model is about to be called for its first step."""
+        self.runs += 1
+        if self.runs > _MOST_RUNS:
+            raise HotlapError(self._too_short(f"it has been run {_MOST_RUNS} times"))
+        if self.runs > 1 and self._team.size > 1:
+            raise HotlapError(self._too_short("ranks can't run it again"))
+        os.chdir(self._folder)
+        seed_everything(self._spec.seed)
+        self.finder = StepFinder(self.applier, self)
+        self._loop = greenlet(self._run_script)
+        if self._resume() is None:
+            raise (
+                HotlapError(self._why_no_step()) if self.runs > 1 else BadInput(self._why_no_step())
+            )
+        self.refresh()
+
+    def advance(self, count: int, phases: bool | None = None) -> Steps:
+        if self._is_unbroken:
+            return self._advance_with_ranks(count, phases)
+        total = Steps()
+        while len(total.each) < count:
+            room = self.make_room(int(min(count - len(total.each), self.longest_block())))
+            try:
+                total.extend(self._advance_with_ranks(room, phases))
+            except OutOfSteps:  # the partial block is dropped
+                if not self.length:
+                    raise BadInput(self._why_no_step()) from None
+        return total
+
+    @contextmanager
+    def unbroken(self) -> Iterator[None]:
+        self._is_unbroken = True
+        try:
+            yield
+        finally:
+            self._is_unbroken = False
+
+    def make_room(self, count: int) -> int:
+        if self.length is None:
+            return count
+        count = min(count, self.length)
+        if self._loop.dead or self.finder.steps + count > self.length:
+            while not self._loop.dead:
+                self._resume()
+            self.start()
+            for _ in range(min(_WARM_STEPS, self.length - count)):
+                self._resume()
+            self.refresh()
+        return count
+
+    def longest_block(self) -> float:
+        return max(1, self.length - _WARM_STEPS) if self.length else math.inf
+
+    def follow(self) -> None:
+        """As a rank other than the first: take the steps that the first takes, until it is done."""
+        super().advance(1)
+        while count := self._team.from_leader(0):
+            super().advance(count)
+
+    def dismiss(self) -> None:
+        self._team.from_leader(0)
+        self._team = Team()
+
+    def _advance_with_ranks(self, count: int, phases: bool | None) -> Steps:
+        if self._team.size > 1 and self._team.leads and count:
+            if not self.finder.steps:
+                steps = super().advance(1, phases)
+                steps.extend(self._advance_with_ranks(count - 1, phases))
+                return steps
+            self._team.from_leader(count)
+        return super().advance(count, phases)
+
+    def _run_script(self) -> None:
+        threads = os.environ.get("OMP_NUM_THREADS")
+        with ExitStack() as stack:
+            self.finder.attach(stack)
+            stack.enter_context(_obeying_thread_variable(threads))
+            try:
+                run_as_main(self._spec.target, self._spec.arguments)
+            except SystemExit as exit_:
+                if exit_.code:
+                    raise self._exited(exit_.code) from None
+            self.finder.finish()
+        self.length = self.finder.steps
+
+    def _refuse(self, error: HotlapError) -> None:
+        self._driver.throw(error)
+
+    def _exited(self, code: Any) -> HotlapError:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        said = last_words(count=3) if isinstance(code, int) else [str(code)]
+        steps = self.finder.steps
+        message = f"the script exited with code {code if isinstance(code, int) else 1}"
+        kind = BadInput if code == _USAGE_ERROR and not steps else HotlapError
+        return kind("\n".join([f"{message} after {steps} step(s)", *said]))
+
+    def _too_short(self, problem: str) -> str:
+        return (
+            f"the script ends after {self.length} step(s), which is too few to measure, and "
+            f"{problem}. Give it more epochs or data through its own options, after --"
+        )
+
+    def _why_no_step(self) -> str:
+        target = self._spec.target
+        if self.runs > 1:
+            return self._too_short("run again it takes none (does it resume from its own files?)")
+        if self.finder.calls:
+            return f"{target} calls a model, but never trains it. Did you mean --mode infer?"
+        message = f"{target} never calls a model (a torch.nn.Module that has parameters)"
+        if torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            return f"{message} outside torch.compile. Compile the model instead of the whole step"
+        return f"{message}. If it only defines a workload, name the function: {target}:FUNCTION"
+
+
+@contextmanager
+def _obeying_thread_variable(before: str | None) -> Iterator[None]:
+    """torch is loaded already, so it would miss a script's setting this before its import."""
+    plain = type(os.environ).__setitem__
+
+    def set_variable(environ: Any, name: str, value: str) -> None:
+        plain(environ, name, value)
+        if name == "OMP_NUM_THREADS" and value.isdigit() and value != before:
+            main = vars(sys.modules["__main__"]).values()
+            if not any(each is torch for each in main):
+                torch.set_num_threads(int(value))
+
+    with ExitStack() as stack:
+        replace(stack, type(os.environ), "__setitem__", set_variable)
+        yield

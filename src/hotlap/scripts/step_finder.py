@@ -1,0 +1,350 @@
+"""Finding the steps and the phases in a loop that says nothing about them.
+
+A training step ends when each optimizer has stepped, or else, once the first of them has, at the
+next batch. With no optimizer it ends when backward returns. An inference step ends when the
+first model returns.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from hotlap.calls import Forward
+from hotlap.data.batches import count_samples
+from hotlap.machine import devices
+from hotlap.runners.stepper import LOADING, VALIDATION
+from hotlap.scripts.applier import Applier
+from hotlap.scripts.attachment import Attachment
+from hotlap.scripts.patches import patch
+from hotlap.scripts.places import calling_place
+from hotlap.scripts.tally import Source
+from hotlap.tensors import tensors_in
+
+# An optimizer that has stepped before is waited for this many steps of the first.
+_LONGEST_CYCLE = 32
+
+
+class Ended(NamedTuple):
+    samples: int
+    waited: float
+    validation_seconds: float
+
+
+class Listener:
+    """Whoever holds the loop. It may block in `began` and `ended` for as long as it likes."""
+
+    def began(self) -> None:
+        """Setting up is over: a model is about to be called for the first step."""
+
+    def ended(self, step: Ended) -> None:
+        pass
+
+    def phase(self, name: str) -> None:
+        pass
+
+    def called(
+        self, module: nn.Module, root: nn.Module, args: Any, kwargs: Any, call: Forward
+    ) -> Any:
+        return call()
+
+    def loss(self, loss: torch.Tensor) -> None:
+        pass
+
+
+class StepFinder(Attachment):
+    def __init__(self, applier: Applier, listener: Listener) -> None:
+        super().__init__(applier)
+        self.listener = listener
+        self.steps = 0
+        self.phase = "other"
+        self.source: Source | None = None
+        self.batches_in_a_step = self.cycle = 1
+        self.scaler: torch.amp.GradScaler | None = None
+        self.around_models: AbstractContextManager[Any] = nullcontext()
+        self.backward_passes = 0
+        self._began = False
+        self._sources: dict[int, Source] = {}
+        # Fetched since the last call of a model; whether they were for training is seen later.
+        self._fetched: list[Source] = []
+        self._fetched_are_used = False
+        self._validating_since: float | None = None
+        self._validating_iterator = self._last_iterator = 0
+        self._trained: set[int] = set()
+        self._first_root = 0
+        self._calls_since_first: Counter[int] = Counter()
+        self._update_depth = 0
+        self._last_stepped: dict[int, int] = {}
+        self._begin_step()
+
+    @property
+    def is_training(self) -> bool:
+        return self.applier.context.mode == "train"
+
+    def attach(self, stack: ExitStack) -> None:
+        super().attach(stack)
+        patch(stack, DataLoader, "__init__", self._make_loader)
+        for owner, name, handle in (
+            (_BaseDataLoaderIter, "__next__", self._fetch),
+            (torch.Tensor, "backward", self._backward),
+            (torch.autograd, "backward", self._backward),
+            (Optimizer, "zero_grad", self._clear_gradients),
+            (torch.amp.GradScaler, "step", self._scaled_update),
+        ):
+            patch(stack, owner, name, self.outermost(handle))
+
+    def finish(self) -> None:
+        """At the end of the loop: a step that was only waiting for its next batch is whole."""
+        if self._first_has_stepped():
+            self._end_step()
+        self._enter("other")
+
+    # Data
+
+    def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
+        source = self._source_of(loader.dataset)
+        self._validating_iterator = 0  # persistent workers reuse their iterator
+        source.loader = self.busy(self.applier.on_loader, loader)
+        return self._loading(source, 0, lambda: iterate(source.loader))
+
+    def _fetch(self, fetch: Callable[..., Any], iterator: _BaseDataLoaderIter) -> Any:
+        source = self._source_of(iterator._dataset)
+        batch = self._loading(source, id(iterator), lambda: fetch(iterator))
+        source.add(batch)
+        if self._fetched_are_used:
+            self._fetched, self._fetched_are_used = [], False
+        self._fetched = [*(each for each in self._fetched if each is not source), source]
+        self._last_iterator = id(iterator)
+        return batch
+
+    def _loading(self, source: Source, iterator: int, load: Callable[[], Any]) -> Any:
+        if self.is_training and self._first_has_stepped():
+            self._end_step()
+        if self.is_training and self._began:
+            for_training = source.trains and not 0 != iterator == self._validating_iterator
+            self._set_validating(not (for_training or self.steps == 0))
+        self._enter(LOADING)
+        asked = time.perf_counter()
+        try:
+            return self.busy(load)
+        finally:
+            if self._validating_since is None:
+                self._waited += time.perf_counter() - asked
+            self._enter("other" if self.applier.context.device.type == "cpu" else "transfer")
+
+    def _source_of(self, dataset: object) -> Source:
+        if id(dataset) not in self._sources:
+            self._sources[id(dataset)] = Source(dataset)
+        return self._sources[id(dataset)]
+
+    def _make_loader(
+        self, make: Forward, loader: DataLoader[Any], /, *args: Any, **kw: Any
+    ) -> None:
+        make(loader, *args, **kw)
+        self.places.setdefault(f"loader {id(loader.dataset)}", calling_place())
+
+    # Models
+
+    def call_model(
+        self, call: Forward, module: nn.Module, root: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        self._fetched_are_used = True
+        if self.is_training and self._is_validation(module, root):
+            self._set_validating(True)
+            for source in self._fetched:
+                self._validating_iterator = self._last_iterator
+                source.sizes.clear()
+            self._fetched = []
+            return self.busy(call, module, *args, **kwargs)
+        if not self._began:
+            self._began = True
+            self.listener.began()
+            self._begin_step()
+            self._validating_since = None
+        if self.steps <= 1 and module is root:
+            self.places.setdefault(f"call {self._name(root)}", calling_place())
+        self._set_validating(False)
+        if len(self._input_sizes) <= self._passes:
+            self._input_sizes.append(count_samples([*args, kwargs, None, None]))
+        self._enter("forward")  # it lasts until backward, so that the loss is in it
+
+        def run() -> Any:
+            with self.around_models:
+                return self.busy(call, module, *args, **kwargs)
+
+        output = self.listener.called(module, root, args, kwargs, run)
+        if not self.is_training and self._is_first(module):
+            self._mark_training_data()
+            self._end_step()
+        return output
+
+    def _is_validation(self, module: nn.Module, root: nn.Module) -> bool:
+        validating = self._validating_since is not None
+        if not torch.is_grad_enabled():
+            # A frozen teacher, or a target network, is part of the step.
+            return (
+                validating or not self._began or (id(root) in self._trained and not module.training)
+            )
+        self._trained.add(id(root))
+        return (
+            validating and bool(self._validating_iterator or self._fetched) and not module.training
+        )
+
+    def _is_first(self, module: nn.Module) -> bool:
+        """One that is called twice while the first isn't takes its place."""
+        self._calls_since_first[id(module)] += 1
+        if self._first_root not in (0, id(module)) and self._calls_since_first[id(module)] < 2:
+            return False
+        self._first_root = id(module)
+        self._calls_since_first.clear()
+        return True
+
+    def _name(self, root: nn.Module) -> str:
+        return next(name for name, each in self.roots.items() if each is root)
+
+    # Gradients and updates
+
+    def _backward(self, backward: Forward, /, *args: Any, **kwargs: Any) -> None:
+        self.backward_passes += 1
+        if not (self.is_training and self._began):
+            self.busy(backward, *args, **kwargs)
+            return
+        self._set_validating(False)
+        self._mark_training_data()
+        self._passes += 1
+        self._enter("backward")
+        for loss in tensors_in(args[:1] or kwargs.get("tensors")):
+            self.busy(self.listener.loss, loss)
+        try:
+            self.busy(backward, *args, **kwargs)
+        finally:
+            self._enter("other")
+        if not self._update_depth and not self.optimizers:
+            self._end_step()
+
+    def _clear_gradients(self, clear: Forward, /, *args: Any, **kwargs: Any) -> None:
+        before = self.phase
+        self._enter("optimizer")
+        try:
+            self.busy(clear, *args, **kwargs)
+        finally:
+            self._enter(before)
+
+    def _scaled_update(
+        self,
+        step: Forward,
+        scaler: torch.amp.GradScaler,
+        optimizer: Optimizer,
+        *args: Any,
+        **kw: Any,
+    ) -> Any:
+        """It is a step even where the scaler skips the update."""
+        self.scaler = scaler
+        self._begin_update()
+        result = step(scaler, optimizer, *args, **kw)
+        self._end_update(_innermost(optimizer))
+        return result
+
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        super().before_update(optimizer, args, kwargs)
+        self._begin_update()
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return None
+        self._has_closure = True
+
+        def timed_closure() -> Any:
+            self._enter("other")
+            try:
+                return closure()
+            finally:
+                self._enter("optimizer")
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": timed_closure}
+        return (args[0], timed_closure, *args[2:]), kwargs
+
+    def after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._end_update(optimizer)
+
+    def _begin_update(self) -> None:
+        self._update_depth += 1
+        self._enter("optimizer")
+
+    def _end_update(self, optimizer: Optimizer) -> None:
+        self._update_depth -= 1
+        if self._update_depth or not (self.is_training and self._began):
+            return
+        self._enter("other")
+        self._mark_training_data()
+        self.note_optimizers([optimizer])
+        if id(optimizer) in self._last_stepped and len(self._last_stepped) > 1:
+            gap = self.steps - self._last_stepped[id(optimizer)]
+            self.cycle = gap if self.cycle < gap <= _LONGEST_CYCLE else self.cycle
+        self._last_stepped[id(optimizer)] = self.steps
+        self._updates[id(optimizer)] += 1
+        awaited = {id(each) for each in self.optimizers} - self._updates.keys()
+        if self.steps or self._updates[id(optimizer)] > 1:
+            awaited &= self._last_stepped.keys()  # the others were made and never used
+        if not awaited or self._updates[id(optimizer)] >= _LONGEST_CYCLE:
+            if awaited:
+                self._last_stepped = dict.fromkeys(self._updates, self.steps)
+            self._end_step()
+
+    def _first_has_stepped(self) -> bool:
+        return bool(self._updates) and not self._update_depth
+
+    # Steps and phases
+
+    def _mark_training_data(self) -> None:
+        for source in self._fetched:
+            source.trains = True
+            self.source = self.source or source
+
+    def _begin_step(self) -> None:
+        self._updates: Counter[int] = Counter()
+        self._input_sizes: list[int] = []
+        self._passes, self._has_closure = 0, False
+        self._waited = self._validation_seconds = 0.0
+
+    def _end_step(self) -> None:
+        self._set_validating(False)
+        taken = [source.take(self._passes) for source in self._sources.values() if source.trains]
+        samples = sum(count for count, _ in taken)
+        self.batches_in_a_step = max([self.batches_in_a_step, *(count for _, count in taken)])
+        if not samples:  # only with accumulation does each pass have samples of its own
+            repeats = self._has_closure or len(self._last_stepped) > 1
+            samples = sum(self._input_sizes[: 1 if repeats else max(self._passes, 1)])
+        step = Ended(max(samples, 1), self._waited, self._validation_seconds)
+        self.steps += 1
+        self._enter("other")
+        self._begin_step()
+        self.listener.ended(step)
+
+    def _set_validating(self, validating: bool) -> None:
+        if validating == (self._validating_since is not None):
+            return
+        devices.synchronize(self.applier.context.device)
+        if self._validating_since is not None:
+            self._validation_seconds += time.perf_counter() - self._validating_since
+        self._validating_since = time.perf_counter() if validating else None
+        self._enter("other")
+
+    def _enter(self, phase: str) -> None:
+        phase = phase if self._validating_since is None else VALIDATION
+        if phase != self.phase:
+            self.phase = phase
+            self.listener.phase(phase)
+
+
+def _innermost(optimizer: Any) -> Optimizer:
+    """Lightning and Accelerate hand over wrappers."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer

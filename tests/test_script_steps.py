@@ -1,0 +1,237 @@
+"""Finding the steps, phases and models of unmodified scripts, and of a watched loop."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from script_texts import EXAMPLES, script
+from torch.utils.data import DataLoader
+
+import hotlap
+from hotlap.cli import main
+
+
+def profile(target, steps=None, **options):
+    torch.set_num_threads(1)
+    result = hotlap.profile(str(target), steps=steps, progress=False, **options).to_dict()
+    return result | {"layer": {layer["path"]: layer for layer in result["layers"]}}
+
+
+def test_gradient_accumulation_with_a_short_last_group():
+    result = profile(
+        script("""
+        loader = DataLoader(first(32 * 5 + 16), 8)
+        for number, (x, y) in enumerate(loader, 1):
+            criterion(model(x), y).backward()
+            if number % 4 == 0 or number == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+        """)
+    )
+    assert (result["job"]["batch_size"], result["step"]["count"]) == (32, 6)
+    assert 24 <= result["step"]["samples"] <= 32
+    assert result["totals"]["forward_flops"] == 2 * 32 * (8 * 16 + 16 * 3)
+
+
+def test_a_gan_of_ten_iterations_has_ten_steps():
+    result = profile(f"{EXAMPLES / 'gan.py'} -- --iterations 10")
+    assert (result["step"]["count"], result["step"]["samples"]) == (10, 64)
+    assert [result["layer"][name]["calls"] for name in ("generator", "critic")] == [1, 3]
+    assert result["layer"]["generator.0"]["backward_seconds"] > 0
+
+
+def test_a_closure_is_not_charged_to_the_optimizer():
+    result = profile(
+        script("""
+        model[0].register_forward_hook(lambda *_: time.sleep(0.02))
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+        for x, y in DataLoader(data, 8):
+            def closure():
+                optimizer.zero_grad()
+                loss = criterion(model(x), y)
+                loss.backward()
+                return loss
+            optimizer.step(closure)
+        """),
+        steps=3,
+    )
+    assert result["phases"]["forward"] > 0.02 > result["phases"]["optimizer"]
+    assert result["step"]["samples"] == 8
+
+
+def test_updates_that_a_grad_scaler_skips_are_steps_too():
+    result = profile(
+        script("""
+        scaler = torch.amp.GradScaler("cpu")
+        for number, (x, y) in enumerate(DataLoader(first(48), 8)):
+            optimizer.zero_grad()
+            scaler.scale(criterion(model(x), y) * (torch.inf if number in (1, 3) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        """)
+    )
+    assert (result["step"]["count"], result["step"]["samples"]) == (6, 8)
+
+
+def test_slow_validation_has_its_own_bucket():
+    result = profile(
+        script("""
+        class Slow(Dataset):
+            def __len__(self): return 2
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return data[index]
+        for number, (x, y) in enumerate(DataLoader(data, 8), 1):
+            time.sleep(0.004)
+            update(x, y)
+            if number % 5 == 0:
+                with torch.no_grad():
+                    for x, y in DataLoader(Slow(), 1):
+                        model(x)
+        """),
+        steps=15,
+    )
+    assert result["validation_seconds"] > 0.012
+    assert result["step"]["seconds"] < result["validation_seconds"]
+    assert result["phases"]["data"] < 0.004
+    assert (result["step"]["samples"], result["layer"]["0"]["calls"]) == (8, 1)
+
+
+def test_weights_updated_by_hand_beside_a_frozen_teacher():
+    result = profile(
+        script("""
+        del optimizer
+        teacher = nn.Linear(8, 3).eval()
+        for _ in range(20):
+            x = torch.randn(5, 8)
+            with torch.no_grad():
+                wanted = teacher(x)
+            (model(x) - wanted).square().mean().backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad
+                parameter.grad = None
+        """)
+    )
+    assert (result["job"]["mode"], result["step"]["count"]) == ("train", 20)
+    assert (result["step"]["samples"], result["layer"]["teacher"]["calls"]) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    ("example", "mode", "samples", "layer"),
+    [
+        ("no_loader.py", "train", 16, "head"),
+        ("inference.py", "infer", 4, "features.0"),
+        ("lightning_autoencoder.py", "train", 32, "decoder.2"),
+        ("hugging_face_trainer.py", "train", 16, "classifier"),
+    ],
+)
+def test_the_examples_are_profiled_and_leave_nothing(example, mode, samples, layer):
+    result = profile(EXAMPLES / example, steps=3)
+    assert (result["job"]["mode"], result["step"]["samples"]) == (mode, samples)
+    assert result["layer"][layer]["forward_flops"] > 0
+    assert (result["layer"][layer]["backward_seconds"] > 0) == (mode == "train")
+    assert result["operators"]
+    assert result["memory"]["parameters"] > 0
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_script_that_ends_at_once_is_still_measured(steps):
+    result = profile(script(f"for x, y in DataLoader(first({8 * steps}), 8): update(x, y)"))
+    assert result["step"]["count"] == steps
+    assert f"ends after {steps} step(s)" in " ".join(result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "code", "said"),
+    [
+        ("pass", [], 2, "never calls a model"),
+        ("update(*data[:8]); 1 / 0", [], 1, 'train.py", line 22'),
+        ("update(*data[:8]); print('why'); sys.exit(3)", [], 1, "code 3 after 1 step(s)\nwhy"),
+        ("import argparse; argparse.ArgumentParser().parse_args()", ["--", "-x"], 2, "ments: -x"),
+        ("", ["--batch-size", "8"], 2, "--batch-size doesn't apply to a script"),
+        ("", ["--momentum", "1"], 2, "after two dashes: train.py -- --momentum"),
+    ],
+)
+def test_a_script_that_cannot_be_measured_gets_its_cause(body, options, code, said, capsys):
+    assert main(["profile", script(body), *options]) == code
+    assert said in capsys.readouterr().err
+
+
+def test_a_module_gets_its_arguments_and_its_classes_reach_loader_workers(capsys):
+    Path("package").mkdir()
+    script(
+        """
+        class Own(TensorDataset):
+            pass
+        assert (__name__, __package__, sys.argv[1:]) == ("__main__", "package", ["--mode", "x y"])
+        import pickle
+        for x, y in DataLoader(pickle.loads(pickle.dumps(Own(*data[:]))), 8, num_workers=1):
+            update(x, y)
+        """,
+        "package/train.py",
+    )
+    assert (
+        main(["profile", "-m", "package.train", "--steps=3", "--json", "--", "--mode", "x y"]) == 0
+    )
+    assert json.loads(capsys.readouterr().out)["job"]["target"] == "-m package.train"
+
+
+def test_a_ddp_script_is_profiled_and_run_under_torchrun():
+    def under_torchrun(command, *more):
+        words = [command, str(EXAMPLES / "ddp.py"), "--nproc", "2", *more]
+        return subprocess.check_output([sys.executable, "-m", "hotlap", *words], text=True)
+
+    result = json.loads(under_torchrun("profile", "--steps", "3", "--json"))
+    assert [rank["waiting_seconds"] > 0 for rank in result["ranks"]["ranks"]] == [True, True]
+    assert (result["step"]["samples"], Path("ddp.pt").exists()) == (16, False)
+    assert "epoch 0" in under_torchrun("run", "--set", "fused_optimizer=on", "--", "--epochs", "1")
+    assert "0.weight" in torch.load("ddp.pt")
+
+
+def own_loop(model, optimizer, steps):
+    torch.manual_seed(1)
+    losses = []
+    for x, y in DataLoader(tiny.images(8 * steps), 8, shuffle=True):
+        optimizer.zero_grad()
+        losses.append(torch.nn.functional.cross_entropy(model(x), y))
+        losses[-1].backward()
+        optimizer.step()
+    return [loss.item() for loss in losses]
+
+
+def test_watch_profiles_a_loop_and_changes_nothing_in_it():
+    def made():
+        torch.manual_seed(0)
+        model = tiny.convnet(dropout=0.2)
+        return model, torch.optim.Adam(model.parameters())
+
+    plain, watched, call = made(), made(), torch.nn.Module.__call__
+    expected, after = own_loop(*plain, 20), torch.rand(1)
+    with hotlap.watch() as w:
+        assert own_loop(*watched, 20) == expected
+    assert (torch.rand(1), torch.nn.Module.__call__) == (after, call)
+    result = w.to_dict()
+    layer = {layer["path"]: layer for layer in result["layers"]}["0"]
+    assert (layer["forward_flops"], layer["backward_seconds"] > 0) == (2 * 8 * 4 * 64 * 27, True)
+    assert result["phases"]["optimizer"] > 0
+    assert (w.save("run") / "trace.json").exists()
+
+
+def test_watch_says_why_it_has_no_profile_and_lets_errors_through():
+    model = tiny.mlp().eval()
+    with pytest.raises(ZeroDivisionError), hotlap.watch() as w, torch.inference_mode():
+        for divisor in (2, 1, 0):
+            model(torch.ones(1, 8) * (1 / divisor))
+    with pytest.raises(hotlap.HotlapError, match="ended too soon"):
+        w.to_dict()
+    assert "forward" not in vars(model[0])
+    with hotlap.watch() as w:
+        for _ in range(15):
+            with torch.inference_mode():
+                model(torch.ones(1, 8))
+    assert w.to_dict()["totals"]["forward_flops"] == 2 * (8 * 16 + 16 * 3)
