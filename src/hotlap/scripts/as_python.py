@@ -25,6 +25,8 @@ def run_as_main(target: str, arguments: Sequence[str]) -> None:
     """`__main__` stays the script's afterwards, as pickles and exit handlers expect."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        vars(main)["__annotations__"] = {}
     first, *module = python_words(target)
     sys.argv[:] = [first, *arguments]
     path = Path(first).absolute()
