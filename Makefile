@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test test-gpu lint install
 
 demo: $(INSTALLED)
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -11,8 +11,13 @@ demo: $(INSTALLED)
 	echo; echo "Training report:  $$run-train/report.html"; \
 	echo "Inference report: $$run-infer/report.html"
 
+# Idle OpenMP threads would spin on the core that the other half of the tests is using.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m "not alone" -n 2 --dist worksteal
+	$(BIN)/python -m pytest -m alone
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -m gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -14,6 +14,8 @@ from hotlap.processes import launchers
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Importing these takes seconds, in each worker that exports or compiles.
 PRELOADED = ["torch.onnx._internal.exporter._compat", "onnxscript", "torch._inductor.compile_fx"]
+if torch.cuda.is_available():  # they would start CUDA, after which no worker can be forked
+    PRELOADED = []
 
 
 def pytest_collection_modifyitems(items):

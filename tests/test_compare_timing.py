@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 from hotlap import Workload
 
+pytestmark = pytest.mark.alone
+
 
 def sleeping(seconds):
     return tiny.Before(lambda self, x: time.sleep(seconds(self, x)))

@@ -23,7 +23,8 @@ MIB = 2**20
 
 def count(model, batch, mode="train"):
     runner = Runner(hotlap.Workload(model, batch), {}, mode, Path())
-    return counting.count_step(runner, find_sites(runner), CallTree(mode), batch)
+    runner.ready_to_count()
+    return counting.count_step(runner, find_sites(runner), CallTree(mode))
 
 
 def flops(model, batch, mode="train"):

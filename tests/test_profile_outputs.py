@@ -29,15 +29,13 @@ import hotlap
 from hotlap.cli import main
 from hotlap.cli.parser import parse_arguments
 from hotlap.knobs.situation import Situation
-from hotlap.machine.flags import TorchFlags
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.profiler import Profiler
 from hotlap.profiling.roofline import limit_of
 from hotlap.results.profile import Peaks, Phases, Step
+from hotlap.runners.runner import Runner
 from hotlap.search.ideas import Limits, gather_ideas
-from hotlap.targets.parcel import Parcel
-from hotlap.targets.spec import TargetSpec
 
 CPU = Situation(mode="train", cores=2, threads=2, batch_size=8, precisions={"cpu": {"bf16"}})
 QUIET = Step(seconds=1, samples=8, count=9, noise=0.02, page_faults=3, kernel_seconds=0)
@@ -180,9 +178,8 @@ def checkpointed(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_memory_stays_flat_over_many_steps(monkeypatch, tmp_path, reentrant):
-    monkeypatch.setattr(Parcel, "open", lambda _: checkpointed(reentrant))
-    profiler = Profiler(Parcel(TargetSpec("t"), TorchFlags.current()), {}, tmp_path)
+def test_memory_stays_flat_over_many_steps(tmp_path, reentrant):
+    profiler = Profiler(Runner(checkpointed(reentrant), {}, "train", tmp_path), {}, 0, tmp_path)
     profiler.warm_up()
     tracemalloc.start()
     try:

@@ -18,6 +18,8 @@ from hotlap.profiling.layer_times import LayerTimes
 from hotlap.profiling.recorder import find_sites
 from hotlap.runners.runner import Runner
 
+pytestmark = pytest.mark.alone
+
 X = torch.randn(4, 8)
 
 

@@ -44,6 +44,7 @@ def test_a_gan_of_ten_iterations_has_ten_steps():
     assert result["layer"]["generator.0"]["backward_seconds"] > 0
 
 
+@pytest.mark.alone
 def test_a_closure_is_not_charged_to_the_optimizer():
     result = profile(
         script("""
@@ -77,6 +78,7 @@ def test_updates_that_a_grad_scaler_skips_are_steps_too():
     assert (result["step"]["count"], result["step"]["samples"]) == (6, 8)
 
 
+@pytest.mark.alone
 def test_slow_validation_has_its_own_bucket():
     result = profile(
         script("""
@@ -118,6 +120,22 @@ def test_weights_updated_by_hand_beside_a_frozen_teacher():
     )
     assert (result["job"]["mode"], result["step"]["count"]) == ("train", 20)
     assert (result["step"]["samples"], result["layer"]["teacher"]["calls"]) == (5, 1)
+
+
+def test_a_frozen_backbone_that_comes_first_is_part_of_the_step():
+    result = profile(
+        script("""
+        backbone = nn.Linear(8, 8).eval()
+        for x, y in DataLoader(data, 8):
+            with torch.no_grad():
+                features = backbone(x)
+            update(features, y)
+            torch.save(model, "whole.pt")
+        """),
+        steps=3,
+    )
+    assert (result["validation_seconds"], result["layer"]["backbone"]["calls"]) == (0, 1)
+    assert result["phases"]["data"] > 0
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,18 @@ def test_a_variant_that_computes_something_else_is_rejected():
     assert (row.verdict, "outputs differ" in row.reason) == ("rejected", True)
 
 
+def test_a_scheduler_and_an_unused_optimizer_dont_spoil_the_check():
+    target = script("""
+    later = torch.optim.LBFGS(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 50, 1))
+    for x, y in DataLoader(data, 1):
+        update(x, y)
+        scheduler.step()
+    """)
+    (row,) = tiny.compare(target, "fused_optimizer=on").variants
+    assert "updates match" in row.check, row.reason
+
+
 def test_a_short_gan_is_compared_by_running_it_again():
     (row,) = tiny.compare(
         f"{EXAMPLES / 'gan.py'} -- --iterations 60", "fused_optimizer=on"
@@ -62,6 +74,7 @@ def test_a_short_gan_is_compared_by_running_it_again():
     assert "updates match" in row.check
 
 
+@pytest.mark.alone
 def test_tune_finds_a_gain_says_what_to_change_and_harms_nothing():
     Path("best.pt").write_text("the user's own")
     Path("log.txt").write_text("one line\n")
@@ -92,6 +105,7 @@ model.load_state_dict(torch.load("model.pt"))
 st.save_file(model.state_dict(), "model.safetensors")
 torch.jit.script(model).save("scripted.pt")
 numpy.save(elsewhere / "array.npy", numpy.ones(3))
+numpy.savetxt("second.txt", numpy.ones(3))
 os.makedirs("new/deeper")
 pathlib.Path("new/deeper/a").write_text("a")
 os.replace("new/deeper/a", elsewhere / "kept.txt")

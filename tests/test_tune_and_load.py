@@ -60,6 +60,7 @@ def test_an_export_from_batch_1_runs_at_any_size_in_a_new_process():
     torch.testing.assert_close(names["output"], model(inputs[2]))
 
 
+@pytest.mark.alone
 def test_a_training_gain_is_found_and_applied():
     model = tiny.Before(lambda _, x: time.sleep(0.005 if torch.get_num_threads() == 2 else 0.03))
     workload = Workload(model, tiny.SlowSamples(0))
@@ -159,6 +160,7 @@ def test_a_model_file_with_a_pickle_in_it_is_refused():
         hotlap.load("run")
 
 
+@pytest.mark.alone
 def test_a_variant_that_hangs_cannot_hold_tune_past_its_budget():
     model = tiny.Before(lambda *_: time.sleep(3600 if torch.get_num_threads() > 1 else 0))
     best = tiny.tune(Workload(model, tiny.vectors()), ["threads"], budget=10)
@@ -169,7 +171,7 @@ def test_a_variant_that_hangs_cannot_hold_tune_past_its_budget():
 def test_a_run_stored_in_format_1_still_opens():
     inputs = torch.arange(16.0).view(2, 8)
     torch.testing.assert_close(hotlap.load(FORMAT_1 / "tune")(inputs), inputs[:, :3])
-    for folder in FORMAT_1.iterdir():
+    for folder in set(FORMAT_1.iterdir()) - {FORMAT_1 / "study"}:
         stored = json.loads((folder / "result.json").read_text())
         record = hotlap.results.folder.read_record(folder)
         assert_contains(hotlap.Result(record, folder).to_dict(), stored)

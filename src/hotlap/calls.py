@@ -14,6 +14,8 @@ from torch import nn
 Forward: TypeAlias = Callable[..., Any]
 
 _SLOT = "_compiled_call_impl"
+# On a wrapper in a module's `forward`: the attribute that it took the place of, or None.
+REPLACES = "replaces"
 
 
 def get_call(model: nn.Module) -> Forward:
@@ -24,6 +26,16 @@ def set_call(model: nn.Module, call: Forward | None) -> None:
     vars(model)[_SLOT] = call
     if call is None:  # TorchScript fails on the slot even when it is empty
         del vars(model)[_SLOT]
+
+
+def without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes, changed in place to be fit for a copy or a pickle."""
+    state.pop(_SLOT, None)
+    if hasattr(wrapper := state.get("forward"), REPLACES):
+        del state["forward"]
+        if own := getattr(wrapper, REPLACES):
+            state["forward"] = own
+    return state
 
 
 def is_compiled(call: object) -> bool:

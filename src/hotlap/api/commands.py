@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from hotlap.api.result import Result
@@ -145,9 +146,9 @@ def run_tune(
         if knob.name not in (*limits.skip, "device")
         for value in knob.choices
     )
-    with running(request) as run:
-        run.workers.deadline = request.began + budget
+    with ExitStack() as stack:
         try:
+            run = stack.enter_context(running(request, budget))
             bench = _begin(run, request, base, tolerance, approximate, budget / 4)
         except OutOfTime:
             raise HotlapError(

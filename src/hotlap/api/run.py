@@ -35,6 +35,7 @@ from hotlap.training.qat import FILES as QAT_FILES
 from hotlap.training.state import CHECKPOINT, WEIGHTS
 from hotlap.workload import Workload
 
+_FIRST_STEP_SECONDS = 900.0
 _PROFILERS = ("torch", "cprofile")
 _PRELOADED = [
     "hotlap.trials.trial",
@@ -94,7 +95,7 @@ class Run:
         )
         if not request.spec.is_script or request.workload:
             return parcel
-        limit = request.timeout or math.inf
+        limit = request.timeout or _FIRST_STEP_SECONDS
         for level in containment.LEVELS:
             with suppress(WorkerFailed):
                 self.workers.once(limit, containment.contain, level, scratch, Path.cwd())
@@ -161,7 +162,7 @@ def claimed(folder: Path, resuming: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def running(request: Request) -> Iterator[Run]:
+def running(request: Request, budget: float = math.inf) -> Iterator[Run]:
     prepare_target(request)
     leads = Team.of_this_process().leads
     out = Path(request.out).expanduser().absolute() if request.out is not None and leads else None
@@ -169,6 +170,7 @@ def running(request: Request) -> Iterator[Run]:
         if out:
             stack.enter_context(claimed(out))
         workers = stack.enter_context(Workers(_PRELOADED, request.max_memory))
+        workers.deadline = request.began + budget
         run = Run(workers, request, out)
         try:
             yield run

@@ -32,6 +32,8 @@ class Context:
     matching_draws: bool = False
     threads: int | None = None
     non_blocking: bool = False
+    # The knob that replaces eager execution, if any.
+    backend: str | None = None
     # A script moves its own batches, and may change its data set between epochs.
     is_script: bool = False
     scaler: torch.amp.GradScaler = field(

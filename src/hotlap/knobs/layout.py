@@ -56,7 +56,9 @@ class ChannelsLast(Knob):
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         def channels_last_forward(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(_channels_last, (args, kwargs))
+            # Not those inside lists and dicts, which the model may fill in for its caller.
+            args = tuple(map(_channels_last, args))
+            kwargs = {name: _channels_last(value) for name, value in kwargs.items()}
             # Contiguous again, so that the caller's `.view` keeps working.
             return map_tensors(_channels_first, forward(*args, **kwargs))
 
@@ -68,8 +70,9 @@ class ChannelsLast(Knob):
         return f"{self._converted} weights converted"
 
 
-def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+def _channels_last(value: Any) -> Any:
+    is_images = isinstance(value, torch.Tensor) and value.ndim == 4
+    return value.contiguous(memory_format=torch.channels_last) if is_images else value
 
 
 def _channels_first(tensor: torch.Tensor) -> torch.Tensor:

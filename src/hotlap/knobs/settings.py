@@ -38,6 +38,7 @@ class Settings:
             and context.mode in knob.modes
             and (knob.turns_off or not knob.is_off(recipe[name]))
         ]
+        context.backend = self.backend.name if self.backend else None
 
     @property
     def backend(self) -> Knob | None:

@@ -2,9 +2,11 @@
 
 import itertools
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ _NO_WORK = re.compile(r"empty|^_?unsafe_view|^detach|^lift_fresh|^_local_scalar|
 # These read a few rows of their first argument, not all of it.
 _LOOKUPS = ("embedding", "_embedding_bag", "index", "index_select", "gather")
 _SUBNORMAL_SHARE = 0.01
+_FORBID_HOOKS = "_saved_tensors_hooks_disable"
 
 
 @dataclass
@@ -37,15 +40,6 @@ class Counts:
 
 
 def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
-    try:
-        return _count(runner, sites, tree, watch_saved=True)
-    except RuntimeError as error:
-        if "saved tensor hooks" not in str(error):
-            raise
-    return _count(runner, sites, tree, watch_saved=False)  # torch.func forbids them
-
-
-def _count(runner: Stepper, sites: list[Site], tree: CallTree, watch_saved: bool) -> Counts:
     counter = _Counter(runner.model)
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
     converted = [site.module for site in sites if site.by_recipe]
@@ -54,8 +48,7 @@ def _count(runner: Stepper, sites: list[Site], tree: CallTree, watch_saved: bool
             stack.enter_context(calling(module, None))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         recorder = Recorder(runner, sites, lambda: tuple(counter.totals), shapes=True)
-        if watch_saved:
-            stack.enter_context(counter.watching_saved())
+        stack.enter_context(counter.watching_saved())
         with recorder.recording():
             runner.counted_step(counter)
     reading = tree.read(recorder.events)
@@ -73,7 +66,7 @@ def _count(runner: Stepper, sites: list[Site], tree: CallTree, watch_saved: bool
         stretches[in_step].sum(0),
         shapes,
         sorted(counter.without_formula),
-        watch_saved,
+        counter.has_saved,
     )
 
 
@@ -84,6 +77,7 @@ class _Counter(TorchDispatchMode):
         super().__init__()
         self.totals = [0] * 5
         self.without_formula: set[str] = set()
+        self.has_saved = True
         held = itertools.chain(model.parameters(), model.buffers())
         self._storages = {storage.data_ptr() for storage in map(_storage, held) if storage}
 
@@ -112,7 +106,8 @@ class _Counter(TorchDispatchMode):
             self.without_formula.add(f"{func.namespace}::{name}")
         return result
 
-    def watching_saved(self) -> torch.autograd.graph.saved_tensors_hooks:
+    @contextmanager
+    def watching_saved(self) -> Iterator[None]:
         def pack(tensor: torch.Tensor) -> torch.Tensor:
             with torch._C.DisableTorchFunction():
                 storage = _storage(tensor)
@@ -121,7 +116,18 @@ class _Counter(TorchDispatchMode):
                     self.totals[SAVED] += storage.nbytes()
                 return tensor.detach()
 
-        return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        def give_way(*args: Any, **kwargs: Any) -> None:
+            """torch.func forbids such hooks, and would raise in the user's code."""
+            self.has_saved = False
+            hooks.close()
+            forbid(*args, **kwargs)
+
+        forbid = getattr(torch._C._autograd, _FORBID_HOOKS)
+        with ExitStack() as hooks, mock.patch.object(torch._C._autograd, _FORBID_HOOKS, give_way):
+            hooks.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+            )
+            yield
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:

@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from hotlap.calls import Forward, calling, get_call, has_hooks, is_compiled_module
+from hotlap.calls import REPLACES, Forward, calling, get_call, has_hooks, is_compiled_module
 from hotlap.knobs.settings import is_tuned
 from hotlap.runners.stepper import STEP_START, Stepper
 from hotlap.tensors import tensors_in
@@ -175,6 +175,7 @@ class Recorder(TorchFunctionMode):
             return self._wrapper(site, get_call(module)), None
         direct = self._wrapper(site, module.forward)
         direct.__wrapped__ = module.forward  # type: ignore[attr-defined]
+        setattr(direct, REPLACES, vars(module).get("forward"))
         # With no hooks to run, `Module.__call__` only looks for them. Taking its place pays for
         # most of the wrapper. A recipe's own call stays, and reaches the wrapper through `forward`.
         return direct if get_call(module) == module._call_impl else get_call(module), direct

@@ -18,10 +18,12 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from hotlap.calls import Forward
+from hotlap.calls import Forward, without_wrappers
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.patches import patch, replace
 from hotlap.scripts.places import Place, calling_place, name_of
+
+_CHECKED_UPDATES = 4
 
 
 class Attachment:
@@ -34,7 +36,7 @@ class Attachment:
         self.places: dict[str, Place | None] = {}
         # True within a root's call or a loader's, where nothing more is of interest.
         self.is_busy = False
-        self.calls = 0
+        self.calls = self._updates_so_far = 0
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._root_of: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -57,6 +59,9 @@ class Attachment:
         replace(stack, nn.Module, "__call__", call)
         patch(stack, DataLoader, "__iter__", self.outermost(self.iterate))
         patch(stack, Optimizer, "__init__", self._make_optimizer)
+        for kind in (nn.Module, nn.RNNBase):
+            patch(stack, kind, "__getstate__", lambda get, module: without_wrappers(get(module)))
+        patch(stack, nn.Module, "_replicate_for_data_parallel", _plain_replica)
         for register, hook in (
             (register_optimizer_step_pre_hook, self.before_update),
             (register_optimizer_step_post_hook, self.after_update),
@@ -103,6 +108,7 @@ class Attachment:
         self._optimizers = [weakref.ref(each) for each in self.optimizers if is_wanted(each)]
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._updates_so_far += 1
         self.applier.on_optimizer(optimizer)
 
     def after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -144,7 +150,15 @@ class Attachment:
         while name in self.roots:
             name += "_"
         self.roots[name] = root
-        self.applier.on_model(root, self.optimizers)
+        # One that turns up later only to evaluate, such as a metric's, was in no trial's checks.
+        if torch.is_grad_enabled() or self._updates_so_far < _CHECKED_UPDATES:
+            self.applier.on_model(root, self.optimizers)
+
+
+def _plain_replica(replicate: Forward, module: nn.Module) -> Any:
+    replica: nn.Module = replicate(module)
+    without_wrappers(vars(replica))
+    return replica
 
 
 def _is_scripted_model(module: nn.Module) -> bool:

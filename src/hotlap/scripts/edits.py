@@ -40,7 +40,7 @@ def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landm
         model = [
             re.sub(r"model = torch.compile\(model(, )?", "model.compile(", line) for line in model
         ]
-        named = [re.sub(r"^model\b", name, line) for name in found.calls for line in model]
+        named = [re.sub(r"\bmodel(?=\.)", name, line) for name in found.calls for line in model]
         edits.append(["# Once the model is made, before its optimizer:", *named])
     for arguments in filter(None, (part.optimizer_arguments for part in parts)):
         edits.append(_about(found.optimizer, f"give the optimizer {arguments}"))

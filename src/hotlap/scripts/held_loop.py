@@ -39,7 +39,7 @@ class HeldLoop(Stepper, Listener):
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        return self.finder.optimizers
+        return self.finder.used_optimizers
 
     def refresh(self) -> None:
         """Take in what the loop has shown of itself so far."""

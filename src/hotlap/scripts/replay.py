@@ -24,7 +24,7 @@ from hotlap.scripts.held_loop import HeldLoop, Models
 from hotlap.tensors import map_tensors, snapshot, tensors_in
 from hotlap.workload import Workload
 
-# Of a step that accumulates gradients or runs a closure.
+# Of a step that calls its models in a loop.
 _MOST_CALLS = 8
 
 
@@ -32,6 +32,8 @@ _MOST_CALLS = 8
 class ModelCall:
     args: Any
     kwargs: Any
+    # Of each tensor in those. Some must stay on the CPU, such as the lengths of sequences.
+    devices: list[torch.device]
     path: str
     with_grad: bool
     autocast: torch.dtype | None
@@ -45,6 +47,10 @@ class RecordedStep:
     # What makes the first-order loss equal the real one at the recorded outputs.
     offset: float = 0.0
 
+    def to(self, device: torch.device) -> "RecordedStep":
+        """Each tensor goes back where it was when its call is replayed."""
+        return self
+
 
 def record_step(runner: HeldLoop, advance: Callable[[], object]) -> RecordedStep:
     step, losses = RecordedStep(), list[float]()
@@ -55,13 +61,17 @@ def record_step(runner: HeldLoop, advance: Callable[[], object]) -> RecordedStep
             call.gradients[index] = call.gradients.get(index, 0) + snapshot(gradient).float()
 
     def on_call(module: nn.Module, args: Any, kwargs: Any, run: Forward) -> Any:
-        if len(step.calls) == _MOST_CALLS:
+        path = _path_of(module, runner)
+        # Replay has one backward pass, so accumulated batches would all be in memory at once.
+        is_enough = len(step.calls) >= _MOST_CALLS or (losses and len(runner.optimizers) < 2)
+        if is_enough and any(call.path == path for call in step.calls):
             return run()
         kind = runner.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        places = [tensor.device for tensor in tensors_in((args, kwargs))]
         with torch.inference_mode(False):
             args, kwargs = copy.deepcopy(snapshot((args, kwargs)))
-        call = ModelCall(args, kwargs, _path_of(module, runner), torch.is_grad_enabled(), autocast)
+        call = ModelCall(args, kwargs, places, path, torch.is_grad_enabled(), autocast)
         output = run()
         step.calls.append(call)
         outputs.append(list(tensors_in(snapshot(output))) if runner.mode == "train" else [])
@@ -79,7 +89,7 @@ def record_step(runner: HeldLoop, advance: Callable[[], object]) -> RecordedStep
     finally:
         runner.on_call = None
     scale = runner.finder.scaler.get_scale() if runner.finder.scaler else 1.0
-    step.offset = sum(losses) / scale
+    step.offset = sum(losses if len(runner.optimizers) > 1 else losses[:1]) / scale
     for call, seen in zip(step.calls, outputs, strict=True):
         call.gradients = {i: (g / scale).nan_to_num(0, 0, 0) for i, g in call.gradients.items()}
         step.offset -= sum(float(_weighted(seen[i], g)) for i, g in call.gradients.items())
@@ -111,7 +121,7 @@ class _Replay(Models):
             if root not in self._modules:
                 raise Rejected(f"it never calls {root}, as the baseline does")
             module = self[root].get_submodule(path)
-            args, kwargs = copy.deepcopy(map_tensors(torch.detach, (call.args, call.kwargs)))
+            args, kwargs = _inputs_of(call)
             kind = devices.device_of(module).type
             with (
                 torch.set_grad_enabled(call.with_grad and torch.is_grad_enabled()),
@@ -119,6 +129,13 @@ class _Replay(Models):
             ):
                 outputs.append(list(tensors_in(module(*args, **kwargs))))
         return outputs
+
+
+def _inputs_of(call: ModelCall) -> Any:
+    places = iter(call.devices)
+    return copy.deepcopy(
+        map_tensors(lambda t: t.detach().to(next(places)), (call.args, call.kwargs))
+    )
 
 
 def _first_order_loss(model: nn.Module, step: RecordedStep) -> Any:
@@ -135,6 +152,7 @@ def _first_order_loss(model: nn.Module, step: RecordedStep) -> Any:
 
 def _weighted(output: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     """A masked logit may be infinite, where its gradient is zero."""
+    gradient = gradient.to(output.device)
     return (output.masked_fill(gradient == 0, 0) * gradient).sum()
 
 

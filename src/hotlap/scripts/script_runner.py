@@ -12,7 +12,7 @@ import torch
 from greenlet import greenlet
 
 from hotlap.errors import BadInput, HotlapError
-from hotlap.machine.flags import seed_everything
+from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.processes.child import last_words
 from hotlap.recipe import Value
 from hotlap.runners.ranks import Team
@@ -29,6 +29,10 @@ from hotlap.workload import Origin
 _MOST_RUNS = 500
 _WARM_STEPS = 2
 _USAGE_ERROR = 2
+_SPAWNS = BadInput(
+    "the script trains in processes that it starts itself, where hotlap can't follow. "
+    "Run it as one process, or with --nproc if it supports torchrun"
+)
 
 
 class ScriptRunner(HeldLoop):
@@ -48,6 +52,7 @@ class ScriptRunner(HeldLoop):
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
         self.origin = Origin(self._spec.target, "the script's own data")
         self.runs = 0
+        self._flags: TorchFlags | None = None
         self._is_unbroken = False
 
     def start(self) -> None:
@@ -66,6 +71,9 @@ class ScriptRunner(HeldLoop):
                 HotlapError(self._why_no_step()) if self.runs > 1 else BadInput(self._why_no_step())
             )
         self.refresh()
+        # Run again, the script's own settings would otherwise come after the recipe's.
+        self._flags = self._flags or TorchFlags.current()
+        self._flags.install()
 
     def advance(self, count: int, phases: bool | None = None) -> Steps:
         if self._is_unbroken:
@@ -128,6 +136,8 @@ class ScriptRunner(HeldLoop):
         with ExitStack() as stack:
             self.finder.attach(stack)
             stack.enter_context(_obeying_thread_variable(threads))
+            for name in ("spawn", "start_processes"):
+                replace(stack, torch.multiprocessing, name, lambda *_, **__: self._refuse(_SPAWNS))
             try:
                 run_as_main(self._spec.target, self._spec.arguments)
             except SystemExit as exit_:

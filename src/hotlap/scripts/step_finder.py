@@ -74,7 +74,7 @@ class StepFinder(Attachment):
         self._sources: dict[int, Source] = {}
         # Fetched since the last call of a model; whether they were for training is seen later.
         self._fetched: list[Source] = []
-        self._fetched_are_used = False
+        self._fetched_are_used = self._fetched_were_validated = False
         self._validating_since: float | None = None
         self._validating_iterator = self._last_iterator = 0
         self._trained: set[int] = set()
@@ -87,6 +87,12 @@ class StepFinder(Attachment):
     @property
     def is_training(self) -> bool:
         return self.applier.context.mode == "train"
+
+    @property
+    def used_optimizers(self) -> list[Optimizer]:
+        """Until one has stepped, all of them."""
+        used = [each for each in self.optimizers if id(each) in self._last_stepped]
+        return used or self.optimizers
 
     def attach(self, stack: ExitStack) -> None:
         super().attach(stack)
@@ -118,8 +124,6 @@ class StepFinder(Attachment):
         source = self._source_of(iterator._dataset)
         batch = self._loading(source, id(iterator), lambda: fetch(iterator))
         source.add(batch)
-        if self._fetched_are_used:
-            self._fetched, self._fetched_are_used = [], False
         self._fetched = [*(each for each in self._fetched if each is not source), source]
         self._last_iterator = id(iterator)
         return batch
@@ -127,6 +131,10 @@ class StepFinder(Attachment):
     def _loading(self, source: Source, iterator: int, load: Callable[[], Any]) -> Any:
         if self.is_training and self._first_has_stepped():
             self._end_step()
+        if self._fetched_are_used:
+            for each in self._fetched if self._fetched_were_validated else ():
+                each.sizes.clear()
+            self._fetched, self._fetched_are_used, self._fetched_were_validated = [], False, False
         if self.is_training and self._began:
             for_training = source.trains and not 0 != iterator == self._validating_iterator
             self._set_validating(not (for_training or self.steps == 0))
@@ -158,10 +166,8 @@ class StepFinder(Attachment):
         self._fetched_are_used = True
         if self.is_training and self._is_validation(module, root):
             self._set_validating(True)
-            for source in self._fetched:
-                self._validating_iterator = self._last_iterator
-                source.sizes.clear()
-            self._fetched = []
+            if self._fetched:  # unless a backward pass follows, as after a frozen backbone
+                self._validating_iterator, self._fetched_were_validated = self._last_iterator, True
             return self.busy(call, module, *args, **kwargs)
         if not self._began:
             self._began = True
@@ -307,6 +313,7 @@ class StepFinder(Attachment):
         for source in self._fetched:
             source.trains = True
             self.source = self.source or source
+            self._validating_iterator, self._fetched_were_validated = 0, False
 
     def _begin_step(self) -> None:
         self._updates: Counter[int] = Counter()
@@ -324,6 +331,7 @@ class StepFinder(Attachment):
             samples = sum(self._input_sizes[: 1 if repeats else max(self._passes, 1)])
         step = Ended(max(samples, 1), self._waited, self._validation_seconds)
         self.steps += 1
+        self._fetched = []
         self._enter("other")
         self._begin_step()
         self.listener.ended(step)

@@ -45,7 +45,7 @@ def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
             _require_update(runner, before, expected, allowed)
             before = expected.weights_after
             set_weights(runner.model, before)
-    if runner.mode == "infer" and not expected.seen.outputs:
+    if not (expected.seen.gradients if runner.mode == "train" else expected.seen.outputs):
         return "nothing was compared: the output holds no tensor"
     what = "outputs, gradients and updates" if runner.mode == "train" else "outputs"
     return f"{what} match on {CHECKED_BATCHES} batches (output error {worst:.1e})"
@@ -54,10 +54,11 @@ def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
 def check_approximate(
     runner: Runner, reference: Reference, on_step: OnStep, tolerance: float, has_metric: bool
 ) -> str:
+    first = reference.step(0).seen
+    if not (first.gradients if runner.mode == "train" else first.outputs):
+        raise Rejected("the output holds no tensor, so its error can't be measured")
     if runner.mode == "train":
         return _check_short_run(runner, reference, on_step, max(_LOSS_BOUND, tolerance))
-    if not reference.step(0).seen.outputs:
-        raise Rejected("the output holds no tensor, so its error can't be measured")
     bound = max(LOOSE_OUTPUT_BOUND if has_metric else OUTPUT_BOUND, tolerance)
     worst = 0.0
     for index in range(CHECKED_BATCHES):

@@ -15,13 +15,14 @@ from hotlap.closeness import distance, output_error
 from hotlap.runners.runner import Runner
 from hotlap.scripts.replay import RecordedStep, record_step, replaying
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.tensors import map_tensors, snapshot
+from hotlap.tensors import map_tensors, snapshot, tensors_in
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.workload import Workload
 
 CHECKED_BATCHES = 3
 _SHORT_RUN_STEPS = 12
 _SHORT_RUN_SECONDS = 6.0
+_MOST_RECORDED_BYTES = 2**30
 
 # Told the seconds and samples of each step that is run.
 OnStep = Callable[[float, int], None]
@@ -130,10 +131,14 @@ def record_script(
     while len(steps) < CHECKED_BATCHES or (
         len(steps) < most and time.monotonic() - began < _SHORT_RUN_SECONDS
     ):
+        if sum(tensor.nbytes for tensor in tensors_in(steps)) > _MOST_RECORDED_BYTES:
+            break
         steps.append(record_step(script, advance))
         if found != (found := (len(script.finder.roots), len(script.optimizers))):
             start, script_steps = _start_of(replaying(script, [], folder.parent)), len(steps) + 1
     runner = replaying(script, steps, folder.parent)
+    # As it is now, since a warm-up may have begun at a rate of zero.
+    start.optimizer_state = _start_of(runner).optimizer_state
     start.restore(runner)
     reference = record(runner, folder, short_run, float64, lambda *_: None, len(steps))
     start.restore(runner)
@@ -141,7 +146,7 @@ def record_script(
 
 
 def _start_of(runner: Runner) -> Start:
-    state = runner.optimizer.state_dict() if runner.optimizer and runner.optimizer.state else None
+    state = runner.optimizer.state_dict() if runner.optimizer else None
     return Start(snapshot(weights_of(runner.model)), snapshot(state))
 
 

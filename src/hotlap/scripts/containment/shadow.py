@@ -2,7 +2,6 @@
 
 import builtins
 import errno
-import io
 import os
 import shutil
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from hotlap.scripts.as_python import when_imported
-from hotlap.scripts.patches import patch, replace
+from hotlap.scripts.patches import patch
 
 Original = Callable[..., Any]
 
@@ -26,10 +25,16 @@ def redirect_writes(shadow: Path, real: Sequence[Path]) -> None:
     """For the rest of this process. Paths under `real` are left alone."""
     files, stack = _Files(shadow, real), ExitStack()
     sys.dont_write_bytecode = True
+    replaced: dict[int, Original] = {}
+
+    def cover(owner: object, name: str, around: Original) -> None:
+        original = getattr(owner, name)
+        patch(stack, owner, name, around)
+        replaced[id(original)] = getattr(owner, name)
+
     # Its safer form works through open folders, which are the real ones.
-    replace(stack, shutil, "rmtree", files.remove_tree)
-    for owner in (builtins, io):
-        patch(stack, owner, "open", files.open_file)
+    cover(shutil, "rmtree", lambda _, *args, **kwargs: files.remove_tree(*args, **kwargs))
+    cover(builtins, "open", files.open_file)
     for names, around in (
         (["open"], files.open_descriptor),
         (["stat", "lstat", "access", "readlink", "chdir"], files.reading),
@@ -41,13 +46,27 @@ def redirect_writes(shadow: Path, real: Sequence[Path]) -> None:
         (["listdir", "scandir"], files.listing),
     ):
         for name in filter(vars(os).__contains__, names):
-            patch(stack, os, name, around)
+            cover(os, name, around)
+    _replace_everywhere(replaced)
     # These open their files in C++ and in Rust.
     patch(stack, torch.serialization, "_open_zipfile_writer", files.writing_first)
     patch(stack, torch.jit, "save", files.writing_second)
     patch(stack, torch.jit.ScriptModule, "save", files.writing_second)
     patch(stack, torch.jit.RecursiveScriptModule, "save", files.writing_second)
     when_imported("safetensors.torch", lambda found: files.cover_safetensors(stack, found))
+
+
+def _replace_everywhere(replaced: dict[int, Original]) -> None:
+    """A module may have kept a function under its own name, as tarfile and NumPy do `open`."""
+    spared = (__name__, os.name, "_io")
+    modules = [module for name, module in sys.modules.items() if name not in spared]
+    numpy_openers = getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None)
+    holders = [getattr(module, "__dict__", {}) for module in modules]
+    for holder in [*holders, getattr(numpy_openers, "_file_openers", {})]:
+        if isinstance(holder, dict):
+            holder.update(
+                {k: replaced[id(old)] for k, old in holder.items() if id(old) in replaced}
+            )
 
 
 class _Files:
