@@ -11,9 +11,8 @@ from scipy import stats as scipy_stats
 
 from hotlap.stats.latency import percentile
 from hotlap.stats.speedup import Speedup, estimate
-from hotlap.trials.compare import run_pairs
 from hotlap.trials.entry import Entry
-from hotlap.trials.race import Race, Rule
+from hotlap.trials.race import Race, Rule, run_pairs
 
 TRIES = 600
 

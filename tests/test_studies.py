@@ -29,7 +29,7 @@ from hotlap.results.folder import read_record
 from hotlap.studies import running
 from hotlap.studies.planning import Options, plan_study
 from hotlap.studies.reading import SHIPPED, find_study, read_study
-from hotlap.trials import bench, compare
+from hotlap.trials import bench, race
 from hotlap.trials.race import Rule
 
 STORED = Path(__file__).parent / "formats" / "1" / "study"
@@ -63,7 +63,7 @@ def small_machine(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(devices, "native_precisions", lambda _: frozenset())
     monkeypatch.setattr(downloads, "downloaded", lambda name, _: pytest.fail(f"fetched {name}"))
-    monkeypatch.setattr(compare, "Rule", lambda: Rule(fewest_rounds=2, most_rounds=2))
+    monkeypatch.setattr(race, "Rule", lambda: Rule(fewest_rounds=2, most_rounds=2))
     monkeypatch.setattr(bench, "BLOCK_SECONDS", 0.001)
     torch.set_num_threads(1)
     Path("job.py").write_text(JOB)
@@ -444,6 +444,14 @@ def test_changes_are_noticed_and_nothing_is_overwritten(monkeypatch, capsys):
     Path("out/steps/first").rename("aside")
     assert "used weights that 'first' must train again" in refusal("mine.toml")
     Path("aside").rename("out/steps/first")
+    own = Path("out/steps/first/result.json")
+    stored = own.read_bytes()
+    own.write_bytes(b"\xff" + stored)
+    assert "damaged" in refusal("mine.toml")
+    own.write_bytes(stored)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(devices, "cpu_name", lambda: "another processor")
+        assert "would mix the two" in refusal("mine.toml")
     assert main(["study", "mine.toml", "--out", "out/steps/first"]) == 2
     assert main(["study", saved(CHAIN + '[[step]]\nrun = "train"'), "--out", "out"]) == 0
     assert started == ["train"]
@@ -458,6 +466,9 @@ def test_a_crash_costs_its_step_which_then_goes_on_from_its_checkpoint(capsys):
     shown = capsys.readouterr().out
     assert "the process died" in shown and "needs the weights of 'first'" in shown
     Path("crash").unlink()
+    assert main(["study", saved("lr = 0.5\n" + text), "--out", "out"]) == 2
+    assert "It left a checkpoint" in capsys.readouterr().err
+    saved(text)
     assert main(["study", "mine.toml", "--out", "out"]) == 0
     assert "Resumed after epoch 1." in steps_in()["first"]["result"]["notes"]
     both = (load_file(f"out/steps/{name}/model.safetensors") for name in ("first", "undisturbed"))

@@ -1,6 +1,5 @@
 """`hotlap report` and `hotlap diff`, which read saved runs and never import torch."""
 
-import codecs
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -86,7 +85,7 @@ def _open(given: str) -> _Saved:
         raise missing_file("run", path)
     content = path.read_bytes()
     with _damage_refused(str(path)):
-        record = folders.from_json(content.removeprefix(codecs.BOM_UTF8), path)
+        record = folders.from_json(content, path)
         if isinstance(record, Study):
             return _Saved(path, content, record, study.study_document(record))
         return _Saved(path, content, record, outputs.document_of(record))
@@ -99,7 +98,14 @@ def _damage_refused(what: str) -> Iterator[None]:
         yield
     except HotlapError:
         raise
-    except (ArithmeticError, LookupError, RecursionError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise BadInput(f"{what} is damaged or is not a hotlap result ({one_line(error)})") from None
 
 

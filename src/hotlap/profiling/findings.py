@@ -150,7 +150,7 @@ class Advisor:
                 "overhead-bound",
                 "The operators are so small that calling them costs more than their arithmetic. "
                 "Run the model as one graph, or on larger batches.",
-                f"calls alone take at least {limit.share:.0%} of the step; arithmetic needs "
+                f"calls alone take about {limit.share:.0%} of the step; arithmetic needs "
                 f"{limit.compute_share:.0%}",
                 max(0.0, model_share - useful),
                 *(["engine=onnxruntime"] if here.mode == "infer" else []),

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from hotlap.knobs import registry
@@ -21,7 +22,7 @@ from hotlap.profiling.allocations import memory_profile
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.capture import capture
 from hotlap.profiling.findings import Advisor
-from hotlap.profiling.layer_times import LayerTimes
+from hotlap.profiling.layer_times import LayerTimes, padded
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
 from hotlap.profiling.recorder import find_sites, follow_model
@@ -207,7 +208,8 @@ class Profiler:
         assert phases
         layers = layer_rows(self._sites, self._tree, self._layers, counts, self._peaks)
         in_layers = phases.forward + phases.backward
-        flops, moved, calls = counts.whole_step[[counting.FLOPS, counting.MOVED, counting.CALLS]]
+        flops, moved = counts.whole_step[[counting.FLOPS, counting.MOVED]]
+        calls = self._calling_seconds(phases.total - in_layers) / self._peaks.call_seconds
         profile = Profile(
             started=self._started,
             environment=self._description.environment,
@@ -248,6 +250,15 @@ class Profiler:
             profile
         )
         return profile
+
+    def _calling_seconds(self, outside_layers: float) -> float:
+        """What the step's calls cost, where none can cost more than its layer took."""
+        means, each = self._layers.means(), self._peaks.call_seconds
+        calls = padded(self._counts.by_slot, len(means))[:, counting.CALLS]
+        other_calls = max(self._counts.whole_step[counting.CALLS] - calls.sum(), 0)
+        return float(
+            np.minimum(calls * each, means).sum() + min(other_calls * each, outside_layers)
+        )
 
     def _has_short_batch(self) -> bool:
         """Whether the few captured steps may well include an epoch's last batch."""

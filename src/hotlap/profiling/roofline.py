@@ -10,7 +10,7 @@ def limit_of(seconds: float, flops: float, moved: float, calls: float, peaks: Pe
     least: dict[Literal["compute", "memory", "overhead"], float] = {
         "compute": flops / peaks.flops_per_second,
         "memory": moved / peaks.bytes_per_second,
-        "overhead": calls * peaks.call_seconds,
+        "overhead": min(calls * peaks.call_seconds, seconds),
     }
     bound = max(least, key=least.__getitem__)
     return Limit(

@@ -21,7 +21,9 @@ def comparison_answer(record: Comparison) -> str:
             gain = text.ratio(safe.speedup)
             found += f" The fastest that doesn't change the model is {safe.name}: {gain}."
     else:
-        found = "No variant is shown to be faster than the baseline."
+        missing = sum(row.verdict == "unavailable" for row in record.variants)
+        among = f" ({missing} of {len(record.variants)} can't run here)" if missing else ""
+        found = f"No variant is shown to be faster than the baseline{among}."
     return text.sentences(found, _bound(record.baseline))
 
 
@@ -49,9 +51,18 @@ def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]
         ("Speed-up (95% interval)", text.ratio(row.speedup if row else None)),
         ("Samples a second", change(speeds)),
         ("Peak memory", change([text.memory(each.peak_bytes) for each in both])),
-        (f"Held-out {record.metric_name}", change(metrics) if record.accuracy_checked else ""),
+        (
+            f"Held-out {record.metric_name}",
+            change(metrics) if _is_comparable(record, both[-1]) else "",
+        ),
         ("Gate", ("tripped" if record.gate.tripped else "not tripped") if record.gate else ""),
     ]
+
+
+def _is_comparable(record: Comparison, row: Measured) -> bool:
+    """In a run that was stopped, one may have trained for longer than the other."""
+    epochs = {len(each.trained.epochs) if each.trained else 0 for each in (row, record.baseline)}
+    return record.accuracy_checked and len(epochs) == 1
 
 
 def _bound(baseline: Measured) -> str:
@@ -70,7 +81,7 @@ def _gain(record: Comparison, row: Variant) -> str:
     changes = "It changes what the model learns." if row.risk == "model-changing" else ""
     checked = f"Checked: {row.check}." if row.check and not changes else ""
     held_out = ""
-    if record.accuracy_checked and row.metric is not None:
+    if _is_comparable(record, row) and row.metric is not None:
         ours, theirs = (text.metric(record.metric_name, m.metric) for m in (row, record.baseline))
         held_out = f"Held-out {record.metric_name}: {ours}, against {theirs}."
     return text.sentences(gain, changes, checked, held_out)

@@ -132,7 +132,11 @@ def _environment(record: AnyRecord) -> dict[str, object]:
 def _job(record: AnyRecord) -> dict[str, object]:
     job = record.job
     recipe = record.baseline.recipe if isinstance(record, Comparison) else record.recipe
-    return {
+    training: dict[str, object] = {}
+    if isinstance(record, Training):
+        training = {"optimizer": record.optimizer, "epochs": len(record.epochs)}
+        training |= {"schedule": record.plan.schedule, "qat": record.plan.qat}
+    return training | {
         "mode": job.mode,
         "data": job.data,
         "batch size": job.batch_size,

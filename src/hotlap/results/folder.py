@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from codecs import BOM_UTF8
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -88,11 +89,13 @@ def read_record(folder: Path) -> AnyRecord | Study:
 
 def from_json(text: str | bytes, path: Path | str) -> AnyRecord | Study:
     try:
-        content = msgspec.json.decode(text)
+        content = msgspec.json.decode(
+            text.removeprefix(BOM_UTF8) if isinstance(text, bytes) else text
+        )
         version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise BadInput(f"{path} has format {version}, from a newer hotlap. Upgrade to read it.")
         record: AnyRecord | Study = msgspec.convert(content, AnyRecord | Study, str_keys=True)
-    except msgspec.MsgspecError as error:
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is damaged or is not a hotlap result: {error}") from None
     return record

@@ -94,7 +94,7 @@ class Exporter:
             predict = Predictor(artifact, folder, compiled=False)
             self._compare(predict, expected, saved, judged)
             if score and (self._scored or not judged) and (found := self._evaluate(predict, saved)):
-                saved.score = found.score()
+                saved.score = found.score() if math.isfinite(found.value) else None
                 if self._approximate and self.in_pytorch and self.in_pytorch.trained:
                     check_metric(found, self.in_pytorch, self._tolerance)
 

@@ -22,7 +22,8 @@ class Landmarks:
 
 def landmarks_of(runner: HeldLoop) -> Landmarks:
     finder = runner.finder
-    loader = finder.places.get(f"loader {id(finder.source.dataset)}") if finder.source else None
+    source = finder.feed.training
+    loader = finder.places.get(f"loader {id(source.dataset)}") if source else None
     calls = {name: finder.places.get(f"call {name}") for name in finder.roots}
     return Landmarks(loader, finder.places.get("optimizer"), calls)
 

@@ -16,7 +16,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.machine.timers import timer_for
 from hotlap.runners.stepper import OutOfSteps, Stepper, Steps
 from hotlap.scripts.applier import Applier
-from hotlap.scripts.step_finder import Ended, Listener, StepFinder
+from hotlap.scripts.step_finder import Ended, StepFinder
 
 
 class Models(nn.ModuleDict):
@@ -26,7 +26,7 @@ class Models(nn.ModuleDict):
         return self
 
 
-class HeldLoop(Stepper, Listener):
+class HeldLoop(Stepper):
     finder: StepFinder
     # The loop's greenlet, and that of whoever asks for steps.
     _loop: greenlet
@@ -48,7 +48,7 @@ class HeldLoop(Stepper, Listener):
             self._roots = list(roots.values())
             self.model = self._roots[0] if len(roots) == 1 else holding(roots)
         self.settings, self.device = self.applier.settings, self.applier.context.device
-        self.data = self.finder.source.loader if self.finder.source else None
+        self.data = source.loader if (source := self.finder.feed.training) else None
         if not hasattr(self, "timer"):
             self.timer = timer_for(self.device)
 
@@ -82,10 +82,10 @@ class HeldLoop(Stepper, Listener):
 
     def epoch_steps(self) -> int | None:
         batches = None if self.data is None else sources.epoch_length(self.data)
-        return batches and -(-batches // self.finder.batches_in_a_step)
+        return batches and -(-batches // self.finder.feed.batches_in_a_step)
 
     def cycle(self) -> int:
-        return self.finder.cycle
+        return self.finder.updates.cycle
 
     def _take_step(self, steps: Steps) -> bool:
         self._on_phase(self.finder.phase)
@@ -122,9 +122,7 @@ class HeldLoop(Stepper, Listener):
     def phase(self, name: str) -> None:
         self._on_phase(name)
 
-    def called(
-        self, module: nn.Module, root: nn.Module, args: Any, kwargs: Any, call: Forward
-    ) -> Any:
+    def called(self, module: nn.Module, args: Any, kwargs: Any, call: Forward) -> Any:
         return self.on_call(module, args, kwargs, call) if self.on_call else call()
 
     def loss(self, loss: torch.Tensor) -> None:

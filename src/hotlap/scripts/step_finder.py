@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -23,13 +23,11 @@ from hotlap.machine import devices
 from hotlap.runners.stepper import LOADING, VALIDATION
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
+from hotlap.scripts.feed import Feed, Source
 from hotlap.scripts.patches import patch
 from hotlap.scripts.places import calling_place
-from hotlap.scripts.tally import Source
+from hotlap.scripts.updates import Updates, innermost
 from hotlap.tensors import tensors_in
-
-# An optimizer that has stepped before is waited for this many steps of the first.
-_LONGEST_CYCLE = 32
 
 
 class Ended(NamedTuple):
@@ -38,25 +36,20 @@ class Ended(NamedTuple):
     validation_seconds: float
 
 
-class Listener:
+class Listener(Protocol):
     """Whoever holds the loop. It may block in `began` and `ended` for as long as it likes."""
 
     def began(self) -> None:
         """Setting up is over: a model is about to be called for the first step."""
 
-    def ended(self, step: Ended) -> None:
-        pass
+    def ended(self, step: Ended) -> None: ...
 
-    def phase(self, name: str) -> None:
-        pass
+    def phase(self, name: str) -> None: ...
 
-    def called(
-        self, module: nn.Module, root: nn.Module, args: Any, kwargs: Any, call: Forward
-    ) -> Any:
-        return call()
+    def called(self, module: nn.Module, args: Any, kwargs: Any, call: Forward) -> Any:
+        """Returns what `call()` does."""
 
-    def loss(self, loss: torch.Tensor) -> None:
-        pass
+    def loss(self, loss: torch.Tensor) -> None: ...
 
 
 class StepFinder(Attachment):
@@ -65,23 +58,16 @@ class StepFinder(Attachment):
         self.listener = listener
         self.steps = 0
         self.phase = "other"
-        self.source: Source | None = None
-        self.batches_in_a_step = self.cycle = 1
+        self.feed, self.updates = Feed(), Updates()
         self.scaler: torch.amp.GradScaler | None = None
         self.around_models: AbstractContextManager[Any] = nullcontext()
         self.backward_passes = 0
         self._began = False
-        self._sources: dict[int, Source] = {}
-        # Fetched since the last call of a model; whether they were for training is seen later.
-        self._fetched: list[Source] = []
-        self._fetched_are_used = self._fetched_were_validated = False
         self._validating_since: float | None = None
-        self._validating_iterator = self._last_iterator = 0
         self._trained: set[int] = set()
         self._first_root = 0
         self._calls_since_first: Counter[int] = Counter()
         self._update_depth = 0
-        self._last_stepped: dict[int, int] = {}
         self._begin_step()
 
     @property
@@ -91,7 +77,7 @@ class StepFinder(Attachment):
     @property
     def used_optimizers(self) -> list[Optimizer]:
         """Until one has stepped, all of them."""
-        used = [each for each in self.optimizers if id(each) in self._last_stepped]
+        used = [each for each in self.optimizers if id(each) in self.updates.last_step]
         return used or self.optimizers
 
     def attach(self, stack: ExitStack) -> None:
@@ -115,29 +101,22 @@ class StepFinder(Attachment):
     # Data
 
     def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
-        source = self._source_of(loader.dataset)
-        self._validating_iterator = 0  # persistent workers reuse their iterator
+        source = self.feed.source_of(loader.dataset)
         source.loader = self.busy(self.applier.on_loader, loader)
-        return self._loading(source, 0, lambda: iterate(source.loader))
+        return self._loading(source, None, lambda: iterate(source.loader))
 
     def _fetch(self, fetch: Callable[..., Any], iterator: _BaseDataLoaderIter) -> Any:
-        source = self._source_of(iterator._dataset)
-        batch = self._loading(source, id(iterator), lambda: fetch(iterator))
-        source.add(batch)
-        self._fetched = [*(each for each in self._fetched if each is not source), source]
-        self._last_iterator = id(iterator)
+        source = self.feed.source_of(iterator._dataset)
+        batch = self._loading(source, iterator, lambda: fetch(iterator))
+        self.feed.fetched(source, iterator, batch)
         return batch
 
-    def _loading(self, source: Source, iterator: int, load: Callable[[], Any]) -> Any:
-        if self.is_training and self._first_has_stepped():
+    def _loading(self, source: Source, iterator: object | None, load: Callable[[], Any]) -> Any:
+        if self._first_has_stepped():
             self._end_step()
-        if self._fetched_are_used:
-            for each in self._fetched if self._fetched_were_validated else ():
-                each.sizes.clear()
-            self._fetched, self._fetched_are_used, self._fetched_were_validated = [], False, False
-        if self.is_training and self._began:
-            for_training = source.trains and not 0 != iterator == self._validating_iterator
-            self._set_validating(not (for_training or self.steps == 0))
+        trains = self.feed.asked(source, iterator)
+        if self.is_training and self.steps:
+            self._set_validating(not trains)
         self._enter(LOADING)
         asked = time.perf_counter()
         try:
@@ -146,11 +125,6 @@ class StepFinder(Attachment):
             if self._validating_since is None:
                 self._waited += time.perf_counter() - asked
             self._enter("other" if self.applier.context.device.type == "cpu" else "transfer")
-
-    def _source_of(self, dataset: object) -> Source:
-        if id(dataset) not in self._sources:
-            self._sources[id(dataset)] = Source(dataset)
-        return self._sources[id(dataset)]
 
     def _make_loader(
         self, make: Forward, loader: DataLoader[Any], /, *args: Any, **kw: Any
@@ -163,11 +137,10 @@ class StepFinder(Attachment):
     def call_model(
         self, call: Forward, module: nn.Module, root: nn.Module, args: Any, kwargs: Any
     ) -> Any:
-        self._fetched_are_used = True
-        if self.is_training and self._is_validation(module, root):
+        is_validation = self.is_training and self._is_validation(module, root)
+        self.feed.used(is_validation)
+        if is_validation:
             self._set_validating(True)
-            if self._fetched:  # unless a backward pass follows, as after a frozen backbone
-                self._validating_iterator, self._fetched_were_validated = self._last_iterator, True
             return self.busy(call, module, *args, **kwargs)
         if not self._began:
             self._began = True
@@ -185,9 +158,9 @@ class StepFinder(Attachment):
             with self.around_models:
                 return self.busy(call, module, *args, **kwargs)
 
-        output = self.listener.called(module, root, args, kwargs, run)
+        output = self.listener.called(module, args, kwargs, run)
         if not self.is_training and self._is_first(module):
-            self._mark_training_data()
+            self.feed.trained()
             self._end_step()
         return output
 
@@ -199,9 +172,7 @@ class StepFinder(Attachment):
                 validating or not self._began or (id(root) in self._trained and not module.training)
             )
         self._trained.add(id(root))
-        return (
-            validating and bool(self._validating_iterator or self._fetched) and not module.training
-        )
+        return validating and self.feed.may_be_validating and not module.training
 
     def _is_first(self, module: nn.Module) -> bool:
         """One that is called twice while the first isn't takes its place."""
@@ -223,7 +194,7 @@ class StepFinder(Attachment):
             self.busy(backward, *args, **kwargs)
             return
         self._set_validating(False)
-        self._mark_training_data()
+        self.feed.trained()
         self._passes += 1
         self._enter("backward")
         for loss in tensors_in(args[:1] or kwargs.get("tensors")):
@@ -255,7 +226,7 @@ class StepFinder(Attachment):
         self.scaler = scaler
         self._begin_update()
         result = step(scaler, optimizer, *args, **kw)
-        self._end_update(_innermost(optimizer))
+        self._end_update(innermost(optimizer))
         return result
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -289,49 +260,30 @@ class StepFinder(Attachment):
         if self._update_depth or not (self.is_training and self._began):
             return
         self._enter("other")
-        self._mark_training_data()
+        self.feed.trained()
         self.note_optimizers([optimizer])
-        if id(optimizer) in self._last_stepped and len(self._last_stepped) > 1:
-            gap = self.steps - self._last_stepped[id(optimizer)]
-            self.cycle = gap if self.cycle < gap <= _LONGEST_CYCLE else self.cycle
-        self._last_stepped[id(optimizer)] = self.steps
-        self._updates[id(optimizer)] += 1
-        awaited = {id(each) for each in self.optimizers} - self._updates.keys()
-        if self.steps or self._updates[id(optimizer)] > 1:
-            awaited &= self._last_stepped.keys()  # the others were made and never used
-        if not awaited or self._updates[id(optimizer)] >= _LONGEST_CYCLE:
-            if awaited:
-                self._last_stepped = dict.fromkeys(self._updates, self.steps)
+        if self.updates.add(optimizer, self.steps, self.optimizers):
             self._end_step()
 
     def _first_has_stepped(self) -> bool:
-        return bool(self._updates) and not self._update_depth
+        return bool(self.updates.in_this_step) and not self._update_depth
 
     # Steps and phases
 
-    def _mark_training_data(self) -> None:
-        for source in self._fetched:
-            source.trains = True
-            self.source = self.source or source
-            self._validating_iterator, self._fetched_were_validated = 0, False
-
     def _begin_step(self) -> None:
-        self._updates: Counter[int] = Counter()
+        self.updates.in_this_step.clear()
         self._input_sizes: list[int] = []
         self._passes, self._has_closure = 0, False
         self._waited = self._validation_seconds = 0.0
 
     def _end_step(self) -> None:
         self._set_validating(False)
-        taken = [source.take(self._passes) for source in self._sources.values() if source.trains]
-        samples = sum(count for count, _ in taken)
-        self.batches_in_a_step = max([self.batches_in_a_step, *(count for _, count in taken)])
+        samples = self.feed.take_samples(self._passes)
         if not samples:  # only with accumulation does each pass have samples of its own
-            repeats = self._has_closure or len(self._last_stepped) > 1
+            repeats = self._has_closure or len(self.updates.last_step) > 1
             samples = sum(self._input_sizes[: 1 if repeats else max(self._passes, 1)])
         step = Ended(max(samples, 1), self._waited, self._validation_seconds)
         self.steps += 1
-        self._fetched = []
         self._enter("other")
         self._begin_step()
         self.listener.ended(step)
@@ -350,9 +302,3 @@ class StepFinder(Attachment):
         if phase != self.phase:
             self.phase = phase
             self.listener.phase(phase)
-
-
-def _innermost(optimizer: Any) -> Optimizer:
-    """Lightning and Accelerate hand over wrappers."""
-    inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer

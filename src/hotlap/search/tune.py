@@ -17,9 +17,8 @@ from hotlap.search.costs import Costs
 from hotlap.search.ideas import Limits, gather_ideas
 from hotlap.search.prune import as_added, prune
 from hotlap.trials import rows
-from hotlap.trials.compare import run_pairs
 from hotlap.trials.entry import Entry
-from hotlap.trials.race import Race
+from hotlap.trials.race import Race, run_pairs
 from hotlap.trials.session import Session
 
 # Shares of the budget: the most that the search gives up, and the overrun allowed for saving.

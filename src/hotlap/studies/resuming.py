@@ -8,6 +8,7 @@ from hotlap.errors import BadInput
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord
 from hotlap.results.study import Study, StudyStep
+from hotlap.training.state import CHECKPOINT
 
 _CHECKSUM = "_checksum"
 
@@ -32,6 +33,14 @@ def take_over(study: Study, folder: Path) -> None:
         assert isinstance(before, Study), "claiming the folder has checked this"
         if before.name != study.name:
             raise BadInput(f"{folder} holds the study {before.name}. Choose another --out.")
+        _require_same_machine(before, study, folder)
+        for step in before.steps:
+            kept = step.status == "complete" and (folder / step.folder).exists()
+            if kept and step.folder not in (each.folder for each in study.steps):
+                raise BadInput(
+                    f"step {step.name!r} has run, and is no longer in the file. Put it back, "
+                    f"choose another --out, or remove {folder / step.folder}."
+                )
         study.started, study.elapsed_seconds = before.started, before.elapsed_seconds
         earlier = {step.folder: step for step in before.steps}
     for step in study.steps:
@@ -47,12 +56,29 @@ def result_in(folder: Path) -> AnyRecord | None:
     return None
 
 
+def _machine(study: Study) -> str:
+    found = study.environment
+    return (
+        f"{found.device_name} ({found.cores} cores of {found.cpu}, torch {found.packages['torch']})"
+    )
+
+
+def _require_same_machine(before: Study, study: Study, folder: Path) -> None:
+    if _machine(before) != _machine(study) and any(step.result for step in before.steps):
+        raise BadInput(
+            f"{folder} was measured on {_machine(before)}, and this is {_machine(study)}. "
+            "Its tables would mix the two: choose another --out."
+        )
+
+
 def _take_over_step(step: StudyStep, before: StudyStep | None, study: Study, home: Path) -> None:
     remedy = f"Choose another --out, or remove {home} to run that step again."
     if before is None:
         raise BadInput(f"{home} is in the way of step {step.name!r}. {remedy}")
     if before.status in ("failed", "unavailable") and _changes(before, step):
-        return  # it was mended, and starts afresh
+        if not (home / CHECKPOINT).exists():
+            return  # it was mended, and starts afresh
+        remedy = f"It left a checkpoint in {home}: move or remove that folder to start afresh."
     if changes := _changes(before, step):
         raise BadInput(
             f"the file or the options have changed since step {step.name!r} ran: "
@@ -64,6 +90,8 @@ def _take_over_step(step: StudyStep, before: StudyStep | None, study: Study, hom
             f"step {step.name!r} used weights that {source.name!r} must train again. {remedy}"
         )
     # Its own folder decides: a kill can fall between its last write and the study's.
+    if (home / folders.RESULT).exists():
+        folders.read_record(home)  # refuses a damaged one, whose folder would be cleared
     step.result = result_in(home)
     step.status = "complete" if step.result and step.result.status == "complete" else "interrupted"
 
@@ -81,4 +109,8 @@ def _changes(before: StudyStep, now: StudyStep) -> list[str]:
 
 
 def _plan(study: Study) -> object:
-    return study.name, [(step.folder, step.run, step.settings) for step in study.steps]
+    return (
+        study.name,
+        _machine(study),
+        [(step.folder, step.run, step.settings) for step in study.steps],
+    )

@@ -55,7 +55,9 @@ class Trainer:
             most = DRY_RUN_STEPS if self._plan.dry_run else sys.maxsize
             parts = self._team.gather(evaluate(runner, most_batches=most, source=share))
         found = [part for part in parts if part]
-        self.last_score = found[0].joined(found[1:]).score() if found else None
+        score = found[0].joined(found[1:]).score() if found else None
+        # JSON has no NaN, so a result that held one could not be read again.
+        self.last_score = score if score and math.isfinite(score.value + score.error) else None
         return self.last_score
 
     def run_epoch(self, epoch: int, on_steps: OnSteps = lambda *_: None) -> Epoch:

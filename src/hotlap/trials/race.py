@@ -4,6 +4,7 @@ A *round* is one block of each, in random order. A *heat* is some rounds among o
 processes. Each heat gives every variant one pair with each anchor (the baseline, the best so far).
 """
 
+import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -207,3 +208,26 @@ class Race:
         entry.stopped = None
         entry.company = Company.NONE if group_size == 1 else Company.ANCHORS
         return True
+
+
+def run_pairs(
+    race: Race,
+    pairs: int,
+    until: float = math.inf,
+    judge: bool = False,
+    say: Callable[[str], None] = lambda _: None,
+) -> None:
+    """Measure in fresh processes, `pairs` times, or fewer if the next would end after `until`."""
+    bench, last_seconds = race.bench, 0.0
+    for number in range(1, pairs + 1):
+        began = bench.now()
+        if not any(entry.is_running for entry in race.entries):
+            return
+        if number > 1 and began + last_seconds > until:
+            return
+        say(f"Timing in turns, with fresh processes: {number} of {pairs}")
+        race.run_heat(Rule(), judge=judge)
+        race.close()
+        last_seconds = bench.now() - began
+        if number == 1:  # compiling and checking are not repeated
+            last_seconds -= sum(e.opening_seconds[0] for e in race.entries if e.opening_seconds) / 2
