@@ -166,3 +166,9 @@ def test_telemetry_is_off_before_any_engine_is_imported(monkeypatch):
         "{'onnxruntime', 'openvino'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 1 set()\n"
+
+
+def test_an_export_stored_in_format_1_still_loads():
+    folder, inputs = Path(__file__).parent / "formats/1/export", torch.arange(16.0).view(2, 8)
+    for name in ("model.onnx", "model.xml", "model.pt2"):
+        torch.testing.assert_close(hotlap.load(folder / name)(inputs), inputs[:, :3])

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 from script_texts import EXAMPLES, script
 
 from hotlap.cli import main
-from hotlap.processes.workers import WorkerFailed, Workers
+from hotlap.processes.workers import Workers
 from hotlap.scripts import containment
 
 IMAGES = """
@@ -129,13 +128,6 @@ assert worked == (sys.argv[2] == "overlay")
 """
 
 
-def can_contain(level):
-    with Workers() as workers, suppress(WorkerFailed):
-        workers.once(60, containment.contain, level, workers.scratch, Path.cwd())
-        return True
-    return False
-
-
 @pytest.mark.parametrize("level", containment.LEVELS)
 def test_no_kind_of_write_reaches_the_users_files(level, monkeypatch, tmp_path_factory, capsys):
     monkeypatch.setattr(containment, "LEVELS", (level, containment.PYTHON))
@@ -151,8 +143,9 @@ def test_no_kind_of_write_reaches_the_users_files(level, monkeypatch, tmp_path_f
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
     before, out = everything(), tmp_path_factory.mktemp("run")
-    if not can_contain(level):
-        pytest.skip(f"this system doesn't allow {level}")
+    with Workers() as workers:
+        if containment.best_level(workers, 60) != level:
+            pytest.skip(f"this system doesn't allow {level}")
     code = main(["profile", "train.py", "--steps=1", f"--out={out}", "--", str(elsewhere), level])
     said = capsys.readouterr().err
     assert code == 0, said

@@ -17,7 +17,7 @@ from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import BadInput, unknown
 from hotlap.files import replacing
 from hotlap.knobs.registry import resolve
-from hotlap.processes.workers import WorkerFailed, Workers
+from hotlap.processes.workers import Workers
 from hotlap.profiling.profiler import CPROFILE, TRACE
 from hotlap.recipe import Recipe, RecipeLike, label
 from hotlap.report import outputs
@@ -25,8 +25,8 @@ from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
 from hotlap.results.schema import AnyRecord, Status
 from hotlap.runners.ranks import Team
-from hotlap.scripts import containment
 from hotlap.scripts.as_python import python_words
+from hotlap.scripts.containment import WARNINGS, best_level
 from hotlap.scripts.probe import find_mode
 from hotlap.targets.build import check_target
 from hotlap.targets.parcel import Parcel, pack
@@ -89,26 +89,19 @@ class Run:
 
     def parcel_of(self, request: Request, finding_mode: bool = True) -> Parcel:
         """For a script, this finds out how it can be contained, and whether it trains."""
-        parcel, scratch = (
-            pack(request.spec, request.workload, self.workers.scratch),
-            self.workers.scratch,
-        )
-        if not request.spec.is_script or request.workload:
+        scratch, limit = self.workers.scratch, request.timeout or _FIRST_STEP_SECONDS
+        parcel = pack(request.spec, request.workload, scratch)
+        if request.workload or not request.spec.is_script:
             return parcel
-        limit = request.timeout or _FIRST_STEP_SECONDS
-        for level in containment.LEVELS:
-            with suppress(WorkerFailed):
-                self.workers.once(limit, containment.contain, level, scratch, Path.cwd())
-                break
-        if (warning := containment.WARNINGS.get(level)) and warning not in self.notes:
+        level = best_level(self.workers, limit)
+        if (warning := WARNINGS.get(level)) and warning not in self.notes:
             request.progress.warn(warning)
             self.notes.append(warning)
         parcel = replace(parcel, containment=level)
         if request.spec.mode == "train" and finding_mode and Team.of_this_process().size == 1:
             request.progress("Looking at what the script does")
-            request.spec = replace(
-                request.spec, mode=self.workers.once(limit, find_mode, parcel, scratch)
-            )
+            mode = self.workers.once(limit, find_mode, parcel, scratch)
+            request.spec = replace(request.spec, mode=mode)
         return replace(parcel, spec=request.spec)
 
     def keep(self, record: AnyRecord) -> None:

@@ -1,21 +1,13 @@
-"""The command line's arguments."""
+"""Reading the command line."""
 
 import argparse
-import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
-from hotlap import defaults
+from hotlap.cli.arguments import COMMANDS
 from hotlap.cli.options import (
     KNOB_FLAGS,
-    accuracy,
-    fraction,
-    nproc_option,
-    schedule_option,
-    seconds,
-    target_options,
-    tolerance_option,
 )
 from hotlap.errors import BadInput, unknown
 from hotlap.targets.spec import MODULE, is_script
@@ -45,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    commands = {name: _command_parser(name) for name in _COMMANDS}
+    commands = {name: _command_parser(name) for name in COMMANDS}
     if not argv or argv[0] not in commands:
         if argv and not argv[0].startswith("-"):
             raise unknown("command", argv[0], commands)
@@ -64,15 +56,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
                     f"{error} The script's own go after two dashes: {script} -- {flag}"
                 )
             raise error
-    # A bare switch must not take the target or a variant after it for its value.
-    words = [
-        f"{word}={KNOB_FLAGS[word][1]}"
-        if KNOB_FLAGS.get(word, (None, None))[1] and not _SWITCH_VALUE.fullmatch(following)
-        else word.replace(MODULE, _MODULE_WORD, 1)
-        if word.startswith(MODULE)
-        else word
-        for word, following in itertools.zip_longest(ours, ours[1:], fillvalue="")
-    ]
+    words = list(map(_for_argparse, ours, [*ours[1:], ""]))
     # Intermixed, so that variants may come after options as well as before them.
     parsed = parser.parse_intermixed_args(words, argparse.Namespace(command=argv[0]))
     for name in vars(parsed).keys() & {"target", "against"}:
@@ -80,6 +64,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             setattr(parsed, name, given.replace(_MODULE_WORD, MODULE))
     parsed.argv, parsed.arguments = [argv[0], *ours], tuple(arguments)
     return parsed
+
+
+def _for_argparse(word: str, following: str) -> str:
+    bare_value = KNOB_FLAGS.get(word, (None, None))[1]
+    # A bare switch must not take the target or a variant after it for its value.
+    if bare_value and not _SWITCH_VALUE.fullmatch(following):
+        return f"{word}={bare_value}"
+    return word.replace(MODULE, _MODULE_WORD, 1) if word.startswith(MODULE) else word
 
 
 def _without_script_arguments(words: list[str]) -> tuple[list[str], list[str]]:
@@ -93,7 +85,7 @@ def _without_script_arguments(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _top_parser() -> argparse.ArgumentParser:
-    listed = "\n".join(f"  {name:9}{summary}" for name, (summary, _) in _COMMANDS.items())
+    listed = "\n".join(f"  {name:9}{summary}" for name, (summary, _) in COMMANDS.items())
     parser = _Parser(
         prog="hotlap",
         usage="hotlap COMMAND [TARGET] [options]",
@@ -106,169 +98,7 @@ def _top_parser() -> argparse.ArgumentParser:
 
 
 def _command_parser(name: str) -> argparse.ArgumentParser:
-    summary, add_arguments = _COMMANDS[name]
+    summary, add_arguments = COMMANDS[name]
     parser = _Parser(prog=f"hotlap {name}", description=summary, allow_abbrev=False)
     add_arguments(parser)
     return parser
-
-
-def _profile(parser: argparse.ArgumentParser) -> None:
-    target_options(parser)
-    add = parser.add_argument
-    add("--steps", type=int, metavar="N", help="steps to average over (what fits in a few seconds)")
-    add("--profile", metavar="cprofile", help="also write a .prof file, for snakeviz")
-    nproc_option(parser)
-
-
-def _train(parser: argparse.ArgumentParser) -> None:
-    target_options(parser)
-    add = parser.add_argument
-    add("--epochs", "--n-epochs", type=int, metavar="N", help="(1, or as in the run to resume)")
-    schedule_option(parser)
-    add("--target-accuracy", type=accuracy, metavar="75%", help="report the time to reach it")
-    add("--dry-run", action="store_true", help="do two steps, and save no checkpoint")
-    add(
-        "--qat", action="store_true", default=None, help="fine-tune for int8, and save an ONNX file"
-    )
-    add("--profile", metavar="cprofile|torch", help="profile a few steps before training")
-    add(
-        "--resume",
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="DIR",
-        help="go on with this run, or with --out if it has a checkpoint",
-    )
-    nproc_option(parser)
-
-
-def _run(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("target", metavar="SCRIPT", help="train.py or -m module; its own arguments go after --")
-    add("--recipe", metavar="FILE", help="a recipe file, or the folder of a tune")
-    add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a setting on top of it")
-    add("--mode", metavar="train|infer", help="infer freezes compiled weights (the recipe's mode)")
-    nproc_option(parser)
-
-
-def _export(parser: argparse.ArgumentParser) -> None:
-    target_options(parser)
-    add = parser.add_argument
-    add(
-        "--format",
-        action="append",
-        default=[],
-        metavar="NAME,...",
-        help="onnx, pt2, torchscript, openvino or tensorrt (that of --set engine=, or onnx)",
-    )
-    add("--unfused", action="store_true", help="keep batch norm and dropout as ONNX nodes")
-    tolerance_option(parser)
-    parser.set_defaults(mode="infer")
-
-
-def _view(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", metavar="FILE", help="a run folder, report.html, trace.json, .prof or .onnx"
-    )
-    parser.add_argument("--port", type=int, metavar="N", help="the port to use on 127.0.0.1")
-    parser.add_argument("--no-browser", action="store_true", help="only print the address")
-
-
-def _compare(parser: argparse.ArgumentParser) -> None:
-    target_options(parser)
-    add = parser.add_argument
-    add("variants", nargs="*", metavar="VARIANT", help="knob=value[,knob=value], or a recipe file")
-    add(
-        "--sweep",
-        action="append",
-        default=[],
-        metavar="KNOB=A,B,C",
-        help="a variant for each value",
-    )
-    add("--against", metavar="TARGET", help="a newer version of the code, timed against TARGET")
-    add("--fail-above", type=fraction, metavar="5%", help="exit 1 if a larger slowdown is shown")
-    add("--epochs", "--n-epochs", type=int, metavar="N", help="also train each, and score it")
-    schedule_option(parser)
-    add(
-        "--pairs",
-        type=int,
-        default=defaults.PAIRS,
-        metavar="N",
-        help="times to measure in fresh processes (%(default)s)",
-    )
-    add(
-        "--budget",
-        type=seconds,
-        default=defaults.COMPARE_BUDGET,
-        metavar="SECONDS",
-        help="start no further pair after this long (%(default)g)",
-    )
-    tolerance_option(parser)
-
-
-def _tune(parser: argparse.ArgumentParser) -> None:
-    target_options(parser)
-    add = parser.add_argument
-    add(
-        "--budget",
-        type=seconds,
-        default=defaults.TUNE_BUDGET,
-        metavar="SECONDS",
-        help="how long the whole command may take (%(default)g)",
-    )
-    add("--exact", action="store_true", help="leave out approximate knobs, such as amp")
-    add("--skip", action="append", default=[], metavar="KNOB,...", help="knobs not to try")
-    add(
-        "--allow",
-        action="append",
-        default=[],
-        metavar="KNOB,...",
-        help="knobs that change the job itself and may be tried, such as batch_size",
-    )
-    tolerance_option(parser)
-
-
-def _study(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("study", metavar="NAME|FILE", help="transfer, layers, hardware, activations or a TOML file")
-    add("--full", action="store_true", help="full size, instead of the file's [quick] sizes")
-    add("--data", metavar="NAME|PATH", help="instead of the file's data")
-    add("--weights", metavar="FILE", help="instead of the file's weights")
-    add("--device", help="cpu, cuda, cuda:N, mps or xpu")
-    add("--out", metavar="DIR", help="the study's folder; an interrupted study there goes on")
-    add("--json", action="store_true", help="print the result alone, as JSON")
-
-
-def _report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or its result.json")
-    parser.add_argument("--out", metavar="DIR", help="where to draw it, if not in the run folder")
-    parser.add_argument("--markdown", action="store_true", help="print the summary as Markdown")
-
-
-def _diff(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("before", metavar="A", help="the earlier run's folder")
-    add("after", metavar="B", help="the later run's folder")
-    add("--out", metavar="DIR", help="also write the report there")
-    add("--markdown", action="store_true", help="print Markdown")
-    add("--json", action="store_true", help="print the differences as JSON")
-
-
-def _knobs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="the device to answer for (the GPU if there is one)")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-
-
-_COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
-    "profile": ("Show where time and memory go, by phase, layer and operator", _profile),
-    "tune": ("Find the fastest recipe that passes its checks", _tune),
-    "compare": ("Time variants against the baseline, and check their results", _compare),
-    "train": ("Train to the end under a recipe, with checkpoints", _train),
-    "run": ("Run your own script, unmodified, with a recipe applied", _run),
-    "export": ("Save the model as ONNX, .pt2, TorchScript or an engine's file, checked", _export),
-    "study": ("Run a saved set of experiments, and write one report", _study),
-    "report": ("Draw a run's report, charts and tables again", _report),
-    "diff": ("Explain what changed between two saved runs", _diff),
-    "view": ("Open a report, a trace, a .prof or an .onnx file in its viewer", _view),
-    "knobs": ("List the speed-ups, and whether each is available here", _knobs),
-}

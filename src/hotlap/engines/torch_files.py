@@ -59,6 +59,8 @@ def save_pt2(model: Flat, tensors: Tensors, axes: Axes, path: Path) -> None:
     with warnings.catch_warnings(action="ignore"):
         program = export_open(export, tensors, axes)
         program.example_inputs = None  # they are the user's data, and would be pickled
+        for node in program.graph.nodes:  # the user's source lines and paths
+            node.meta.pop("stack_trace", None)
         torch.export.save(program, path)
 
 

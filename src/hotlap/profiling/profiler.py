@@ -50,7 +50,6 @@ _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 _CAPTURED_STEPS, _CAPTURED_SECONDS, _CAPTURED_OPERATORS = 5, 0.5, 10_000
 _CPROFILE_SECONDS = 2.0
 _RANKS_SECONDS = 3.0
-_ATTEMPTS = 3
 _ENGINE_SECONDS, _ENGINE_RUNS = 1.0, 50
 
 T = TypeVar("T")
@@ -192,16 +191,15 @@ class Profiler:
     def _unbroken(self, count: int, run: Callable[[int], T]) -> T:
         """Run a pass over at most `count` steps, and again if a script ends in the middle of it."""
         runner = self._runner
-        for attempt in range(1, _ATTEMPTS + 1):
-            room = runner.make_room(count)
+        while True:
+            room, known_length = runner.make_room(count), runner.length
             follow_model(self._sites, runner.model)
             try:
                 with runner.unbroken():
                     return run(room)
             except OutOfSteps:
-                if attempt == _ATTEMPTS or not runner.length:
+                if not runner.length or runner.length == known_length:  # nothing was learned
                     raise
-        raise AssertionError
 
     def result(self, target: str) -> Profile:
         counts, step, phases = self._counts, self._times.step(), self._times.phases()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotlap.files import cache_folder
+from hotlap.processes.workers import WorkerFailed, Workers
 from hotlap.scripts.containment import landlock, overlay, shadow
 
 OVERLAY, LANDLOCK, PYTHON = "overlay", "landlock", "python"
@@ -35,6 +36,15 @@ _TRACKERS_OFF = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+
+
+def best_level(workers: Workers, timeout: float) -> str:
+    """The first that works here, tried in a worker."""
+    for level in LEVELS[:-1]:
+        with suppress(WorkerFailed):
+            workers.once(timeout, contain, level, workers.scratch, Path.cwd())
+            return level
+    return PYTHON
 
 
 def contain(level: str, scratch: Path, project: Path) -> None:
