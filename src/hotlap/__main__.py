@@ -1,6 +1,15 @@
+import atexit
+import os
 import sys
 
 from hotlap.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # gloo's threads can abort an interpreter that is shutting down, and fail a finished run.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)

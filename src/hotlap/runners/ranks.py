@@ -109,7 +109,7 @@ class Team:
             )
         self.share_buffers(runner.model)
 
-        _note_waiting(parallel, runner)
+        _note_waiting(parallel, runner, None)
         runner.training_loss = parallel
 
     def note_waiting(self, runner: Stepper) -> None:
@@ -117,7 +117,7 @@ class Team:
         for module in runner.model.modules():
             if isinstance(module, DistributedDataParallel):
                 with suppress(RuntimeError):  # the script has a hook of its own
-                    _note_waiting(module, runner)
+                    _note_waiting(module, runner, module.process_group)
 
     def summarize(
         self, phases: Phases, waiting: float, samples: float, alone: float | None
@@ -145,13 +145,13 @@ class Team:
         )
 
 
-def _note_waiting(parallel: DistributedDataParallel, runner: Stepper) -> None:
+def _note_waiting(parallel: DistributedDataParallel, runner: Stepper, group: Any) -> None:
     def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         if bucket.is_last():
             runner.begin_phase(WAITING)
         return allreduce_hook(group, bucket)
 
-    parallel.register_comm_hook(parallel.process_group, exchange)
+    parallel.register_comm_hook(group, exchange)
 
 
 class _Loss(nn.Module):
