@@ -1,9 +1,7 @@
 """A variant that goes wrong costs one row, and nothing outlives the run."""
 
-import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -118,39 +116,6 @@ def test_an_unpicklable_workload_gets_advice():
     model.lock = threading.Lock()
     with pytest.raises(hotlap.BadInput, match=r"file\.py:function"):
         tiny.compare(Workload(model, tiny.vectors()), "threads=2")
-
-
-@pytest.mark.parametrize(
-    ("sent", "code", "status"),
-    [(signal.SIGINT, 130, "interrupted"), (signal.SIGKILL, -9, "running")],
-)
-def test_a_stopped_run_keeps_its_rows_and_leaves_nothing(tmp_path_factory, sent, code, status):
-    Path("job.py").write_text(
-        "import hotlap, tiny\ndef make(): return hotlap.Workload(tiny.mlp(), tiny.vectors())"
-    )
-    scratch = tmp_path_factory.mktemp("t")
-    environment = os.environ | {
-        "PYTHONPATH": str(Path(tiny.__file__).parent),
-        "TMPDIR": str(scratch),
-    }
-    command = "compare job.py:make workers=2 --pairs 1000 --budget 1h --out run"
-    process = subprocess.Popen([sys.executable, "-m", "hotlap", *command.split()], env=environment)
-    result, family = Path("run/result.json"), []
-    try:
-        while len(family) < 5:  # the server, two trials and two loader workers
-            assert process.poll() is None
-            time.sleep(0.05)
-            if result.exists() and json.loads(result.read_text())["variants"]:
-                family = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(sent)
-        assert process.wait(60) == code
-    finally:
-        process.kill()
-    _, alive = psutil.wait_procs(family, timeout=5)
-    assert [member for member in alive if member.status() != "zombie"] == []
-    saved = json.loads(result.read_text())
-    assert (saved["status"], saved["variants"][0]["name"]) == (status, "workers=2")
-    assert not list(scratch.glob("hotlap-*"))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, TypeAlias, cast
 
+from hotlap import size_limits
 from hotlap.errors import BadInput, missing_file
 from hotlap.files import read_text
 
@@ -88,6 +89,7 @@ def _from_file(path: Path) -> Recipe:
     if not path.exists():
         raise missing_file("recipe file", path)
     try:
+        size_limits.RECIPE_BYTES.check_file(path)
         text = read_text(path)
         recipe = _from_pairs(list(tomllib.loads(text).items()))
     except tomllib.TOMLDecodeError as error:

@@ -1,10 +1,12 @@
 """The measuring commands, as both the command line and the Python functions call them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from hotlap import size_limits
 from hotlap.api.result import Result
 from hotlap.api.run import Request, Run, check_profiler, prepare_target, running
 from hotlap.api.training import check_plan
@@ -26,7 +28,6 @@ from hotlap.trials.compare import compare
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.session import Session, opening_fields
 
-_MOST_VARIANTS = 200
 # A profile times for this long, or saves this often on its way to a given number of steps.
 _TIMING_SECONDS = 6.0
 _FEWEST_STEPS = 5
@@ -37,6 +38,9 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
     recipe, say, limit = request.base_recipe(), request.progress, request.timeout or math.inf
     if steps is not None and steps < 1:
         raise BadInput(f"--steps must be at least 1, not {steps}")
+    size_limits.STEPS.check(steps or 0)
+    if request.workload:  # the worker would refuse it too, but only after a slow copy
+        size_limits.MODULES.listed(request.workload.model.modules())
     check_profiler(profiler)
     team = Team.of_this_process()
     if team.size > 1 and request.spec.mode != "train":
@@ -71,7 +75,7 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
             record.ranks = worker.call(limit, Profiler.time_with_ranks, request.timeout)
             alone = "" if request.spec.is_script else ", running alone"
             record.notes.append(f"All but the table of ranks is of rank 0{alone}.")
-        return run.finish(record, request.began)
+        return run.finish(record)
 
 
 def run_compare(
@@ -86,8 +90,10 @@ def run_compare(
     fail_above: float | None = None,
 ) -> Result:
     base = request.base_recipe()
+    variants, parsed = size_limits.VARIANTS.listed(variants), list(map(parse_sweep, sweeps))
+    size_limits.VARIANTS.listed(itertools.chain(variants, *parsed))
     recipes = [registry.resolve(variant) for variant in variants]
-    swept = [[registry.resolve(each) for each in parse_sweep(sweep)] for sweep in sweeps]
+    swept = [[registry.resolve(each) for each in sweep] for sweep in parsed]
     everything = [*recipes, *(each for sweep in swept for each in sweep)]
     if plan:
         check_plan(plan)
@@ -106,10 +112,9 @@ def run_compare(
         raise BadInput(
             "give at least one variant, such as channels_last=on, a --sweep, or --against"
         )
-    if len(everything) > _MOST_VARIANTS:
-        raise BadInput(f"{len(everything)} variants are more than the limit of {_MOST_VARIANTS}")
     if pairs < 1:
         raise BadInput(f"--pairs must be at least 1, not {pairs}")
+    size_limits.PAIRS.check(pairs)
     _check_settings(budget, tolerance)
     approximate = any(
         "approximate" in registry.risks({**base, **each}, base, request.spec.mode)
@@ -126,7 +131,7 @@ def run_compare(
         session = Session(bench, record, request.began, request.progress, run.keep)
         session.save()
         compare(session, recipes, swept, pairs, budget, plan, other)
-        return run.finish(record, request.began)
+        return run.finish(record)
 
 
 def run_tune(
@@ -161,7 +166,7 @@ def run_tune(
         session = Session(bench, record, request.began, request.progress, run.keep)
         session.save()
         tune(session, limits, run.staging)
-        return run.finish(record, request.began)
+        return run.finish(record)
 
 
 def _begin(

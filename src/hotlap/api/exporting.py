@@ -48,6 +48,8 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
         if "amp" in recipe and kinds != ["tensorrt"]:
             record.notes.append("amp is no part of these files: only a TensorRT engine holds it.")
         for kind in kinds:
+            if record.made_files():
+                run.keep(record)
             request.progress(f"Exporting and checking {kind}")
             job = _Job(run.parcel, recipe, kind, run.workers.scratch, tolerance, unfused)
             try:
@@ -60,7 +62,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
         if not record.made_files():
             reasons = "; ".join(f"{model.name}: {model.reason}" for model in record.models)
             raise HotlapError(f"nothing was exported. {reasons}")
-        return run.finish(record, request.began)
+        return run.finish(record)
 
 
 def _kinds(formats: Sequence[str], recipe: Mapping[str, Value]) -> list[FileKind]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from hotlap import defaults
+from hotlap import defaults, size_limits
 from hotlap.api.commands import run_compare, run_profile, run_tune
 from hotlap.api.exporting import run_export
 from hotlap.api.result import Result
@@ -96,7 +96,8 @@ def compare(
     if isinstance(variants, str | Mapping | os.PathLike):
         variants = [variants]
     if isinstance(sweep, Mapping):
-        sweeps = [f"{knob}={','.join(map(str, values))}" for knob, values in sweep.items()]
+        bounded = {knob: size_limits.VARIANTS.listed(values) for knob, values in sweep.items()}
+        sweeps = [f"{knob}={','.join(map(str, values))}" for knob, values in bounded.items()]
     else:
         sweeps = [sweep] if sweep else []
     with Progress(progress) as say:

@@ -62,15 +62,12 @@ class Result:
         if self.folder and path.resolve() == self.folder.resolve() and path.exists():
             return path
         made = self._record.made_files()
-        folders.claim(path, [*outputs.FILE_NAMES, *made])
-        try:
+        with folders.claimed(path, [*outputs.FILE_NAMES, *made]):
             home = self._home if isinstance(self._home, Path) else Path(self._home.name)
             for name in made:
                 with replacing(path / name) as partial:
                     shutil.copyfile(home / name, partial)
             outputs.write_outputs(path, self._record)
-        finally:
-            folders.release(path)
         self.folder = path
         return path
 

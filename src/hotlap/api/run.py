@@ -1,29 +1,25 @@
-"""The life of one run: its folder, its workers, and keeping what was measured however it ends."""
+"""The life of a run that measures in workers: its request, its folder and its workers."""
 
 import math
 import os
 import shlex
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
+from hotlap.api.keeping import Keeper, keeping, writing_to
 from hotlap.api.result import Result
 from hotlap.data.recognize import GENERATED, locate
-from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import BadInput, unknown
 from hotlap.files import replacing
 from hotlap.knobs.registry import resolve
 from hotlap.processes.workers import Workers
-from hotlap.profiling.profiler import CPROFILE, TRACE
 from hotlap.recipe import Recipe, RecipeLike, label
-from hotlap.report import outputs
 from hotlap.report.progress import Progress
-from hotlap.results import folder as folders
-from hotlap.results.schema import AnyRecord, Status
+from hotlap.results.schema import AnyRecord
 from hotlap.runners.ranks import Team
 from hotlap.scripts.as_python import python_words
 from hotlap.scripts.containment import WARNINGS, best_level
@@ -31,8 +27,6 @@ from hotlap.scripts.probe import find_mode
 from hotlap.targets.build import check_target
 from hotlap.targets.parcel import Parcel, pack
 from hotlap.targets.spec import TargetSpec
-from hotlap.training.qat import FILES as QAT_FILES
-from hotlap.training.state import CHECKPOINT, WEIGHTS
 from hotlap.workload import Workload
 
 _FIRST_STEP_SECONDS = 900.0
@@ -76,15 +70,11 @@ class Request:
 
 
 class Run:
-    def __init__(self, workers: Workers, request: Request, out: Path | None) -> None:
-        self.workers = workers
+    def __init__(self, workers: Workers, request: Request, keeper: Keeper) -> None:
+        self.workers, self._keeper = workers, keeper
         # Where workers write models and traces, so that a half-written one is never in the run.
         self.staging = workers.scratch / "made"
         self.staging.mkdir()
-        self._out = out
-        self._record: AnyRecord | None = None
-        # For the record, once there is one.
-        self.notes: list[str] = []
         self.parcel = self.parcel_of(request)
 
     def parcel_of(self, request: Request, finding_mode: bool = True) -> Parcel:
@@ -94,9 +84,8 @@ class Run:
         if request.workload or not request.spec.is_script:
             return parcel
         level = best_level(self.workers, limit)
-        if (warning := WARNINGS.get(level)) and warning not in self.notes:
-            request.progress.warn(warning)
-            self.notes.append(warning)
+        if warning := WARNINGS.get(level):
+            self._keeper.warn(warning)
         parcel = replace(parcel, containment=level)
         if request.spec.mode == "train" and finding_mode and Team.of_this_process().size == 1:
             request.progress("Looking at what the script does")
@@ -105,26 +94,20 @@ class Run:
         return replace(parcel, spec=request.spec)
 
     def keep(self, record: AnyRecord) -> None:
-        self._record = record
-        record.notes += [note for note in self.notes if note not in record.notes]
-        if self._out:
-            outputs.write_outputs(self._out, record)
+        self._collect(record)
+        self._keeper.keep(record)
 
-    def finish(self, record: AnyRecord, began: float) -> Result:
-        home = self._out or tempfile.TemporaryDirectory(prefix="hotlap-result-")
-        folder = home if isinstance(home, Path) else Path(home.name)
+    def finish(self, record: AnyRecord) -> Result:
+        self._collect(record)
+        return self._keeper.finish(record)
+
+    def _collect(self, record: AnyRecord) -> None:
+        """Before the record names its files, since the scratch folder goes when the run ends."""
         for name in record.made_files():
-            with replacing(folder / name) as partial:
-                shutil.move(self.staging / name, partial)
-        record.status, record.elapsed_seconds = "complete", time.monotonic() - began
-        self.keep(record)
-        return Result(record, home)
-
-    def abandon(self, status: Status) -> None:
-        if self._record:
-            self._record.status = status
-            with suppress(OSError):  # the first error is the one to report
-                self.keep(self._record)
+            if (self.staging / name).exists():
+                folder = self._keeper.folder
+                with writing_to(folder), replacing(folder / name) as partial:
+                    shutil.move(self.staging / name, partial)
 
 
 def check_profiler(profiler: str | None) -> None:
@@ -145,31 +128,13 @@ def prepare_target(request: Request) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, resuming: bool = False) -> Iterator[None]:
-    made = [*MODEL_FILES.values(), "model.bin", *QAT_FILES, TRACE, CPROFILE, CHECKPOINT, WEIGHTS]
-    folders.claim(folder, [*outputs.FILE_NAMES, *made], resuming)
-    try:
-        yield
-    finally:
-        folders.release(folder)
-
-
-@contextmanager
 def running(request: Request, budget: float = math.inf) -> Iterator[Run]:
     prepare_target(request)
     leads = Team.of_this_process().leads
     out = Path(request.out).expanduser().absolute() if request.out is not None and leads else None
-    with ExitStack() as stack:
-        if out:
-            stack.enter_context(claimed(out))
-        workers = stack.enter_context(Workers(_PRELOADED, request.max_memory))
+    with (
+        keeping(out, request.began, request.progress) as keeper,
+        Workers(_PRELOADED, request.max_memory) as workers,
+    ):
         workers.deadline = request.began + budget
-        run = Run(workers, request, out)
-        try:
-            yield run
-        except KeyboardInterrupt:
-            run.abandon("interrupted")
-            raise
-        except Exception:
-            run.abandon("failed")
-            raise
+        yield Run(workers, request, keeper)

@@ -1,22 +1,19 @@
 """`train`, for the command line and for Python. It runs in the caller's own process."""
 
 import os
-import tempfile
-import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from hotlap.api.keeping import keeping
 from hotlap.api.result import Result
-from hotlap.api.run import Request, check_profiler, claimed, prepare_target
+from hotlap.api.run import Request, check_profiler, prepare_target
 from hotlap.errors import BadInput, HotlapError, missing_file, unknown
 from hotlap.knobs import registry
 from hotlap.machine.devices import device_of
 from hotlap.recipe import Recipe
-from hotlap.report import outputs
-from hotlap.results.schema import Training
 from hotlap.results.training import Plan
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
@@ -56,8 +53,7 @@ def run_train(
         )
         if out and resume and changes.get("dry_run"):
             raise BadInput("--dry-run can't be combined with --resume")
-        if out:
-            stack.enter_context(claimed(out, resuming=bool(resume)))
+        keeper = stack.enter_context(keeping(out, request.began, request.progress, bool(resume)))
         checkpoint = team.from_leader(checkpoint)
         spec, recipe, plan = request.spec, request.base_recipe(), Plan()
         if checkpoint:
@@ -77,35 +73,22 @@ def run_train(
             with_options(request.workload, spec) if request.workload else build_workload(spec)
         )
         notes = _leave_out_gpu_knobs(recipe, workload)
-        home = out or tempfile.TemporaryDirectory(prefix="hotlap-result-")
-        folder = home if isinstance(home, Path) else Path(home.name)
-        kept: list[Training] = []
-
-        def keep(record: Training) -> None:
-            kept[:], record.elapsed_seconds = [record], time.monotonic() - request.began
-            if out:
-                outputs.write_outputs(out, record)
-
+        folder = keeper.folder
         runner = Runner(workload, recipe, "train", folder)
         options = {k: str(v) if isinstance(v, os.PathLike) else v for k, v in asdict(spec).items()}
         job = TrainingJob(
-            runner, recipe, plan, spec.seed, team, folder, options, request.progress, keep
+            runner, recipe, plan, spec.seed, team, folder, options, request.progress, keeper.keep
         )
         built_in = bool(spec.optimizer) or workload.optimizer is None or is_builtin(spec.target)
         job.has_own_rate = spec.lr is not None or not built_in
         try:
             record = job.run(checkpoint, profiler, notes)
-        except BaseException as error:
-            if kept and out:
-                kept[0].status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                with suppress(OSError):  # the first error is the one to report
-                    keep(kept[0])
-            if isinstance(error, HotlapError) and out and (out / state.CHECKPOINT).exists():
+        except HotlapError as error:
+            if out and (out / state.CHECKPOINT).exists():
                 error.args = (f"{error}. The last good checkpoint is {out / state.CHECKPOINT}",)
             raise
-        record.status = "complete"
-        keep(record)
-    return Result(record, home) if team.leads else None
+        result = keeper.finish(record)
+    return result if team.leads else None
 
 
 def check_plan(plan: Plan) -> None:

@@ -19,6 +19,7 @@ from hotlap.cli.scripts import run_script
 from hotlap.cli.torchrun import run_ranks
 from hotlap.cli.viewers import view
 from hotlap.errors import BadInput, HotlapError, one_line, user_traceback
+from hotlap.machine.disk import drop_unwritable_compile_cache
 from hotlap.processes.child import end_with_parent
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Namespace, began: float) -> None:
+    imports_torch = arguments.command not in ("view", "report", "diff")
+    if imports_torch and (warning := drop_unwritable_compile_cache()):
+        Progress(enabled=False).warn(warning)
     if arguments.command == "knobs":
         _knobs(arguments)
     elif arguments.command == "view":
@@ -82,8 +86,8 @@ def _run_and_show(arguments: Namespace, began: float) -> None:
     try:
         with Progress(os.environ.get("RANK", "0") == "0", budget) as progress:
             result = _measure(arguments, spec, out, progress, began)
-    except KeyboardInterrupt:
-        if out and Path(out, folders.RESULT).exists():
+    except (KeyboardInterrupt, HotlapError) as error:
+        if out and not isinstance(error, BadInput) and Path(out, folders.RESULT).exists():
             console(stderr=True).print(terminal.plain(f"What was measured is in {out}"))
         raise
     if result is None or result.folder is None:

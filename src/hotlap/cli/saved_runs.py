@@ -43,7 +43,7 @@ def report(arguments: Namespace) -> None:
     if there.is_file() and there.read_bytes() == saved.content:
         _draw(out, saved)
     else:
-        with _claimed(out, [*outputs.FILE_NAMES, study.TABLES]):
+        with folders.claimed(out, [*outputs.FILE_NAMES, study.TABLES]):
             with replacing(there) as partial:
                 partial.write_bytes(saved.content)
             _draw(out, saved)
@@ -63,7 +63,7 @@ def diff(arguments: Namespace) -> None:
     as_json = msgspec.json.format(msgspec.json.encode(found), indent=1).decode()
     out = Path(arguments.out).expanduser() if arguments.out else None
     if out:
-        with _claimed(out, [*outputs.DOCUMENT_NAMES, DIFF, LAYER_CHANGES]):
+        with folders.claimed(out, [*outputs.DOCUMENT_NAMES, DIFF, LAYER_CHANGES]):
             write_text(out / DIFF, as_json + "\n")
             if found.layers:
                 rows = csv_tables.change_rows(found.layers)
@@ -83,7 +83,7 @@ def _open(given: str) -> _Saved:
         path /= folders.RESULT
     if not path.is_file():
         raise missing_file("run", path)
-    content = path.read_bytes()
+    content = folders.read_result_file(path)
     with _damage_refused(str(path)):
         record = folders.from_json(content, path)
         if isinstance(record, Study):
@@ -107,15 +107,6 @@ def _damage_refused(what: str) -> Iterator[None]:
         ValueError,
     ) as error:
         raise BadInput(f"{what} is damaged or is not a hotlap result ({one_line(error)})") from None
-
-
-@contextmanager
-def _claimed(folder: Path, names: list[str]) -> Iterator[None]:
-    folders.claim(folder, names)
-    try:
-        yield
-    finally:
-        folders.release(folder)
 
 
 def _draw(folder: Path, saved: _Saved) -> None:

@@ -1,5 +1,7 @@
 """Starting and ending worker processes: by a fork server on Linux, by spawning elsewhere."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +23,7 @@ class Launcher(Protocol):
     def start(self, channel: socket.socket) -> int:
         """Start a worker that serves `channel`, in a process group of its own. Returns its id."""
 
-    def end(self, pid: int) -> int | None:
+    def end(self, pid: int) -> int:
         """Kill the worker and its children. Returns its exit code."""
 
     def close(self) -> None: ...
@@ -32,15 +34,17 @@ def new_launcher(preloaded: Sequence[str], scratch: Path) -> Launcher:
 
 
 class ForkServer:
+    """If the server is killed, its workers die with it, and the next worker gets a new server."""
+
     def __init__(self, preloaded: Sequence[str], scratch: Path) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            call = f"run_fork_server({theirs.fileno()}, {list(preloaded)!r}, {str(scratch)!r})"
-            self._process = _python(call, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
-        self._control = Connection(ours.detach())
-        self._ready = False
+        self._arguments = f"{list(preloaded)!r}, {str(scratch)!r}"
+        self._workers: set[int] = set()
+        self._launch()
 
     def is_ready(self, wait_seconds: float) -> bool:
+        if self._ready and (self._process.poll() or 0) < 0:
+            self.close()
+            self._launch()
         if not self._ready and self._control.poll(wait_seconds):
             self._ready = self._answer() == "ready"
         return self._ready
@@ -49,20 +53,38 @@ class ForkServer:
         with suppress(OSError):  # reading the answer reports it
             self._control.send(None)
             send_handle(self._control, channel.fileno(), self._process.pid)
-        return int(self._answer())
+        pid = int(self._answer())
+        self._workers.add(pid)
+        return pid
 
-    def end(self, pid: int) -> int | None:
-        try:
-            self._control.send(pid)
-            return int(self._control.recv())
-        except (EOFError, OSError):
-            return None
+    def end(self, pid: int) -> int:
+        if pid in self._workers:
+            try:
+                self._control.send(pid)
+                self._workers.remove(pid)
+                return int(self._control.recv())
+            except (EOFError, OSError):
+                self._workers.add(pid)
+                self.close()
+        return -signal.SIGKILL
 
     def close(self) -> None:
         self._control.close()  # the server ends its workers when it sees this
         if not self._ready:
             self._process.kill()
-        self._process.wait()
+        if self._process.wait() < 0:  # it had no chance to, and their loader workers are left
+            for pid in self._workers:
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+        self._workers.clear()
+
+    def _launch(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            call = f"run_fork_server({theirs.fileno()}, {self._arguments})"
+            self._process = _python(call, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self._control = Connection(ours.detach())
+        self._ready = False
 
     def _answer(self) -> Any:
         try:
@@ -90,7 +112,7 @@ class Spawner:
         self._processes[process.pid] = process
         return process.pid
 
-    def end(self, pid: int) -> int | None:
+    def end(self, pid: int) -> int:
         for member in family(pid):
             with suppress(psutil.Error):
                 member.kill()

@@ -18,6 +18,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+import psutil
+
 _PRELOADED = ("torch", "torch._dynamo", "torchvision", "hotlap.processes.child")
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -48,6 +50,9 @@ def run_fork_server(descriptor: int, preloaded: list[str], scratch: str) -> None
     finally:
         for pid in workers:
             _end(pid)
+        for stray in psutil.Process().children(recursive=True):  # they left their worker's group
+            with suppress(psutil.Error):
+                stray.kill()
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
 

@@ -19,6 +19,7 @@ import psutil
 
 from hotlap.errors import HotlapError
 from hotlap.machine import limits
+from hotlap.machine.disk import full_scratch
 from hotlap.processes import launchers
 from hotlap.processes.child import Raised, Surroundings, last_words
 
@@ -110,10 +111,18 @@ class Worker(Generic[T]):
     def __init__(self, workers: Workers, pid: int, connection: Connection, log: Path) -> None:
         self.pid, self.connection = pid, connection
         self._workers, self._log = workers, log
+        self._is_suspended = False
+        self._held_while_suspended: int | None = None
 
     @property
     def is_open(self) -> bool:
         return self in self._workers.live
+
+    def is_alive(self) -> bool:
+        try:
+            return self.is_open and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
 
     def call(
         self,
@@ -138,8 +147,9 @@ class Worker(Generic[T]):
         if not isinstance(answer, Raised):
             return answer
         if answer.own is not None and not answer.out_of_memory:
+            answer.own.args = (self._explained(str(answer.own)),)
             raise answer.own
-        raise WorkerFailed(answer.summary, answer.frames, answer.out_of_memory)
+        raise WorkerFailed(self._explained(answer.summary), answer.frames, answer.out_of_memory)
 
     def close(self) -> int | None:
         if not self.is_open:
@@ -150,18 +160,23 @@ class Worker(Generic[T]):
         return code
 
     def held_bytes(self) -> int:
+        # Finding a family reads every process, and each poll asks for every worker's.
+        if self._held_while_suspended is not None:
+            return self._held_while_suspended
         total = 0
         for member in launchers.family(self.pid):
             with suppress(psutil.Error):
                 info = member.memory_info()
                 total += info.rss - getattr(info, "shared", 0)
+        if self._is_suspended:
+            self._held_while_suspended = total
         return total
 
     def _wait(self, timeout: float) -> None:
         give_up = time.monotonic() + timeout
         while not self.connection.poll(_POLL_SECONDS):
             # Loader workers inherit the connection, so a crash doesn't always close it.
-            if not self._is_alive():
+            if not self.is_alive():
                 raise EOFError
             if self._workers.spare_memory() < 0:
                 self.close()
@@ -173,13 +188,8 @@ class Worker(Generic[T]):
                 self.close()
                 raise WorkerFailed(f"hung: no answer in {timeout:.0f} s (--timeout sets the limit)")
 
-    def _is_alive(self) -> bool:
-        try:
-            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     def _set_running(self, running: bool) -> None:
+        self._is_suspended, self._held_while_suspended = not running, None
         if sys.platform != "win32":
             os.killpg(self.pid, signal.SIGCONT if running else signal.SIGSTOP)
             return
@@ -192,10 +202,14 @@ class Worker(Generic[T]):
         how = f"exit code {code}"
         if code is not None and code < 0:
             how = signal.strsignal(-code) or f"signal {-code}"
-        killed = code == -9  # which is how the kernel ends a process when memory runs out
-        return WorkerFailed(
-            ": ".join([f"the process died ({how})", *last_words(self._log)]), "", killed
-        )
+        killed = code in (-9, -15)  # how the kernel and earlyoom end a process for lack of memory
+        how += ", as when memory runs out" if killed else ""
+        reason = ": ".join([f"the process died ({how})", *last_words(self._log)])
+        return WorkerFailed(self._explained(reason), "", killed)
+
+    def _explained(self, reason: str) -> str:
+        advice = full_scratch(self._workers.scratch, reason)
+        return f"{reason.rstrip('.')}. {advice}" if advice else reason
 
 
 def _itself(held: T) -> T:

@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from hotlap import size_limits
 from hotlap.knobs import registry
 from hotlap.knobs.compilation import graph_break_reasons
 from hotlap.machine import devices, memory
@@ -83,7 +84,8 @@ class Profiler:
     def warm_up(self, most_steps: int = _WARM_STEPS) -> None:
         runner = self._runner
         with blaming_shape_option(runner.origin):
-            first = runner.advance(1)
+            first = runner.advance(1)  # only then is a script's model known
+        size_limits.MODULES.listed(runner.model.modules())
         devices.reset_peak_memory(runner.device)
         depth, began = runner.queue_depth(), time.monotonic()
         fewest = max(depth, *(knob.slow_calls for knob in runner.settings.knobs), 1)

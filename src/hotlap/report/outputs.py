@@ -40,13 +40,22 @@ def document_of(record: AnyRecord) -> Document:
 
 
 def write_outputs(folder: Path, record: AnyRecord) -> None:
-    """Everything that comes from the record. A run calls this often, so PNGs wait for its end."""
+    write_essentials(folder, record)
+    write_reports(folder, record)
+
+
+def write_essentials(folder: Path, record: AnyRecord) -> None:
+    """What `hotlap report` doesn't write again."""
     write_record(folder, record)
     if isinstance(record, Tuning) and record.best:
         about = f"# Tuned on {record.job.data}, at batch {record.job.batch_size}.\n"
         write_text(folder / RECIPE, about + recipe.to_toml(record.best.recipe, record.job.mode))
         if record.best.code:
             write_text(folder / PLAIN_CODE, about + record.best.code)
+
+
+def write_reports(folder: Path, record: AnyRecord) -> None:
+    """A run calls this often, so PNGs wait for its end."""
     write_tables(folder, record)
     write_document(folder, document_of(record), pictures=record.status != "running")
 

@@ -4,70 +4,53 @@ import itertools
 import os
 import re
 from codecs import BOM_UTF8
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
-import psutil
 
+from hotlap import size_limits
 from hotlap.errors import BadInput, missing_file
 from hotlap.files import write_text
+from hotlap.results.marks import marked
 from hotlap.results.schema import FORMAT, AnyRecord, Record
 from hotlap.results.study import Study
 
 RESULT = "result.json"
-_CLAIM = ".hotlap-running"
 
 
-def claim(folder: Path, file_names: list[str], resuming: bool = False, kind: str = "train") -> None:
+@contextmanager
+def claimed(
+    folder: Path, file_names: list[str], resuming: bool = False, kind: str = "train"
+) -> Iterator[None]:
     """Make `folder` this run's, unless a run has it or it holds a file that a run would write.
 
-    When `resuming`, it may hold a run of this `kind`.
+    When `resuming`, it may hold a run of this `kind`. If nothing gets written, it is removed.
     """
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if is_in_use(folder):
-            raise BadInput(f"another run is writing to {folder}")
-        taken = [name for name in (RESULT, *file_names) if (folder / name).exists()]
-        if taken and not (resuming and RESULT in taken and read_record(folder).kind == kind):
-            raise BadInput(
-                f"{folder} already holds {taken[0]}, and hotlap never overwrites a run. "
-                "Choose another folder, or remove that file."
-            )
-        for leftover in (*folder.glob(".partial-*"), folder / _CLAIM):  # of a run that was killed
-            leftover.unlink(missing_ok=True)
-        with (folder / _CLAIM).open("x") as file:
-            file.write(_identity(os.getpid()))
-    except OSError as error:
-        raise BadInput(f"can't write to {folder}: {error.strerror}") from None
-
-
-def is_in_use(folder: Path) -> bool:
-    try:
-        holder = (folder / _CLAIM).read_text()
-        return holder == _identity(int(holder.split()[0]))
-    except (OSError, ValueError, IndexError, psutil.Error):
-        return False
-
-
-def _identity(pid: int) -> str:
-    """With its start time, since process ids are reused."""
-    process = psutil.Process(pid)
-    return f"{pid} {process.create_time():.0f} {process.status() != psutil.STATUS_ZOMBIE}"
-
-
-def release(folder: Path) -> None:
-    """Give up the claim. A folder in which nothing was written is removed."""
-    with suppress(OSError):
-        (folder / _CLAIM).unlink()
-        folder.rmdir()
+    with ExitStack() as stack:
+        try:
+            _, others = stack.enter_context(marked(folder))
+            if others:
+                raise BadInput(f"another run is writing to {folder}")
+            taken = [name for name in (RESULT, *file_names) if (folder / name).exists()]
+            if taken and not (resuming and RESULT in taken and read_record(folder).kind == kind):
+                raise BadInput(
+                    f"{folder} already holds {taken[0]}, and hotlap never overwrites a run. "
+                    "Choose another folder, or remove that file."
+                )
+            for leftover in folder.glob(".partial-*"):  # of a run that was killed
+                leftover.unlink(missing_ok=True)
+        except OSError as error:
+            raise BadInput(f"can't write to {folder}: {error.strerror}") from None
+        yield
 
 
 def fresh_name(kind: str, target: str) -> Path:
-    """An unused path under `runs/`."""
+    """An unused path under `runs/`. The process id keeps apart runs that start in one second."""
     slug = re.sub(r"[^\w.]+", "-", Path(target).name).strip("-")[:40]
-    stem = f"{kind}-{slug}-{datetime.now():%Y%m%d-%H%M%S}"
+    stem = f"{kind}-{slug}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
     names = (Path("runs", stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())
 
@@ -84,7 +67,15 @@ def read_record(folder: Path) -> AnyRecord | Study:
     path = folder / RESULT
     if not path.is_file():
         raise missing_file("run", path if folder.is_dir() else folder)
-    return from_json(path.read_bytes(), path)
+    return from_json(read_result_file(path), path)
+
+
+def read_result_file(path: Path) -> bytes:
+    try:
+        size_limits.RESULT_BYTES.check_file(path)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    return path.read_bytes()
 
 
 def from_json(text: str | bytes, path: Path | str) -> AnyRecord | Study:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+from hotlap import size_limits
 from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput
 from hotlap.machine import devices
 from hotlap.machine.environment import describe_environment
+from hotlap.recipe import parse_sweep
 from hotlap.report.progress import Progress
 from hotlap.results.study import Study, StudyStep
 from hotlap.studies import supplies
@@ -115,6 +117,10 @@ def _check(run: str, settings: Settings) -> None:
     if "target" not in settings:
         raise BadInput('there is no target. Add one at the top, such as target = "resnet20"')
     check_target(spec_of(run, settings))
+    swept = sum(len(parse_sweep(sweep)) for sweep in settings.get("sweep", []))
+    size_limits.VARIANTS.check(len(settings.get("variants", [])) + swept)
+    size_limits.PAIRS.check(settings.get("pairs", 0))
+    size_limits.STEPS.check(settings.get("steps", 0))
     if run == "compare" and not (settings.get("variants") or settings.get("sweep")):
         raise BadInput('a comparison needs variants, such as ["channels_last=on"], or a sweep')
     if settings.get("train") and settings.get("mode") == "infer":

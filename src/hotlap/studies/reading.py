@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotlap import size_limits
 from hotlap.errors import BadInput, missing_file, unknown
 from hotlap.files import read_text
 from hotlap.knobs import registry
@@ -84,6 +85,7 @@ def read_study(path: Path) -> StudyFile:
         content = _table(_toml(path), [*shared, *_OVERLAYS, "about", "step", "table"])
         if isinstance(content.get("steps"), list | dict):  # as a number, it is a profile's
             raise BadInput("write [[step]], not [[steps]]")
+        size_limits.STUDY_STEPS.check(len(keys.listed(content.get("step", []))))
         steps: list[StepEntry] = []
         for number, table in enumerate(keys.listed(content.pop("step", [])), 1):
             steps.append(_step(table, number, steps, readers))
@@ -99,6 +101,7 @@ def read_study(path: Path) -> StudyFile:
 
 def _toml(path: Path) -> dict[str, Any]:
     try:
+        size_limits.STUDY_BYTES.check_file(path)
         text = read_text(path)
         return tomllib.loads(text)
     except OSError as error:

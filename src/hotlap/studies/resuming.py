@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hotlap.errors import BadInput
 from hotlap.results import folder as folders
+from hotlap.results.marks import is_in_use
 from hotlap.results.schema import AnyRecord
 from hotlap.results.study import Study, StudyStep
 from hotlap.training.state import CHECKPOINT
@@ -19,7 +20,7 @@ def default_folder(study: Study) -> Path:
     for folder in sorted(fresh.parent.glob(f"{study.kind}-*"), reverse=True):
         with suppress(BadInput, OSError):
             before = folders.read_record(folder)
-            stopped = before.status in ("running", "interrupted") and not folders.is_in_use(folder)
+            stopped = before.status in ("running", "interrupted") and not is_in_use(folder)
             if stopped and isinstance(before, Study) and _plan(before) == _plan(study):
                 return folder
     return fresh

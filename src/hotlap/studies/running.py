@@ -1,4 +1,4 @@
-"""A study from its first step to its last, saved after each."""
+"""A study from its first step to its last, saved as it goes."""
 
 import shutil
 import time
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotlap.errors import HotlapError, Unavailable, one_line
+from hotlap.pacing import Pacer
 from hotlap.report import outputs
 from hotlap.report.progress import Progress
 from hotlap.report.study import TABLES, write_study
@@ -24,8 +25,9 @@ def run_study(study: Study, folder: Path, say: Progress, began: float) -> None:
         study.elapsed_seconds = earlier_seconds + time.monotonic() - began
         write_study(folder, study)
 
-    folders.claim(folder, [*outputs.DOCUMENT_NAMES, TABLES], resuming=True, kind=study.kind)
-    try:
+    # Each save redraws every step. Resuming needs only the first: then the steps' folders decide.
+    saves = Pacer()
+    with folders.claimed(folder, [*outputs.DOCUMENT_NAMES, TABLES], resuming=True, kind=study.kind):
         take_over(study, folder)
         earlier_seconds = study.elapsed_seconds
         for step in study.steps:
@@ -41,7 +43,7 @@ def run_study(study: Study, folder: Path, say: Progress, began: float) -> None:
                     continue
                 say.line(title)
                 step.status = "running"
-                save()
+                saves.maybe(save)
                 _attempt(step, study, folder, say)
                 if step.reason:
                     say.line(f"{title}: {step.status}: {step.reason}")
@@ -55,8 +57,6 @@ def run_study(study: Study, folder: Path, say: Progress, began: float) -> None:
         failed = any(step.status == "failed" for step in study.steps)
         study.status = "failed" if failed else "complete"
         save()
-    finally:
-        folders.release(folder)
 
 
 def _can_go_on(step: StudyStep, folder: Path) -> bool:

@@ -12,7 +12,8 @@ import torch
 
 from hotlap.calls import get_call, is_compiled
 from hotlap.defaults import TOLERANCE
-from hotlap.errors import BadInput, one_line
+from hotlap.errors import BadInput, HotlapError, one_line
+from hotlap.machine.disk import full_scratch
 from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.targets.build import build_workload, with_options
 from hotlap.targets.spec import TargetSpec
@@ -52,9 +53,11 @@ def pack(spec: TargetSpec, workload: Workload | None, scratch: Path) -> Parcel:
         ):
             raise pickle.PicklingError("an optimizer instance can't follow a scripted module")
         torch.save(workload, file, pickle_module=by_value, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    except OSError:
-        raise
     except Exception as error:
+        if advice := full_scratch(scratch, str(error)):
+            raise HotlapError(f"the workload can't be copied for the workers. {advice}") from None
+        if isinstance(error, OSError):
+            raise
         raise BadInput(
             f"the workload can't be copied to a worker process ({one_line(error)}). Build it in "
             "a function and pass 'file.py:function', so that each process makes its own."

@@ -116,9 +116,10 @@ class ProcessBench:
         return self._workers.spare_memory() > 2 * self._largest_bytes
 
     def is_open(self, entry: Entry) -> bool:
-        return entry in self._lanes and self._lanes[entry].worker.is_open
+        return entry in self._lanes and self._lanes[entry].worker.is_alive()
 
     def open(self, entry: Entry) -> None:
+        self.close(entry)  # what is left of a worker that was killed while idle
         situation = self.description.situation
         if entry.other_target:
             entry.check = "another version of the code, so its outputs were not compared"

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from hotlap.knobs import registry
+from hotlap.pacing import Pacer
 from hotlap.recipe import Mode
 from hotlap.results.schema import Comparison, Variant
 from hotlap.trials import rows
@@ -29,13 +30,16 @@ class Session(Generic[R]):
     rng: random.Random = field(default_factory=random.Random)
     races: list[Race] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._updates = Pacer(self.bench.now)
+
     @property
     def mode(self) -> Mode:
         return self.record.job.mode
 
     def new_race(self, anchors: Sequence[Entry], entries: Sequence[Entry], listed: bool) -> Race:
         """The entries of a `listed` race become rows of the result."""
-        race = Race(self.bench, anchors, entries, self.rng, self.update)
+        race = Race(self.bench, anchors, entries, self.rng, self.update_if_due)
         if listed:
             self.races.append(race)
         return race
@@ -43,6 +47,10 @@ class Session(Generic[R]):
     def row(self, entry: Entry, race: Race) -> Variant | None:
         risk = registry.highest(self.bench.risks(entry))
         return rows.variant_row(entry, self.bench.baseline, race, self.mode, risk)
+
+    def update_if_due(self) -> None:
+        """An update goes through every heat so far, so one for each heat would be quadratic."""
+        self._updates.maybe(self.update)
 
     def update(self) -> None:
         heats = [heat for race in self.races for heat in race.heats]
@@ -52,7 +60,6 @@ class Session(Generic[R]):
         self.save()
 
     def save(self) -> None:
-        self.record.elapsed_seconds = self.bench.now() - self.began
         self.on_change(self.record)
 
 

@@ -29,9 +29,11 @@ def train_each(session: Session[Comparison], entries: Sequence[Entry], plan: Pla
                 score = entry.trained and entry.trained.score
                 record.accuracy_checked = bool(score)
                 record.metric_samples = score.samples if score else 0
-                session.update()
+                session.update_if_due()
         except Stopped as stop:
             entry.stopped = stop
+            if entry is session.bench.baseline:  # which has no row to give a reason in
+                record.notes.append(f"The baseline was not trained to the end: {stop.reason}")
 
 
 def time_inference(session: Session[Comparison], entries: Sequence[Entry], pairs: int) -> None:

@@ -66,10 +66,10 @@ def _compiler_caches() -> list[Path]:
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     triton = os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton"
-    found = []
-    for folder in map(
-        Path, dict.fromkeys([cache_dir(), default_cache_dir(), triton, cache_folder()])
-    ):
+    wanted, found = [default_cache_dir(), triton, cache_folder()], []
+    with suppress(OSError):  # it makes the folder
+        wanted.append(cache_dir())
+    for folder in dict.fromkeys(map(Path, wanted)):
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             found.append(folder.resolve())
