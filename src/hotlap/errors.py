@@ -49,7 +49,7 @@ def missing_file(what: str, path: Path) -> BadInput:
     message = f"{what} not found: {path}"
     try:
         siblings = [entry.name for entry in path.parent.iterdir()]
-    except OSError:
+    except (OSError, ValueError):  # ValueError: a null character
         siblings = []
     if nearest := difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.7):
         message += f". Did you mean {path.parent / nearest[0]}?"

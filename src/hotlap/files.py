@@ -12,6 +12,19 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotlap")
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder. As in a shell, a `~name` that is no user's stays as it is."""
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):
+        return Path(path)
+
+
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, it doesn't raise for text that is too long to be a file's name."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` if the block ends normally."""

@@ -13,13 +13,15 @@ from typing import Literal, TypeAlias, cast
 
 from hotlap import size_limits
 from hotlap.errors import BadInput, missing_file
-from hotlap.files import read_text
+from hotlap.files import exists, expanded, read_text
 
 Value: TypeAlias = str | int
 Mode: TypeAlias = Literal["train", "infer"]
 RecipeLike: TypeAlias = Mapping[str, object] | str | os.PathLike[str]
 
 MODES = ("train", "infer")
+# Besides its own ValueError, tomllib lets out those of endless numbers and of endless nesting.
+TOML_ERRORS = (ValueError, RecursionError)
 _MODE_COMMENT = "# hotlap recipe, tuned with --mode "
 
 
@@ -51,11 +53,11 @@ def parse(source: RecipeLike) -> Recipe:
     if not isinstance(source, str | os.PathLike):
         raise BadInput(f"a recipe is a dict, 'knob=value' or a file's path, not {source!r}")
     if isinstance(source, str) and not os.path.isfile(source):  # noqa: PTH113 (never raises)
-        if source.strip() in ("", "baseline"):
+        if source.strip().lower() in ("", "baseline"):
             return Recipe()
         if not source.endswith(".toml") and not os.path.isdir(source):  # noqa: PTH112
             return _from_text(source)
-    return _from_file(Path(source).expanduser())
+    return _from_file(expanded(source))
 
 
 def parse_sweep(text: str) -> list[Recipe]:
@@ -84,18 +86,18 @@ def _from_text(text: str) -> Recipe:
 
 
 def _from_file(path: Path) -> Recipe:
-    if path.is_dir():
+    if exists(path) and path.is_dir():
         path = path / "recipe.toml"
-    if not path.exists():
+    if not exists(path):
         raise missing_file("recipe file", path)
     try:
         size_limits.RECIPE_BYTES.check_file(path)
         text = read_text(path)
         recipe = _from_pairs(list(tomllib.loads(text).items()))
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f'{path} is not valid TOML: {error}. Lines read: amp = "bf16"') from None
     except (OSError, BadInput) as error:
         raise BadInput(f"{path}: {error}") from None
+    except TOML_ERRORS as error:
+        raise BadInput(f'{path} is not valid TOML: {error}. Lines read: amp = "bf16"') from None
     if noted := re.search(rf"^{_MODE_COMMENT}(train|infer)\s*$", text, re.MULTILINE):
         recipe.mode = cast(Mode, noted[1])
     recipe.file = path
@@ -116,6 +118,6 @@ def _value(name: str, value: object) -> Value:
     if not isinstance(value, str | int) and not hasattr(value, "__index__"):
         raise BadInput(f"the value of {name} must be a word or a whole number, not {value!r}")
     text = str(value).strip().lower()
-    if re.fullmatch(r"-?[0-9]+", text):
+    if re.fullmatch(r"-?[0-9]{1,20}", text):  # int() raises for thousands of digits
         return int(text)
     return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(text, text)

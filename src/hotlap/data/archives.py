@@ -61,3 +61,15 @@ def _files(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
         for member in tar:
             if member.isfile() and (content := tar.extractfile(member)):
                 yield member.name, content
+        _read_to_the_end(tar)
+
+
+def _read_to_the_end(tar: tarfile.TarFile) -> None:
+    """tarfile takes a cut or damaged header for the end, and stops short of gzip's checksum."""
+    stream = tar.fileobj
+    assert stream, "it was opened from a file"
+    if stream.tell() < tar.offset + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it has no end mark")
+    while rest := stream.read(2**20):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("an entry's header can't be read")

@@ -87,7 +87,8 @@ def _decode(path: str, side: int | None = None) -> Image.Image:
             if side:
                 file.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a smaller scale
             image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # converting would clip it to white
+        is_16_bit = image.mode.startswith("I;16") or (file.format, image.mode) == ("PPM", "I")
+        if is_16_bit:  # converting would clip it to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
     except Exception as error:

@@ -9,7 +9,7 @@ import numpy as np
 from hotlap.data.image_files import ImageFiles, usual_side
 from hotlap.data.images import ImageData, Split, split_by_seed
 from hotlap.errors import BadInput
-from hotlap.files import read_text
+from hotlap.files import exists, read_text
 
 _EXTENSIONS = (
     ".jpg",
@@ -37,13 +37,20 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def has_splits(folder: Path) -> bool:
-    return any(path.name.lower() in _TRAIN for path in subfolders(folder))
+    return _train_folder({path.name.lower(): path for path in subfolders(folder)}) is not None
+
+
+def _train_folder(by_name: dict[str, Path]) -> Path | None:
+    found = next((by_name[name] for name in _TRAIN if name in by_name), None)
+    # Among other classes, as in CIFAR-100, a "train" with no classes in it is the vehicle.
+    among_classes = len(by_name) > 2 and not by_name.keys() & _HELD_OUT
+    return None if found and among_classes and not subfolders(found) else found
 
 
 def read_image_folders(folder: Path, image_size: int | None, seed: int) -> ImageData | None:
     """None if there are no folders of images here."""
     by_name = {path.name.lower(): path for path in subfolders(folder.resolve())}
-    train_folder = next((by_name[name] for name in _TRAIN if name in by_name), None)
+    train_folder = _train_folder(by_name)
     train = _by_class(train_folder or folder.resolve())
     if len(train) < 2:
         return None
@@ -72,7 +79,9 @@ def _held_out(folder: Path, train: FilesByClass) -> FilesByClass:
             if len(words := line.split()) == 1:
                 raise BadInput(f"{folder / _ANNOTATIONS}, line {number}: no class after the file")
             if words:
-                found.setdefault(words[1], []).append(str(folder / "images" / words[0]))
+                if not exists(image := folder / "images" / words[0]):
+                    raise BadInput(f"{folder / _ANNOTATIONS}, line {number}: {image} is missing")
+                found.setdefault(words[1], []).append(str(image))
     else:
         found = _by_class(folder)
     if len(found) == 1 and not found.keys() & train.keys():

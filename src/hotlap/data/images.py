@@ -72,6 +72,8 @@ def parse_normalization(text: str) -> tuple[Triple, Triple]:
         r, g, b, r_std, g_std, b_std = map(float, text.split(","))
     except ValueError:
         raise BadInput(f"--normalize takes three means and three deviations: {text!r}") from None
+    if not np.isfinite([r, g, b, r_std, g_std, b_std]).all():
+        raise BadInput(f"--normalize needs finite numbers: {text!r}")
     if min(r_std, g_std, b_std) <= 0:
         raise BadInput(f"--normalize needs standard deviations above zero: {text!r}")
     return (r, g, b), (r_std, g_std, b_std)

@@ -15,7 +15,8 @@ _TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
 def parse_device(name: str) -> torch.device:
-    if not re.fullmatch(rf"({'|'.join(_TYPES)})(:[0-9]+)?", name):
+    # torch raises for a leading zero, and keeps the index in one byte.
+    if not re.fullmatch(rf"({'|'.join(_TYPES)})(:[1-9]?[0-9])?", name):
         raise unknown("device", name, (*_TYPES, "cuda:0"))
     return torch.device(name)
 

@@ -12,6 +12,7 @@ from hotlap.data import downloads
 from hotlap.data.images import parse_normalization
 from hotlap.data.recognize import GENERATED
 from hotlap.errors import BadInput, missing_file, unknown
+from hotlap.files import exists, expanded
 from hotlap.knobs import registry
 from hotlap.machine import devices, limits
 from hotlap.recipe import MODES, Value
@@ -96,9 +97,10 @@ def data_set_name(data: str) -> str | None:
 
 
 def _whole(value: Any, least: int = 1) -> int:
-    if not re.fullmatch(r"[0-9]+(\.0)?", str(value).strip()) or float(value) < least:
+    digits = re.fullmatch(r"([0-9]{1,20})(\.0)?", str(value).strip())
+    if not digits or int(digits[1]) < least:
         raise BadInput(f"expected a whole number from {least}, not {value!r}")
-    return int(str(value).partition(".")[0])
+    return int(digits[1])
 
 
 def _number(value: Any) -> float:
@@ -132,7 +134,7 @@ def _normalization(value: Any) -> str:
 
 
 def _path(value: str, home: Path) -> Path:
-    return home / Path(value).expanduser()
+    return home / expanded(value)
 
 
 def _target(value: str, home: Path) -> str:
@@ -147,7 +149,7 @@ def _target(value: str, home: Path) -> str:
 
 def _data(value: str, home: Path) -> str:
     path = _path(value, home)
-    if path.exists():
+    if exists(path):
         return str(path)
     if name := GENERATED if value.lower() == GENERATED else data_set_name(value):
         return name
@@ -158,7 +160,7 @@ def _data(value: str, home: Path) -> str:
 
 def _recipe(value: Any, home: Path) -> dict[str, Value]:
     is_file = isinstance(value, str) and "=" not in value and value.lower() not in ("", "baseline")
-    if is_file and (value.lower().endswith(".toml") or _path(value, home).exists()):
+    if is_file and (value.lower().endswith(".toml") or exists(_path(value, home))):
         return dict(registry.resolve(_path(value, home)))
     return _resolved(recipes.parse(value))
 

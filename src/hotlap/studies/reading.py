@@ -10,9 +10,9 @@ from typing import Any
 
 from hotlap import size_limits
 from hotlap.errors import BadInput, missing_file, unknown
-from hotlap.files import read_text
+from hotlap.files import expanded, read_text
 from hotlap.knobs import registry
-from hotlap.recipe import knob_name
+from hotlap.recipe import TOML_ERRORS, knob_name
 from hotlap.results.study import Summary
 from hotlap.studies import keys
 from hotlap.studies.keys import KEYS_OF_RUN, Reader, Settings
@@ -66,7 +66,7 @@ def located(place: object) -> Iterator[None]:
 
 
 def find_study(source: str) -> Path:
-    path, shipped = Path(source).expanduser(), {file.stem: file for file in SHIPPED.glob("*.toml")}
+    path, shipped = expanded(source), {file.stem: file for file in SHIPPED.glob("*.toml")}
     if path.is_file():
         return path
     if source.lower() in shipped:
@@ -106,7 +106,7 @@ def _toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except OSError as error:
         raise BadInput(f"can't be read: {error.strerror}") from None
-    except tomllib.TOMLDecodeError as error:
+    except TOML_ERRORS as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1].strip()[:120] if number else ""
         hint = "Write paths with /" if "\\" in line else 'Lines read: target = "resnet20"'
