@@ -16,8 +16,10 @@ test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m "not alone" -n 2 --dist worksteal
 	$(BIN)/python -m pytest -m alone
 
+# Most of the time goes on starting CUDA and compiling, which one process can't fill a GPU with.
 test-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -m gpu
+	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 \
+		$(BIN)/python -m pytest -m gpu -n logical --maxprocesses 8 --maxschedchunk 1
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +18,10 @@ from hotlap.files import replacing
 
 # An engine is built for batches from 1 to this, or to twice the example's.
 _ROOM = 256
-_PRODUCT = re.compile(r"conv|gemm|matmul|matrixmultiply", re.IGNORECASE)
+# TensorRT's graph compiler, which takes strongly typed networks, calls a convolution a correlation.
+_PRODUCT = re.compile(r"conv|correlation|gemm|matmul|matrixmultiply", re.IGNORECASE)
+# Of every address that TensorRT is given. PyTorch's allocations have it, but a slice may not.
+_ALIGNMENT = 256
 
 
 class TensorRt(Session):
@@ -40,15 +44,14 @@ class TensorRt(Session):
         import tensorrt as trt
 
         super().__init__(path, setup)
-        self._logger = trt.Logger(trt.Logger.ERROR)
         self._stream = torch.cuda.Stream(setup.device)  # the default one would synchronise
         with torch.cuda.device(setup.device):
             self._plan = path if example is None else self._built(example)
-            self._runtime = trt.Runtime(self._logger)
+            self._runtime = trt.Runtime(_logger())
             self._engine = self._runtime.deserialize_cuda_engine(self._plan.read_bytes())
             if self._engine is None:
                 raise HotlapError(f"{self._plan.name} was built for another GPU or TensorRT")
-            self._context = self._engine.create_execution_context()
+        self._context = self._new_context()
         engine = self._engine
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
@@ -88,7 +91,7 @@ class TensorRt(Session):
             def report_layer_time(self, layer_name: str, ms: float) -> None:
                 seconds[layer_name] += ms / 1000 / runs
 
-        context, profiler = self._engine.create_execution_context(), Profiler()
+        context, profiler = self._new_context(), Profiler()
         self._execute(context, tensors)
         context.profiler = profiler
         for _ in range(runs):
@@ -102,10 +105,18 @@ class TensorRt(Session):
         path.write_bytes(self._plan.read_bytes())
         return []
 
+    def _new_context(self) -> Any:
+        with torch.cuda.device(self.setup.device):
+            context = self._engine.create_execution_context()
+        if context is None:
+            raise HotlapError("TensorRT could not start the engine: the GPU may be out of memory")
+        return context
+
     def _execute(self, context: Any, tensors: Tensors) -> list[torch.Tensor]:
         device, held = self.setup.device, []
         for name, tensor in zip(self._inputs, tensors, strict=True):
-            held.append(tensor.detach().to(device, self._dtypes[name]).contiguous())
+            dense = tensor.detach().to(device, self._dtypes[name]).contiguous()
+            held.append(dense.clone() if dense.data_ptr() % _ALIGNMENT else dense)
             if not context.set_input_shape(name, tuple(tensor.shape)):
                 raise WrongCall(f"the engine was built for shapes within {self._ranges}")
             context.set_tensor_address(name, held[-1].data_ptr())
@@ -136,9 +147,9 @@ class TensorRt(Session):
         plan = self.path.with_name(f"{key.hexdigest()[:16]}.engine")
         if plan.exists():
             return plan
-        builder = trt.Builder(self._logger)
+        builder = trt.Builder(_logger())
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, self._logger)
+        parser = trt.OnnxParser(network, _logger())
         if not parser.parse_from_file(str(self.path)):
             errors = (parser.get_error(index).desc() for index in range(parser.num_errors))
             raise HotlapError(f"TensorRT can't read the model: {'; '.join(errors)}")
@@ -173,6 +184,14 @@ def shape_range(
         if size >= 0:
             smallest[dim] = largest[dim] = size
     return smallest, seen[0], largest
+
+
+@cache
+def _logger() -> Any:
+    """TensorRT keeps using the first one that it gets, so that must outlive every session."""
+    import tensorrt as trt
+
+    return trt.Logger(trt.Logger.ERROR)
 
 
 def _kernel(layer: dict[str, Any], seconds: float) -> Kernel:

@@ -129,7 +129,12 @@ class Tf32(Knob):
 
     def on_process(self) -> None:
         self._before = TorchFlags.current()
-        torch.backends.cuda.matmul.allow_tf32 = self.value == "on"
+        # `allow_tf32` alone can contradict a script's own set_float32_matmul_precision, after
+        # which the getter raises, in Inductor and in Lightning too.
+        if self.value == "off":
+            torch.set_float32_matmul_precision("highest")
+        elif self._before.matmul_precision != "tf32":
+            torch.backends.cuda.matmul.allow_tf32 = True
         torch.backends.cudnn.allow_tf32 = self.value == "on"
 
     def read_back(self) -> str:

@@ -101,8 +101,21 @@ def reset_peak_memory(device: torch.device) -> None:
 def peak_memory(device: torch.device) -> int:
     """On CUDA the peak of tensor memory; elsewhere that of the process and its loaders."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        with_graphs = torch.cuda.memory_allocated(device) + _kept_for_graphs(device)
+        return max(torch.cuda.max_memory_allocated(device), with_graphs)
     return memory.peak_resident()
+
+
+def _kept_for_graphs(device: torch.device) -> int:
+    """A CUDA graph's replay allocates nothing: it works in a private pool that counts as free."""
+    if torch.cuda.get_allocator_backend() != "native":  # the others give no snapshot
+        return 0
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == index and any(segment["segment_pool_id"])
+    )
 
 
 def _cpuinfo(key: str) -> str:

@@ -247,7 +247,7 @@ class Recorder(TorchFunctionMode):
         and works with in-place operations, where module backward hooks fail.
         """
         events, stamp = self.events, self._stamp
-        numbers = [event[3] for event in events[start:]]
+        numbers = _node_numbers(events[start:])
         events.append((PAUSE, True, stamp(), numbers[-1]))
         pending: list[tuple[Any, int]] = [(output.grad_fn, start) for output in outputs]
         seen = set()
@@ -278,6 +278,16 @@ class Recorder(TorchFunctionMode):
             return result
 
         return noting
+
+
+def _node_numbers(events: list[Event]) -> list[int]:
+    """Ascending, although a GPU's backward pass runs in a thread that numbers nodes on its own."""
+    numbers: list[int] = []
+    in_backward = False
+    for kind, who, _, number in events:
+        numbers.append(numbers[-1] if in_backward and kind != PHASE else number)
+        in_backward = who == "backward" if kind == PHASE else in_backward
+    return numbers
 
 
 def _shapes(tree: Any) -> Shapes:

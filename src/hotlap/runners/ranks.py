@@ -26,7 +26,9 @@ from hotlap.runners.stepper import WAITING, Stepper
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 1800.0
-_LOST = re.compile(r"by peer|connection (reset|closed)|timed out|broken pipe", re.IGNORECASE)
+_LOST = re.compile(
+    r"by peer|connection (reset|closed)|timed out|broken pipe|remote process exited", re.IGNORECASE
+)
 # A rank is the straggler when it computes for this much longer than the others do.
 _STRAGGLING = 1.3
 
@@ -72,9 +74,8 @@ class Team:
         ours = self.size > 1 and not dist.is_initialized()
         try:
             if ours:
-                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
                 dist.init_process_group(
-                    backend, timeout=timedelta(seconds=timeout or _PATIENCE_SECONDS)
+                    _backend(), timeout=timedelta(seconds=timeout or _PATIENCE_SECONDS)
                 )
             yield
             self.gather(None)  # nobody leaves while another still needs it
@@ -132,10 +133,10 @@ class Team:
         others = median(busy[:slowest] + busy[slowest + 1 :])
         speed = sum(count for _, count in everyone) / max(rank.phases.total for rank in ranks)
         alone = self.from_leader(alone)
+        # A model on the CPU goes through gloo, even where CUDA has been started.
+        on_nccl = "nccl" in dist.get_backend() and torch.cuda.memory_allocated()
         return Ranks(
-            backend="nccl"
-            if "nccl" in dist.get_backend() and torch.cuda.is_initialized()
-            else "gloo",
+            backend="nccl" if on_nccl else "gloo",
             ranks=ranks,
             communication_seconds=min(rank.waiting_seconds for rank in ranks),
             straggler=slowest if busy[slowest] > _STRAGGLING * others else None,
@@ -143,6 +144,13 @@ class Team:
             alone_samples_per_second=alone,
             scaling_efficiency=speed / (self.size * alone) if alone else None,
         )
+
+
+def _backend() -> str:
+    """NCCL refuses ranks that share a GPU, and Windows lacks it. gloo takes CUDA tensors too."""
+    enough = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    return "cpu:gloo,cuda:nccl" if has_nccl and enough else "gloo"
 
 
 def _note_waiting(parallel: DistributedDataParallel, runner: Stepper, group: Any) -> None:

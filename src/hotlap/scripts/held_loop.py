@@ -47,10 +47,11 @@ class HeldLoop(Stepper):
         if list(roots.values()) != getattr(self, "_roots", None):
             self._roots = list(roots.values())
             self.model = self._roots[0] if len(roots) == 1 else holding(roots)
-        self.settings, self.device = self.applier.settings, self.applier.context.device
+        device = self.applier.context.device
+        if device != getattr(self, "device", None):  # the first model may be one on the CPU
+            self.device, self.timer = device, timer_for(device)
+        self.settings = self.applier.settings
         self.data = source.loader if (source := self.finder.feed.training) else None
-        if not hasattr(self, "timer"):
-            self.timer = timer_for(self.device)
 
     @property
     def situation(self) -> Situation:  # type: ignore[override]

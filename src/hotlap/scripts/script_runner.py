@@ -71,6 +71,9 @@ class ScriptRunner(HeldLoop):
                 HotlapError(self._why_no_step()) if self.runs > 1 else BadInput(self._why_no_step())
             )
         self.refresh()
+        if self._team.size > 1 and self.device.type == "cuda":
+            # NCCL sends objects from the current GPU, which a script may leave at 0 on every rank.
+            torch.cuda.set_device(self.device)
         # Run again, the script's own settings would otherwise come after the recipe's.
         self._flags = self._flags or TorchFlags.current()
         self._flags.install()
