@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu lint install
+.PHONY: demo bench test test-gpu lint install
 
 demo: $(INSTALLED)
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -10,6 +10,10 @@ demo: $(INSTALLED)
 	$(BIN)/hotlap tune resnet20 --mode infer --batch-size 1 --budget 120 --out $$run-infer; \
 	echo; echo "Training report:  $$run-train/report.html"; \
 	echo "Inference report: $$run-infer/report.html"
+
+# DATA is CIFAR-10's Python folder. docs/benchmarks.md has the options.
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/race/main.py "$(DATA)" $(OPTIONS)
 
 # Idle OpenMP threads would spin on the core that the other half of the tests is using.
 test: $(INSTALLED)

@@ -7,10 +7,9 @@ import random
 import statistics
 import sys
 import time
-from pathlib import Path
+from itertools import chain, repeat
 
-import torch
-from loops import augmented_cifar10, forever
+from race.cases import Case
 
 import hotlap
 
@@ -31,7 +30,7 @@ def images_a_second(batches):
 
 
 def report(title, loaders):
-    streams = {name: forever(loader) for name, loader in loaders.items()}
+    streams = {name: chain.from_iterable(repeat(loader)) for name, loader in loaders.items()}
     speeds = {name: [] for name in streams}
     for _ in range(ROUNDS):
         for name in random.sample(list(streams), len(streams)):
@@ -43,7 +42,7 @@ def report(title, loaders):
 
 
 if __name__ == "__main__":
-    by_hand = torch.utils.data.DataLoader(augmented_cifar10(Path(sys.argv[1])), 128, shuffle=True)
+    by_hand = Case("resnet20", 128, sys.argv[1], folder="").usual_loader()
     report("In memory", {"torchvision": by_hand, **dict(loaders_for(sys.argv[1]))})
     for folder in sys.argv[2:]:
         report("From files", dict(loaders_for(folder)))

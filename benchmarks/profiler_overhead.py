@@ -1,16 +1,17 @@
 """What profiling costs on ResNet-20 inference at batch 1, where operators are smallest.
 
-python benchmarks/profiler_overhead.py
+`make bench` runs it, where flops-profiler is installed.
 
 This drives hotlap's internal passes directly, so that each can take turns with a bare loop.
 """
 
+import cProfile
 import random
 import statistics
-import time
 from pathlib import Path
 
 import torch
+from flops_profiler.profiler import FlopsProfiler
 
 import hotlap
 from hotlap.profiling.call_tree import CallTree
@@ -38,11 +39,24 @@ def main():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
             return runner.advance(STEPS, phases=False).seconds
 
+    def under_cprofile():
+        with cProfile.Profile():
+            return runner.advance(STEPS, phases=False).seconds
+
+    def under_flops_profiler():
+        profiler = FlopsProfiler(runner.model)
+        profiler.start_profile()
+        seconds = runner.advance(STEPS, phases=False).seconds
+        profiler.end_profile()
+        return seconds
+
     passes = {
         "uninstrumented": lambda: runner.advance(STEPS, phases=False).seconds,
-        "phases": lambda: runner.advance(STEPS, phases=True).seconds,
-        "layers": layer_pass,
-        "torch.profiler": under_torch_profiler,
+        "hotlap, timing the phases": lambda: runner.advance(STEPS, phases=True).seconds,
+        "hotlap's layer pass": layer_pass,
+        "torch.profiler, with default settings": under_torch_profiler,
+        "cProfile": under_cprofile,
+        "flops-profiler": under_flops_profiler,
     }
     times = {name: [] for name in passes}
     for _ in range(ROUNDS):
@@ -50,24 +64,14 @@ def main():
             runner.advance(2)  # each starts warm, whatever bookkeeping came before
             times[name].append(passes[name]())
     plain = times.pop("uninstrumented")
-    print(f"uninstrumented step: {1000 * statistics.median(plain) / STEPS:.2f} ms")
-    for name, seconds in {**times, "own times + loading": attributed}.items():
+    print(f"| | Against a step of {1000 * statistics.median(plain) / STEPS:.1f} ms |\n|---|---|")
+    times["hotlap's own times of all layers and loading, added up"] = attributed
+    for name, seconds in times.items():
         ratios = sorted(ours / theirs - 1 for ours, theirs in zip(seconds, plain, strict=True))
         middle, reach = ROUNDS // 2, round(0.98 * ROUNDS**0.5)  # the median's 95% interval
         low, median, high = (ratios[middle + shift] for shift in (-reach, 0, reach))
-        print(f"{name:20} {median:+.1%} ({low:+.1%} to {high:+.1%})")
-
-
-def scaling():
-    for count in (1_000, 10_000):
-        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(count)))
-        start = time.perf_counter()
-        hotlap.profile(hotlap.Workload(model, torch.ones(2, 4)), steps=5, progress=False)
-        print(
-            f"profile of {count:,} modules, 5 training steps: {time.perf_counter() - start:.0f} s"
-        )
+        print(f"| {name} | {median:+.1%} ({low:+.1%} to {high:+.1%}) |")
 
 
 if __name__ == "__main__":
     main()
-    scaling()

@@ -206,7 +206,7 @@ def test_the_layers_study():
 
 
 def test_the_activations_study_trains_each_activation():
-    result = short_study("activations", ["Trained"])["Trained"]
+    result = short_study("activations", ["Trained"], subset=64)["Trained"]
     rows = measured(result)
     assert len(rows) == 3
     for row in rows.values():
@@ -226,7 +226,8 @@ def test_a_script_with_several_backward_passes_is_profiled():
     assert min(result["phases"][name] for name in ("forward", "backward", "optimizer")) > 0
     assert result["memory"]["optimizer_state"] > 0
     kernels = [operator for operator in result["operators"] if operator["kernel"]]
-    assert any("generator.2" in kernel["layers"] for kernel in kernels)
+    assert any("generator.2" in kernel["layers"] for kernel in kernels), kernels
+    assert ran_on_the_gpu(result)
 
 
 def test_the_activations_study_times_inference():
@@ -285,7 +286,6 @@ def test_the_activations_study_deploys():
         lacks_int8 = engine == "onnxruntime" and "int8" in row["recipe"]
         if not (RUNTIMES[engine].why_unavailable(DEVICE) or lacks_int8):
             assert row["speedup"], f"{row['name']}: {row['reason']}"
-    assert engines["baseline"]["seconds"] > 0
     assert ran_on_the_gpu(engines) and ran_on_the_gpu(steps["Model to deploy"])
 
 

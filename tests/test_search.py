@@ -31,11 +31,20 @@ def gains(**factors):
     return seconds
 
 
-def search(truth, budget=300, seed=0, noise=0.08, **limits):
-    bench = FakeBench(truth, seed, gaussian_noise(random.Random(-seed - 1), noise), situation=CPU)
+def search(truth, budget=300, seed=0, noise=0.08, situation=CPU, **limits):
+    bench = FakeBench(
+        truth, seed, gaussian_noise(random.Random(-seed - 1), noise), situation=situation
+    )
+    bench.save = lambda *_: None
     bench.open(bench.baseline)
     job = Job(
-        target="t", mode="train", data="", generated_data=True, batch_size=8, parameters=1, seed=0
+        target="t",
+        mode=situation.mode,
+        data="",
+        generated_data=True,
+        batch_size=8,
+        parameters=1,
+        seed=0,
     )
     record = Tuning(
         started="",
@@ -135,6 +144,38 @@ def test_cheap_ideas_come_before_costly_ones():
     _, bench = search(gains())
     names = [name for recipe in bench.opened for name in recipe]
     assert names.index("compile") > max(map(names.index, ["amp", "allocator", "channels_last"]))
+
+
+INFERENCE = replace(CPU, mode="infer", precisions={})
+
+
+def test_engines_come_first_and_each_inherits_the_settings_of_the_best():
+    def truth(recipe):
+        rewritten = "dead_taps" in recipe
+        by_engine = {"openvino": 4.5, "onnxruntime": 7.0 if rewritten else 3.5}
+        gain = by_engine.get(recipe.get("engine"), 1.0)
+        return 0.1 / gain / (1.2 if rewritten else 1.0) / (1.5 if "int8" in recipe else 1.0)
+
+    record, bench = search(truth, situation=INFERENCE, exact=True)
+    assert bench.opened[1].keys() == {"engine"}
+    assert record.best.recipe == {"engine": "onnxruntime", "dead_taps": "on"}
+    assert "an engine is 4." in record.untried["compile=on"]
+    record, _ = search(truth, situation=INFERENCE)
+    assert record.best.recipe == {"engine": "onnxruntime", "dead_taps": "on", "int8": "static"}
+
+
+def test_pytorch_wins_where_only_its_settings_together_beat_an_engine():
+    def truth(recipe):
+        return 0.1 / 1.6 if "engine" in recipe else gains(channels_last=1.5, compile=1.5)(recipe)
+
+    record, _ = search(truth, 600, situation=INFERENCE, exact=True)
+    assert record.best.recipe == {"channels_last": "on", "compile": "on"}
+
+
+def test_a_batch_is_not_split_unless_an_engine_has_won():
+    record, bench = search(gains(engine=0.5), situation=INFERENCE, exact=True)
+    assert not any("streams" in recipe for recipe in bench.opened)
+    assert "none was faster" in record.untried["streams=2"]
 
 
 def proposed(situation, base=(), **limits):

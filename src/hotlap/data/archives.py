@@ -1,6 +1,7 @@
 """Unpacking a data set's archive into the cache."""
 
 import hashlib
+import io
 import os
 import shutil
 import tarfile
@@ -70,6 +71,8 @@ def _read_to_the_end(tar: tarfile.TarFile) -> None:
     assert stream, "it was opened from a file"
     if stream.tell() < tar.offset + tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it has no end mark")
+    if isinstance(stream, io.BufferedReader):  # uncompressed, so going back is cheap
+        stream.seek(tar.offset)
     while rest := stream.read(2**20):
         if rest.strip(b"\0"):
             raise tarfile.ReadError("an entry's header can't be read")

@@ -76,7 +76,7 @@ def _held_out(folder: Path, train: FilesByClass) -> FilesByClass:
     found: FilesByClass = {}
     if (folder / _ANNOTATIONS).is_file() and (folder / "images").is_dir():
         for number, line in enumerate(read_text(folder / _ANNOTATIONS).splitlines(), 1):
-            if len(words := line.split()) == 1:
+            if len(words := line.split("\t" if "\t" in line.strip() else None)) == 1:
                 raise BadInput(f"{folder / _ANNOTATIONS}, line {number}: no class after the file")
             if words:
                 if not exists(image := folder / "images" / words[0]):

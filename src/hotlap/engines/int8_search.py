@@ -6,6 +6,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -13,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
-from hotlap.engines import onnx_files
+from hotlap.engines import onnx_files, shelf
 from hotlap.engines.int8 import Quantizer, Scheme
 from hotlap.engines.onnx_layers import Layers
 from hotlap.engines.session import Session
@@ -38,6 +39,8 @@ class Samples:
     # From the int8 and the float outputs on `selection`: the relative loss in the metric that is
     # beyond chance. None where there is no metric to go by.
     metric_loss: Callable[[Outputs, Outputs], float | None]
+    # Whatever else that loss depends on: the labels, and the metric's name.
+    judged_by: Sequence[object] = ()
 
 
 @dataclass(frozen=True)
@@ -66,17 +69,31 @@ def quantized(
     samples: Callable[[], Samples],
     tolerance: float,
     folder: Path,
+    runs_on: str,
     learned: Learned | None = None,
 ) -> tuple[Path, Choice]:
-    """The best int8 form of `source`. It is kept in `folder`, where later processes find it."""
-    if not folder.exists():
-        with onnx_files.new_folder(folder) as partial:
-            search = _Search(source, open_session, samples(), tolerance, partial)
-            if learned and learned.scheme:
-                choice = search.keep(learned.scheme, learned.ranges)
-            else:
-                choice = search.keep(search.best(first, all_layers=learned is not None), {})
-            (partial / _CHOICE).write_bytes(msgspec.json.encode(choice))
+    """The best int8 form of `source`. It is kept in `folder`, where later processes find it.
+
+    `runs_on` names the engine and the hardware, which the choice depends on.
+    """
+    samples = cache(samples)
+
+    def key() -> str:
+        groups = (samples().calibration, samples().selection)
+        inputs = [tensor for group in groups for batch in group for tensor in batch]
+        files = [source, *onnx_files.weight_files(source)]
+        settings = [runs_on, first, tolerance, learned, *samples().judged_by]
+        return shelf.digest([*settings, *files, *inputs])
+
+    def choose(partial: Path) -> None:
+        search = _Search(source, open_session, samples(), tolerance, partial)
+        if learned and learned.scheme:
+            choice = search.keep(learned.scheme, learned.ranges)
+        else:
+            choice = search.keep(search.best(first, all_layers=learned is not None), {})
+        (partial / _CHOICE).write_bytes(msgspec.json.encode(choice))
+
+    shelf.provide(folder, key, choose)
     return folder / onnx_files.FILE, msgspec.json.decode(
         (folder / _CHOICE).read_bytes(), type=Choice
     )

@@ -1,7 +1,7 @@
-"""Exporting to ONNX, once for all the engines and processes of a run."""
+"""Exporting to ONNX, once for all the engines, processes and runs."""
 
-import hashlib
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from hotlap.engines import onnx_files
+from hotlap.engines import onnx_files, shelf
+from hotlap.engines.fingerprint import fingerprint
 from hotlap.engines.onnx_model import OnnxModel
 from hotlap.engines.shapes import Axes, Tensors, export_open, fits
 from hotlap.engines.signature import Flat
@@ -31,15 +32,23 @@ def export_onnx(
     ]
     # The second is for a model that turned out to need the very sizes that it was exported with.
     for shapes in (opened, [opened, sizes]):
-        key = repr([shapes, [tensor.dtype for tensor in tensors], unfused])
-        path = cache / f"onnx-{hashlib.sha256(key.encode()).hexdigest()[:16]}" / onnx_files.FILE
+        key = shelf.digest([shapes, [tensor.dtype for tensor in tensors], unfused])
+        path = cache / f"onnx-{key}" / onnx_files.FILE
         if not path.exists():
-            with onnx_files.new_folder(path.parent) as folder:
-                _write(model, tensors, axes, folder / path.name, unfused)
+            shelf.provide(
+                path.parent,
+                partial(_shelf_key, model, tensors, key),
+                lambda folder: _write(model, tensors, axes, folder / onnx_files.FILE, unfused),
+            )
             break
         if fits((given.shape for given in onnx_files.inputs_of(path)), tensors):
             break
     return path
+
+
+def _shelf_key(model: Flat, tensors: Tensors, sizes: str) -> str | None:
+    found = None if isinstance(model.model, OnnxModel) else fingerprint(model, tensors)
+    return found and f"{found} {sizes} {[tensor.device.type for tensor in tensors]}"
 
 
 def _write(model: Flat, tensors: Tensors, axes: Axes, path: Path, unfused: bool) -> None:

@@ -43,7 +43,7 @@ def inputs_of(path: Path) -> list[Input]:
 
 
 def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in [path, *_weight_files(path)])
+    return sum(file.stat().st_size for file in [path, *weight_files(path)])
 
 
 def is_large(path: Path) -> bool:
@@ -54,11 +54,11 @@ def copy(source: Path, path: Path) -> list[Path]:
     """As one file where that is possible. Returns the file of weights if it isn't."""
     import onnx
 
-    if _weight_files(source):
+    if weight_files(source):
         write(onnx.load(source, format="protobuf"), path, is_large(source))
     else:
         shutil.copyfile(source, path)
-    return _weight_files(path)
+    return weight_files(path)
 
 
 def write(model: "onnx.ModelProto", path: Path, large: bool) -> None:
@@ -92,6 +92,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
     partial.rename(folder)
 
 
-def _weight_files(path: Path) -> list[Path]:
+def weight_files(path: Path) -> list[Path]:
     entries = (entry for tensor in read_graph(path).initializer for entry in tensor.external_data)
     return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from onnx import NodeProto
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# A rewritten weight has this before the name of the one that it was made from.
+RENAMED = "/of/"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 # An engine may name a kernel after the last of this many nodes that it fused.
 _MOST_FUSED = 4
@@ -28,7 +30,7 @@ class Layers:
 
     def of_node(self, node: "NodeProto") -> list[str]:
         """A convolution with batch norm folded in is marked as the norm's, but keeps its weight."""
-        weights = [name for name in node.input[1:2] if name in self._weights]
+        weights = [n.rpartition(RENAMED)[2] for n in node.input[1:2] if n in self._weights]
         owners = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
         for entry in node.metadata_props:
             if entry.key == _SCOPES:

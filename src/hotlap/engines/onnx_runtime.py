@@ -4,6 +4,8 @@ import json
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -11,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from hotlap.engines import onnx_files
-from hotlap.engines.session import Kernel, Session, Setup
+from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup
 from hotlap.engines.shapes import Tensors
 from hotlap.errors import HotlapError
 from hotlap.machine import devices
@@ -37,7 +39,7 @@ class OnnxRuntime(Session):
     kind = "onnx"
     packages = ("onnxruntime",)
     extra = "onnx"
-    takes: ClassVar = {"int8": ("static", "dynamic")}
+    takes: ClassVar = ON_THE_CPU
 
     @classmethod
     def why_not_on(cls, device: str) -> str | None:
@@ -54,12 +56,16 @@ class OnnxRuntime(Session):
         self._inputs = [given.name for given in self._session.get_inputs()]
         self.shapes = [given.shape for given in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
+        self._streams = ThreadPoolExecutor(setup.streams) if setup.streams > 1 else None
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
         if self.setup.device.type == "cuda":
             return self._run_on_cuda(tensors)
         arrays = self._session.run(self._outputs, self._feed(tensors))
         return [torch.from_numpy(array) for array in arrays]
+
+    def run_pieces(self, pieces: Sequence[Tensors]) -> list[list[torch.Tensor]]:
+        return list((self._streams.map if self._streams else map)(self.run, pieces))
 
     def described(self) -> str:
         return f"{self._provider}, threads: {self.threads}"
@@ -94,7 +100,8 @@ class OnnxRuntime(Session):
     def _open(self, profile_to: Path | None = None) -> Any:
         runtime, device = import_runtime(), self.setup.device
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = self.threads
+        # Each stream's own thread works too.
+        options.intra_op_num_threads = max(1, self.threads - self.setup.streams + 1)
         options.log_severity_level = 4  # errors arrive as exceptions
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)

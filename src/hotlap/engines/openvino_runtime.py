@@ -1,12 +1,15 @@
 """OpenVINO, on the CPU."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
-from hotlap.engines.session import Kernel, Session, Setup
+from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup
 from hotlap.engines.shapes import Tensors, require_fit
 
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
@@ -19,7 +22,7 @@ class OpenVino(Session):
     kind = "openvino"
     packages = ("openvino",)
     extra = "openvino"
-    takes: ClassVar = {"int8": ("static", "dynamic"), "amp": ("bf16",)}
+    takes: ClassVar = ON_THE_CPU | {"amp": ("bf16",)}
 
     @classmethod
     def why_not_on(cls, device: str) -> str | None:
@@ -36,25 +39,34 @@ class OpenVino(Session):
             for given in self._model.inputs
         ]
         self._first: list[torch.Size] | None = None
-        self._requests: dict[bool, Any] = {}
+        # Both by whether they are for the first shapes.
+        self._compiled: dict[bool, Any] = {}
+        self._requests: defaultdict[bool, list[Any]] = defaultdict(list)
+        self._share = partial(openvino.Tensor, shared_memory=True)
+        self._types = [given.element_type.to_dtype() for given in self._model.inputs]
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
-        shapes = [tensor.shape for tensor in tensors]
-        if self._first is None:
-            require_fit(self.shapes, tensors)
-            self._first = shapes
-        fixed = shapes == self._first
-        if fixed not in self._requests:
-            self._compiled = self._compile(tensors if fixed else None)
-            self._requests[fixed] = self._compiled.create_infer_request()
-            self.preparations += 1
-        request = self._requests[fixed]
-        arrays = request.infer([tensor.numpy(force=True) for tensor in tensors], share_inputs=True)
-        return [torch.from_numpy(array) for array in arrays.to_tuple()]
+        request = self._request(tensors, 0)
+        inputs = self._inputs(tensors)  # kept until the request has read them
+        request.set_input_tensors(inputs)  # `infer` takes longer to sort out its own arguments
+        request.infer(share_inputs=True, share_outputs=True)
+        return _outputs(request)
+
+    def run_pieces(self, pieces: Sequence[Tensors]) -> list[list[torch.Tensor]]:
+        requests = [self._request(piece, index) for index, piece in enumerate(pieces)]
+        inputs = list(map(self._inputs, pieces))
+        for request, given in zip(requests, inputs, strict=True):
+            request.set_input_tensors(given)
+        for request in requests:
+            request.start_async()
+        for request in requests:
+            request.wait()
+        return list(map(_outputs, requests))
 
     def described(self) -> str:
-        precision = self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        threads = self._compiled.get_property("INFERENCE_NUM_THREADS")
+        compiled = self._compiled[True]
+        precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        threads = compiled.get_property("INFERENCE_NUM_THREADS")
         return f"OpenVINO on the CPU, {precision}, threads: {threads}"
 
     def kernels(self, tensors: Tensors, runs: int) -> list[Kernel]:
@@ -91,6 +103,26 @@ class OpenVino(Session):
         openvino.save_model(self._model, path, compress_to_fp16=False)
         return [path.with_suffix(".bin")]
 
+    def _request(self, tensors: Tensors, number: int) -> Any:
+        shapes = [tensor.shape for tensor in tensors]
+        if self._first is None:
+            require_fit(self.shapes, tensors)
+            self._first = shapes
+        fixed = shapes == self._first
+        if fixed not in self._compiled:
+            self._compiled[fixed] = self._compile(tensors if fixed else None)
+            self.preparations += 1
+        requests = self._requests[fixed]
+        while len(requests) <= number:
+            requests.append(self._compiled[fixed].create_infer_request())
+        return requests[number]
+
+    def _inputs(self, tensors: Tensors) -> dict[int, Any]:
+        return {
+            index: self._share(np.asarray(tensor.numpy(force=True), dtype, order="C"))
+            for index, (tensor, dtype) in enumerate(zip(tensors, self._types, strict=True))
+        }
+
     def _compile(self, fixed_for: Tensors | None, **more: object) -> Any:
         model = self._model.clone()
         if fixed_for is not None:
@@ -102,4 +134,10 @@ class OpenVino(Session):
             "INFERENCE_NUM_THREADS": self.threads,
             "ENABLE_HYPER_THREADING": True,  # or it could use fewer threads than were asked for
         }
+        if self.setup.streams > 1:
+            settings["NUM_STREAMS"] = self.setup.streams
         return self._core.compile_model(model, "CPU", settings | more)
+
+
+def _outputs(request: Any) -> list[torch.Tensor]:
+    return [torch.from_numpy(tensor.data.copy()) for tensor in request.output_tensors]

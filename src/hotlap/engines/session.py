@@ -1,15 +1,18 @@
 """What an engine is: a model file, opened, with torch tensors in and out."""
 
 import importlib.util
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 
 from hotlap.engines.shapes import Tensors, fits, require_fit
+from hotlap.errors import HotlapError
 from hotlap.machine import limits
 from hotlap.recipe import Value
 from hotlap.results.models import FileKind, Footprint
@@ -17,6 +20,9 @@ from hotlap.results.models import FileKind, Footprint
 # Both runtimes read these when they are imported, which the ONNX exporter may do too.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+# What both CPU engines carry out.
+ON_THE_CPU = {"int8": ("static", "dynamic"), "dead_taps": ("on",), "streams": (), "split": ()}
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,15 @@ class Setup:
     settings: Mapping[str, Value] = field(default_factory=dict)
     # Of the calls so far, for an engine that must know their range.
     shapes_seen: Sequence[Sequence[torch.Size]] = ()
+
+    @property
+    def streams(self) -> int:
+        return int(self.settings.get("streams", 1))
+
+    def piece_size(self, batch_size: int) -> int:
+        """How many samples go through the model together."""
+        each = math.ceil(batch_size / self.streams)
+        return min(each, int(self.settings.get("split", each)))
 
 
 class Kernel(NamedTuple):
@@ -49,7 +64,7 @@ class Session:
     kind: ClassVar[FileKind]
     packages: ClassVar[tuple[str, ...]]
     extra: ClassVar[str]
-    # For each knob that it can carry out, the values.
+    # For each knob that it can carry out, the values; none are listed for a number.
     takes: ClassVar[Mapping[str, tuple[str, ...]]]
     # Whether it needs int8 with a zero point of 0, and half precision written into the file.
     is_strongly_typed: ClassVar[bool] = False
@@ -63,6 +78,9 @@ class Session:
         # Left alone, the runtimes count the host's cores and ignore container limits.
         self.threads = setup.threads or min(torch.get_num_threads(), limits.usable_cores())
         self.preparations = 1
+        # The most pieces that a batch has been run in.
+        self.most_pieces = 1
+        self._splits = not setup.settings.keys().isdisjoint(("streams", "split"))
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
@@ -77,13 +95,43 @@ class Session:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         try:
-            return self.run(tensors)
+            return self._run_split(tensors) if self._splits else self.run(tensors)
         except Exception:
             require_fit(self.shapes, tensors)
             raise
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
         raise NotImplementedError
+
+    def run_pieces(self, pieces: Sequence[Tensors]) -> list[list[torch.Tensor]]:
+        """As many at a time as there are streams."""
+        raise NotImplementedError
+
+    def first_piece(self, tensors: Tensors) -> Tensors:
+        return self._pieces(tensors)[0] if self._splits else tensors
+
+    def _pieces(self, tensors: Tensors) -> list[Tensors]:
+        """An input without the first one's batch dimension goes whole to every piece."""
+        count = len(tensors[0]) if tensors[0].ndim else 0
+        if not count or isinstance(self.shapes[0][0], int):
+            return [tensors]
+        size = self.setup.piece_size(count)
+        return [
+            [t[start : start + size] if t.shape[:1] == (count,) else t for t in tensors]
+            for start in range(0, count, size)
+        ]
+
+    def _run_split(self, tensors: Tensors) -> list[torch.Tensor]:
+        pieces = self._pieces(tensors)
+        if len(pieces) == 1:
+            return self.run(tensors)
+        self.most_pieces = max(self.most_pieces, len(pieces))
+        results = self.run_pieces(pieces)
+        for piece, outputs in zip(pieces, results, strict=True):
+            if any(output.shape[:1] != piece[0].shape[:1] for output in outputs):
+                raise HotlapError("the batch can't be split: an output has no row for each sample")
+        # torch.cat would wake PyTorch's threads, which then spin on the engine's cores.
+        return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*results, strict=True)]
 
     def described(self) -> str:
         """What really runs."""

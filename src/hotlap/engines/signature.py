@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,6 +38,13 @@ class Signature:
         return cls(*map_tensors(lambda _: torch.empty(0), (call, output)))
 
     def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        if (
+            self._takes_one_tensor
+            and len(args) == 1
+            and not kwargs
+            and type(args[0]) is torch.Tensor
+        ):
+            return [args[0]]
         found: list[torch.Tensor] = []
         _collect(self.call.args, args, "positional arguments", found)
         if kwargs or self.call.kwargs:
@@ -44,7 +52,12 @@ class Signature:
         return found
 
     def fill_output(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return _fill(self.output, tensors)
+        return tensors[0] if type(self.output) is torch.Tensor else _fill(self.output, tensors)
+
+    @cached_property
+    def _takes_one_tensor(self) -> bool:
+        """The usual case has a short cut, since a small model's whole call is microseconds."""
+        return list(map(type, self.call.args)) == [torch.Tensor] and not self.call.kwargs
 
     def to_json(self) -> dict[str, Any]:
         parts = {"args": self.call.args, "kwargs": self.call.kwargs, "output": self.output}

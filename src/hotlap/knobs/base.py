@@ -93,6 +93,8 @@ class Knob:
     tunes_kernels: ClassVar[bool] = False
     # The knobs that carry this one out, with the values that they get if the recipe has none.
     needs: ClassVar[Mapping[str, Value]] = {}
+    # `tune` tries it only once an engine has been chosen.
+    refines_engine: ClassVar[bool] = False
     # Makes another model of it, whose outputs are not the baseline's.
     changes_outputs: ClassVar[bool] = False
     # Can be applied to a script from outside.

@@ -88,10 +88,8 @@ class Compile(Knob):
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             self._called = True
-            if not inference:
-                return compiled(*args, **kwargs)
             # Dynamo reads this flag while tracing, so torch.compile's `options` come too late.
-            before, config.freezing = config.freezing, True
+            before, config.freezing = config.freezing, config.freezing or inference
             try:
                 output = compiled(*args, **kwargs)
             finally:

@@ -1,7 +1,7 @@
 """Running inference in another engine, in float or in int8."""
 
-import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 
 from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.engines import int8_search, onnx_export, onnx_files
+from hotlap.engines import int8_search, onnx_export, onnx_files, tiny_maps
 from hotlap.engines.int8 import Scheme
 from hotlap.engines.onnx_layers import Layers
 from hotlap.engines.runtimes import RUNTIMES
@@ -21,6 +21,7 @@ from hotlap.knobs import engine_code
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code
 from hotlap.knobs.converted import Converted
 from hotlap.knobs.situation import Situation
+from hotlap.machine import devices
 from hotlap.recipe import Value
 from hotlap.report import text
 from hotlap.results.models import Footprint, Node
@@ -74,7 +75,7 @@ class Engine(Converted):
     def on_process(self) -> None:
         self.sessions: list[Session] = []
         self.choice: int8_search.Choice | None = None
-        self._runtime = RUNTIMES[self.value]
+        self._runtime, self._rewritten = RUNTIMES[self.value], 0
         self._by_shapes: dict[tuple[torch.Size, ...], Session] = {}
         self._samples: int8_search.Samples | None = None
 
@@ -89,6 +90,13 @@ class Engine(Converted):
         return self.sessions[-1].described()
 
     def read_back_of(self, name: str) -> str:
+        if name == "dead_taps":
+            made = f"{self._rewritten} convolutions run as matrix products"
+            return made if self._rewritten else f"{NO_EFFECT}no convolution is on a tiny map"
+        if name in ("streams", "split"):
+            pieces = max((session.most_pieces for session in self.sessions), default=1)
+            whole = f"{NO_EFFECT}the batch is too small, or the export has a fixed size"
+            return f"a batch runs as {pieces} pieces" if pieces > 1 else whole
         if name != "int8" or self.choice is None:
             return f"left to {self._runtime.title}"
         choice, footprint = self.choice, self.choice.footprint
@@ -135,9 +143,13 @@ class Engine(Converted):
                 drawn = [*self._samples.calibration, *self._samples.selection]
                 seen += [tuple(tensor.shape for tensor in each) for each in drawn]
             self._seen = list(dict.fromkeys(seen))
-            path = self._exported = onnx_export.export_onnx(
+            path = onnx_export.export_onnx(
                 self._flat, self._example, open_axes(seen), context.exports, self.unfused
             )
+        if "dead_taps" in context.delegated:
+            batch_size = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+            path, self._rewritten = tiny_maps.with_matrix_products(path, batch_size)
+        self._exported = path
         if self._samples:
             path = self._quantized(path)
         elif "amp" in context.delegated and self._runtime.is_strongly_typed:
@@ -164,16 +176,19 @@ class Engine(Converted):
                 for group in (samples.calibration, samples.selection)
             )
             whole = list(map(id, selection)) == list(map(id, samples.selection))
-            loss = samples.metric_loss if whole else lambda *_: None
-            return int8_search.Samples(calibration, selection, loss)
+            if whole:
+                return replace(samples, calibration=calibration)
+            return int8_search.Samples(calibration, selection, lambda *_: None)
 
         first = Scheme(
             dynamic=context.delegated["int8"] == "dynamic",
             symmetric=self._runtime.is_strongly_typed,
         )
-        key = repr([self.value, sorted(context.delegated.items())]).encode()
-        folder = path.parent / f"int8-{hashlib.sha256(key).hexdigest()[:16]}"
+        # How a batch is split doesn't change the choice.
+        chosen_by = {k: v for k, v in context.delegated.items() if k in ("int8", "amp")}
+        folder = path.parent / "-".join(map(str, [self.value, *chosen_by.values()]))
+        runs_on = f"{folder.name} {devices.device_name(context.device)} {devices.cpu_features()}"
         path, self.choice = int8_search.quantized(
-            path, first, self._open, fitting, context.tolerance, folder, self.learned
+            path, first, self._open, fitting, context.tolerance, folder, runs_on, self.learned
         )
         return path

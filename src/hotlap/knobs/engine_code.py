@@ -13,20 +13,22 @@ def lines(engine: str, situation: Situation) -> Code:
     if engine == "onnxruntime":
         model = (
             "options = onnxruntime.SessionOptions()",
-            f"options.intra_op_num_threads = {threads}",
+            f"options.intra_op_num_threads = {max(1, threads - situation.streams + 1)}",
             f'session = onnxruntime.InferenceSession("{file}", options, '
             f'["{PROVIDERS[situation.device]}"])',
             "name = session.get_inputs()[0].name",
             "model = lambda x: torch.from_numpy(session.run(None, {name: x.numpy(force=True)})[0])",
         )
     elif engine == "openvino":
+        call = "compiled.create_infer_request().infer" if situation.streams > 1 else "compiled"
         model = (
             f'settings = {{"INFERENCE_PRECISION_HINT": "{situation.amp or "f32"}", '
-            f'"INFERENCE_NUM_THREADS": {threads}, "ENABLE_HYPER_THREADING": True}}',
+            f'"INFERENCE_NUM_THREADS": {threads}, "ENABLE_HYPER_THREADING": True, '
+            f'"NUM_STREAMS": {situation.streams}}}',
             f'network = openvino.Core().read_model("{file}")',
             "# It was timed with fixed sizes, which is faster: network.reshape(list(inputs.shape))",
             'compiled = openvino.Core().compile_model(network, "CPU", settings)',
-            "model = lambda x: torch.from_numpy(compiled(x.numpy(force=True))[0])",
+            f"model = lambda x: torch.from_numpy({call}(x.numpy(force=True))[0])",
         )
     else:
         model = (
@@ -41,4 +43,10 @@ def lines(engine: str, situation: Situation) -> Code:
             "    context.execute_v2([x.data_ptr(), y.data_ptr()])",
             "    return y",
         )
-    return Code(imports=(engine,), model=model)
+    if situation.piece_size is None:
+        return Code(imports=(engine,), model=model)
+    in_pieces = (
+        f"run_piece, pool = model, concurrent.futures.ThreadPoolExecutor({situation.streams})",
+        f"model = lambda x: torch.cat(list(pool.map(run_piece, x.split({situation.piece_size}))))",
+    )
+    return Code(imports=(engine, "concurrent.futures"), model=model + in_pieces)

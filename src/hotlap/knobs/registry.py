@@ -8,7 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import get_args
 
+import torch
+
 from hotlap import recipe as recipes
+from hotlap.engines.session import Setup
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
@@ -62,6 +65,10 @@ def _named_and_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
     return [knob for knob in knobs if knob.name in recipe and not knob.is_off(recipe[knob.name])]
 
 
+def runs_in_engine(recipe: Mapping[str, Value]) -> bool:
+    return any(knob.is_foreign for knob in switched_on(recipe))
+
+
 def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
     """The settings that an engine carries out."""
     recipe = completed(recipe)
@@ -69,7 +76,7 @@ def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
         name: recipe[name]
         for knob in switched_on(recipe)
         for name, values in knob.carries_out(recipe[knob.name]).items()
-        if recipe.get(name) in values
+        if name in recipe and (not values or recipe[name] in values)
     }
     if "int8" in found and found.get("amp") == "fp16":  # the file has one precision or the other
         del found["amp"]
@@ -78,9 +85,7 @@ def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
 
 def inert(recipe: Mapping[str, Value]) -> list[str]:
     """The knobs that do nothing because the model runs outside PyTorch."""
-    knobs = switched_on(recipe)
-    if not any(knob.is_foreign for knob in knobs):
-        return []
+    knobs = switched_on(recipe) if runs_in_engine(recipe) else []
     return [k.name for k in knobs if k.tunes_kernels and k.name not in delegated(recipe)]
 
 
@@ -118,8 +123,12 @@ def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | 
 
 def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
     """The situation as the recipe changes it."""
+    setup = Setup(torch.device("cpu"), settings=delegated(recipe))
+    piece_size = setup.piece_size(situation.batch_size)
     return replace(
         situation,
+        streams=setup.streams,
+        piece_size=piece_size if piece_size < situation.batch_size else None,
         device=str(recipe.get("device", situation.device)).partition(":")[0],
         workers=int(recipe.get("workers", situation.workers)),
         threads=int(recipe.get("threads", situation.threads)),

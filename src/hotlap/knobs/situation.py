@@ -35,6 +35,9 @@ class Situation:
     engine: str = "torch"
     # The half precision that the engine computes in, if any.
     amp: str = ""
+    # How many pieces of a batch the engine runs at a time, and their size if there are several.
+    streams: int = 1
+    piece_size: int | None = None
     modules: int = 1
     parameters: int = 0
     batch_size: int = 1

@@ -64,6 +64,12 @@ def cpu_name() -> str:
     return _cpuinfo("model name") or platform.processor() or platform.machine()
 
 
+def cpu_features() -> list[str]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    return sorted((_cpuinfo("flags") or _cpuinfo("Features")).split())
+
+
 def native_precisions(device: torch.device) -> frozenset[str]:
     """Which of bf16, fp16 and tf32 the hardware computes in, as opposed to emulating them."""
     if device.type == "cuda":
@@ -71,10 +77,7 @@ def native_precisions(device: torch.device) -> frozenset[str]:
         return frozenset({"fp16", "bf16", "tf32"} if ampere else {"fp16"})
     if device.type != "cpu":
         return frozenset({"fp16", "bf16"})
-    if hasattr(torch.cpu, "get_capabilities"):
-        flags = {name for name, has in torch.cpu.get_capabilities().items() if has is True}
-    else:
-        flags = set((_cpuinfo("flags") or _cpuinfo("Features")).split())
+    flags = set(cpu_features())
     needs = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16"}}
     return frozenset(precision for precision, any_of in needs.items() if flags & any_of)
 

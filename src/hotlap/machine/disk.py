@@ -7,8 +7,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-# The last two are how torch.save says it.
-_FULL = re.compile("No space left on device|quota exceeded|file write failed|unexpected pos")
+# The last three are how torch.save says it.
+_FULL = re.compile(
+    "No space left on device|quota exceeded|file write failed|unexpected pos|iostream error"
+)
 # These name another place: a DataLoader's shared memory, or a file in the run folder.
 _ELSEWHERE = re.compile(r"</torch_|\bshm\b|can't write ")
 _NEARLY_NOTHING = 2**20

@@ -36,6 +36,8 @@ def new_launcher(preloaded: Sequence[str], scratch: Path) -> Launcher:
 class ForkServer:
     """If the server is killed, its workers die with it, and the next worker gets a new server."""
 
+    _ready: bool
+
     def __init__(self, preloaded: Sequence[str], scratch: Path) -> None:
         self._arguments = f"{list(preloaded)!r}, {str(scratch)!r}"
         self._workers: set[int] = set()

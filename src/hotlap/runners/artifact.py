@@ -23,6 +23,7 @@ from hotlap.tensors import tensors_in
 
 # Loading is the caller's job once the model is a file.
 _NOT_STORED = ("batch_size", "workers", "prefetch", "pin_memory", "pipeline", "device")
+_IN_THE_FILE = ("int8", "dead_taps", "tf32")
 
 
 def model_calls(runner: Runner, batches: Sequence[Any]) -> list[Call]:
@@ -56,6 +57,7 @@ def save_artifact(
 ) -> Artifact:
     """Write the first format that works and passes `verify`, which raises otherwise."""
     problems, settings = [], runner.settings
+    in_engine = settings.context.delegated
     for kind, write in _formats(runner, calls):
         if only not in (None, kind):
             continue
@@ -77,7 +79,7 @@ def save_artifact(
                 file=path.name,
                 kind=kind,
                 device=str(runner.device),
-                recipe=recipe | {k: v for k, v in settings.context.delegated.items() if k == "amp"},
+                recipe=recipe | {k: v for k, v in in_engine.items() if k not in _IN_THE_FILE},
                 signature=signature.to_json() if signature else None,
                 shapes=shapes,
                 extra_files=[file.name for file in others],

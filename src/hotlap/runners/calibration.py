@@ -56,7 +56,9 @@ def training_samples(runner: "Runner", signature: Signature, whole_batches: bool
         loss = loss if before.name == "accuracy" else abs(loss)
         return max(0.0, loss - paired_error(after, before)) / max(abs(before.value), 1e-12)
 
-    return Samples([x for _, x in calibration], [x for _, x in selection], metric_loss)
+    labels = tensors_in([batches.split(batch)[1] for batch, _ in selection])
+    judged_by = [getattr(runner.workload.metric, "__name__", None), *labels]
+    return Samples([x for _, x in calibration], [x for _, x in selection], metric_loss, judged_by)
 
 
 def _draw(runner: "Runner", whole_batches: bool) -> list[Any]:

@@ -41,6 +41,8 @@ def recipe_for(kind: FileKind, recipe: Mapping[str, Value]) -> dict[str, Value]:
     kept = {name: value for name, value in recipe.items() if not knobs[name].is_backend}
     if kind != "tensorrt":
         kept.pop("amp", None)
+    if kind not in ("onnx", "openvino"):
+        kept = {name: value for name, value in kept.items() if not knobs[name].refines_engine}
     if kind == "torchscript" and "torchscript" in recipe:
         kept["torchscript"] = recipe["torchscript"]
     engine = next((name for name, runtime in RUNTIMES.items() if runtime.kind == kind), "torch")

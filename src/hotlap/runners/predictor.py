@@ -32,6 +32,9 @@ class Predictor:
         if absent := devices.why_absent(self._device, devices.device_counts()):
             raise Unavailable(f"this model was tuned for {self._device}, but {absent}")
         recipe = registry.resolve(artifact.recipe)
+        for knob in registry.switched_on(recipe):
+            if knob.refines_engine:  # the file's engine gets these
+                del recipe[knob.name]
         if not compiled:
             recipe.pop("compile", None)
         if reason := registry.why_unavailable(recipe, Situation.of_machine("infer", self._device)):
@@ -59,16 +62,14 @@ class Predictor:
             return self._predict(args, kwargs)
 
     def _predict(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Not inference mode: its tensors would fail in the caller's later in-place operations.
-        with torch.no_grad():
-            if self._signature is None:
-                return self._model(*args, **kwargs)
-            if names := self._signature.call.kwargs:
-                args, kwargs = _by_name(args, kwargs, names, len(self._signature.call.args))
-            tensors = self._signature.flatten(args, kwargs)
-            if self._shapes:
-                require_fit(self._shapes, tensors)
-            return self._signature.fill_output(self._model(*tensors))
+        if self._signature is None:
+            return self._model(*args, **kwargs)
+        if names := self._signature.call.kwargs:
+            args, kwargs = _by_name(args, kwargs, names, len(self._signature.call.args))
+        tensors = self._signature.flatten(args, kwargs)
+        if self._shapes:
+            require_fit(self._shapes, tensors)
+        return self._signature.fill_output(self._model(*tensors))
 
     def _open(self, artifact: Artifact, path: Path, settings: Settings) -> Forward:
         if not path.is_file():
@@ -91,7 +92,8 @@ class Predictor:
         except Exception as error:
             raise BadInput(f"{path} can't be loaded: {one_line(error)}") from None
         settings.on_model(model)
-        return model
+        # Not inference mode: its tensors would fail in the caller's later in-place operations.
+        return torch.no_grad()(model.__call__)
 
 
 def _by_name(

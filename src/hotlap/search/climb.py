@@ -11,7 +11,7 @@ from hotlap.processes.workers import OutOfTime
 from hotlap.recipe import Value, label
 from hotlap.results.schema import Tuning
 from hotlap.search.costs import Costs
-from hotlap.search.ideas import Idea
+from hotlap.search.ideas import Idea, Stage
 from hotlap.stats.speedup import BAND, Speedup
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.race import Race, Rule
@@ -24,6 +24,8 @@ RULE = Rule(
 _RACE_SIZE = 4
 # An idea that lost by more than this gets a second try only under another backend.
 _CLEAR_LOSS = 0.8
+# An idea that prepares for this long runs alone, so that running out of time loses no other.
+_SLOW_SECONDS = 10
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Champion:
     entry: Entry
     # What each setting gained when it was added.
     evidence: dict[str, Speedup] = field(default_factory=dict)
+    over_baseline: Speedup | None = None
 
 
 def is_shown(gain: Speedup | None) -> bool:
@@ -68,9 +71,9 @@ class Climb:
         self._session, self._bench, self._costs = session, session.bench, costs
         self._deadline_for = deadline_for
         self._ideas, self._queue = ideas, list(ideas)
-        self._tried: set[frozenset[tuple[str, Value]]] = set()
+        self._tried = {frozenset(row.recipe.items()) for row in session.record.variants}
         self._outcomes: dict[Idea, tuple[float, str | None]] = {}  # its gain, and the backend
-        # Every champion so far, the best last. Backends are tried on the best eager one.
+        # Every champion so far, the best last.
         self.champions = [Champion(session.bench.baseline)]
 
     @property
@@ -85,59 +88,77 @@ class Climb:
                 self._queue = [idea for idea in self._ideas if self._deserves_retry(idea)]
             while picked := self._next_race():
                 self._race(picked)
-        for idea in self._ideas:
-            if idea not in self._outcomes:
-                self._session.record.untried.setdefault(label(idea.settings), self._why_not(idea))
 
-    def _why_not(self, idea: Idea) -> str:
-        recipe = {**self._parent(idea).entry.recipe, **idea.settings}
-        unavailable = registry.why_unavailable(recipe, self._costs.situation)
-        return unavailable or "no time was left in the budget"
+    def has_tried(self, idea: Idea) -> bool:
+        return idea in self._outcomes
+
+    def challenge(self, other: Champion) -> None:
+        """Take up the best of another climb, if it is shown to be faster."""
+        race = self._session.new_race([self.best.entry], [other.entry], listed=False)
+        self._bench.deadline, self._thorough = self._deadline_for(self.best), False
+        with suppress(OutOfTime, Stopped):
+            race.run_heat(RULE)
+            self._settle_close_calls(race, self.best.entry, {other.entry: Idea(other.entry.recipe)})
+        if not other.entry.stopped and is_shown(race.speedup(other.entry, self.best.entry)):
+            self.champions.append(other)
+            self._session.say(f"Best so far: {other.entry.name}")
+        race.close()
 
     def _deserves_retry(self, idea: Idea) -> bool:
         gain, backend = self._outcomes.get(idea, (1.0, None))
-        other_backend = backend != _backend(self.best.entry.recipe)
+        best = self.best.entry.recipe
+        if idea.stage is Stage.ENGINE:  # with the settings that the best one has gained since
+            return gain > _CLEAR_LOSS and "int8" not in best
+        other_backend = backend != _backend(best)
         return not idea.is_backend and gain > 0 and (gain > _CLEAR_LOSS or other_backend)
 
-    def _parent(self, idea: Idea) -> Champion:
-        eager = [champion for champion in self.champions if not _backend(champion.entry.recipe)]
-        return eager[-1] if idea.is_backend and eager else self.best
+    def _parent(self, idea: Idea) -> dict[str, Value] | None:
+        """The recipe that the idea is added to. None if it doesn't suit the best so far."""
+        best, base = self.best.entry.recipe, self._bench.baseline.recipe
+        in_engine = registry.runs_in_engine(best) or self._costs.situation.is_onnx_file
+        if not idea.is_backend:
+            return best if in_engine or not registry.runs_in_engine(idea.settings) else None
+        if not in_engine:
+            return next(
+                (c.entry.recipe for c in self.champions[::-1] if not _backend(c.entry.recipe)), best
+            )
+        if not registry.runs_in_engine(idea.settings):
+            return None
+        # Each engine and precision is chosen afresh, and inherits the rest.
+        return {k: v for k, v in best.items() if k in base or k not in ("int8", "amp")}
 
     def _recipe_with(self, idea: Idea) -> dict[str, Value] | None:
         """None if it would be nothing new, or can't run."""
-        parent, base = self._parent(idea).entry.recipe, self._bench.baseline.recipe
+        if (parent := self._parent(idea)) is None:
+            return None
         recipe = {**parent, **idea.settings}
         for name in registry.inert(recipe):
-            if name not in base:
+            if name not in self._bench.baseline.recipe:
                 del recipe[name]
-        if recipe == parent or frozenset(recipe.items()) in self._tried:
+        if recipe == self.best.entry.recipe or frozenset(recipe.items()) in self._tried:
             return None
         return None if registry.why_unavailable(recipe, self._costs.situation) else recipe
 
     def _next_race(self) -> dict[Entry, Idea]:
         """As many ideas from the queue as suit one race and fit in the time left."""
-        self._bench.deadline = self._deadline_for(self.best)
+        self._bench.deadline, best = self._deadline_for(self.best), self.best.entry.recipe
         left = self._bench.deadline - self._bench.now() - self._costs.timing(2)
         recipes = {idea: recipe for idea in self._queue if (recipe := self._recipe_with(idea))}
         cost = {
-            idea: self._costs.first_opening(recipe) + self._costs.timing(1)
+            idea: self._costs.first_opening(recipe, best) + self._costs.timing(1)
             for idea, recipe in recipes.items()
         }
-        affordable = [idea for idea in recipes if cost[idea] <= left]
+        affordable = _varied([idea for idea in recipes if cost[idea] <= left])
         # Cheap ideas go first, unless another race of them would crowd out the likeliest idea.
         top = max(affordable, key=lambda idea: idea.promise, default=None)
-        if (
-            top
-            and top.is_backend
-            and 2 * sum(cost[i] for i in (top, *affordable[:_RACE_SIZE])) > left
-        ):
-            affordable = [top]
+        if top and top.stage > affordable[0].stage:
+            cheap = [idea for idea in affordable[:_RACE_SIZE] if idea.stage < top.stage]
+            if 2 * sum(cost[idea] for idea in (top, *cheap)) > left:
+                affordable = [top]
         picked: dict[Entry, Idea] = {}
-        for idea in _varied(affordable)[:_RACE_SIZE]:
-            # One that compiles runs alone, so that running out of time loses nothing else.
-            if picked and (cost[idea] > left or _backend(recipes[idea]) == "compile"):
-                break
-            if picked and idea.is_backend != affordable[0].is_backend:
+        for idea in affordable[:_RACE_SIZE]:
+            is_slow = self._costs.preparing(recipes[idea], best) >= _SLOW_SECONDS
+            if picked and (cost[idea] > left or is_slow or idea.stage != affordable[0].stage):
                 break
             left -= cost[idea]
             self._queue.remove(idea)
@@ -159,6 +180,7 @@ class Climb:
                 for entry in sorted(gains, key=lambda entry: -gains[entry].value):
                     if is_shown(gains[entry]) and is_accurate(self._session, race, entry):
                         self._crown(entry, picked, gains)
+                        self.best.over_baseline = race.speedup(entry, anchors[0])
                         break
         except Stopped:  # the best so far failed in a later process: fall back to the one before
             self.champions.remove(holder)
@@ -189,9 +211,12 @@ class Climb:
             race.run_heat(RULE, close)
 
     def _crown(self, entry: Entry, picked: dict[Entry, Idea], gains: dict[Entry, Speedup]) -> None:
-        idea = picked[entry]
-        added = idea.evidence or dict.fromkeys(idea.settings, gains[entry])
-        self.champions.append(Champion(entry, {**self._parent(idea).evidence, **added}))
+        idea, before = picked[entry], self.best
+        changed = (k for k, v in idea.settings.items() if before.entry.recipe.get(k) != v)
+        evidence = before.evidence | (idea.evidence or dict.fromkeys(changed, gains[entry]))
+        self.champions.append(
+            Champion(entry, {k: v for k, v in evidence.items() if k in entry.recipe})
+        )
         self._session.say(f"Best so far: {entry.name}")
         # The others that gained are tried on top of it: each alone, and the sure ones together.
         others = [
@@ -217,7 +242,7 @@ def _varied(ideas: list[Idea]) -> list[Idea]:
     for idea in ideas:
         turns[idea] = 0 if idea.is_backend else seen[tuple(idea.settings)]
         seen[tuple(idea.settings)] += 1
-    return sorted(ideas, key=lambda idea: (idea.is_backend, turns[idea]))
+    return sorted(ideas, key=lambda idea: (idea.stage, turns[idea]))
 
 
 def _gains(race: Race, holder: Entry, picked: dict[Entry, Idea]) -> dict[Entry, Speedup]:

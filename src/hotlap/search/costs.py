@@ -10,8 +10,9 @@ from hotlap.runners.blocks import BLOCK_SECONDS
 from hotlap.trials.entry import Entry
 
 _ROUNDS = 8
-# Compiling again from a warm cache, as a share of the first time.
-_CACHED_SHARE = 0.4
+# Starting again with a warm cache, as a share of the first time.
+_COMPILED_SHARE = 0.4
+_EXPORTED_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -20,18 +21,27 @@ class Costs:
     situation: Situation
     step_seconds: float
 
-    def first_opening(self, recipe: Mapping[str, Value]) -> float:
-        """Starting, preparing and checking a recipe that has not run yet."""
+    def preparing(self, recipe: Mapping[str, Value], after: Mapping[str, Value]) -> float:
+        """Compiling, exporting or quantizing, less what the recipe `after` has left on disk."""
         knobs = registry.switched_on(recipe)
-        preparing = sum(knob.preparation_seconds(self.situation) for knob in knobs)
-        return self.reopening(self.baseline) + 6 * self.step_seconds + preparing
+        if registry.runs_in_engine(recipe) and registry.runs_in_engine(after):
+            if _model_file(recipe) == _model_file(after):
+                knobs = [knob for knob in knobs if knob.name not in after]
+            elif self.situation.device == "cpu":  # where an engine has nothing slow to build
+                knobs = [knob for knob in knobs if not knob.is_foreign]
+        return sum(knob.preparation_seconds(self.situation) for knob in knobs)
+
+    def first_opening(self, recipe: Mapping[str, Value], after: Mapping[str, Value] = {}) -> float:
+        """Starting, preparing and checking a recipe that has not run yet."""
+        return self.reopening(self.baseline) + 6 * self.step_seconds + self.preparing(recipe, after)
 
     def reopening(self, entry: Entry) -> float:
         if not entry.opening_seconds:
             return self.first_opening(entry.recipe)
         if len(entry.opening_seconds) > 1 or entry is self.baseline:
             return entry.opening_seconds[-1]
-        return max(self.reopening(self.baseline), _CACHED_SHARE * entry.opening_seconds[0])
+        share = _EXPORTED_SHARE if registry.runs_in_engine(entry.recipe) else _COMPILED_SHARE
+        return max(self.reopening(self.baseline), share * entry.opening_seconds[0])
 
     def timing(self, workers: int) -> float:
         return workers * _ROUNDS * (max(BLOCK_SECONDS, self.step_seconds) + 0.02)
@@ -43,3 +53,13 @@ class Costs:
         if self.situation.mode == "train" or self.situation.is_script:
             return 0.0
         return self.reopening(self.baseline) + 2 + 0.03 * self.situation.modules
+
+
+def _model_file(recipe: Mapping[str, Value]) -> dict[str, Value]:
+    """The settings that decide which file an engine runs."""
+    return {
+        name: value
+        for name, value in registry.completed(recipe).items()
+        if (knob := registry.find_knob(name)).is_foreign
+        or (name in registry.delegated(recipe) and not knob.refines_engine)
+    }

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from hotlap.knobs import registry
 from hotlap.knobs.situation import Situation
@@ -20,13 +21,27 @@ class Limits:
     exact: bool = False
 
 
+class Stage(IntEnum):
+    """The order of the search."""
+
+    # It gains the most, and would make many a setting that came before it pointless.
+    ENGINE = 0
+    SETTING = 1
+    # Compiling or quantizing is slow, and each later setting would have to repeat it.
+    CONVERSION = 2
+
+
 @dataclass(eq=False)
 class Idea:
     settings: dict[str, Value]
     promise: float = 0.0
-    is_backend: bool = False
+    stage: Stage = Stage.SETTING
     # For a combination: what each of its parts gained alone.
     evidence: dict[str, Speedup] = field(default_factory=dict)
+
+    @property
+    def is_backend(self) -> bool:
+        return self.stage is not Stage.SETTING
 
 
 def gather_ideas(
@@ -56,12 +71,15 @@ def gather_ideas(
                 gain = max(
                     [gain, *(1 + f.max_gain for f in findings if name in f.knobs and f.max_gain)]
                 )
-                knobs = registry.switched_on(settings)
+                knobs = [] if knob.refines_engine else registry.switched_on(settings)
                 seconds = _TRY_SECONDS + sum(k.preparation_seconds(situation) for k in knobs)
-                ideas.append(Idea(settings, (gain - 1) / seconds, any(k.is_backend for k in knobs)))
+                converts = any(k.is_backend for k in knobs)
+                stage = Stage.CONVERSION if converts else Stage.SETTING
+                stage = Stage.ENGINE if knob.is_foreign else stage
+                ideas.append(Idea(settings, (gain - 1) / seconds, stage))
         if len(reasons) == len(candidates):
             untried[name] = reasons[0] if reasons else knob.why_no_candidates
-    return sorted(ideas, key=lambda idea: (idea.is_backend, -idea.promise)), untried
+    return sorted(ideas, key=lambda idea: (idea.stage, -idea.promise)), untried
 
 
 def _excluded(

@@ -12,9 +12,10 @@ from hotlap.knobs.plain_code import plain_code
 from hotlap.processes.workers import OutOfTime
 from hotlap.results.schema import Best, Contribution, Tuning, Variant
 from hotlap.scripts.edits import script_edits
-from hotlap.search.climb import Champion, Climb
+from hotlap.search.climb import Champion
 from hotlap.search.costs import Costs
 from hotlap.search.ideas import Limits, gather_ideas
+from hotlap.search.lineages import search
 from hotlap.search.prune import as_added, prune
 from hotlap.trials import rows
 from hotlap.trials.entry import Entry
@@ -42,18 +43,17 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
         return end - saving - min(confirming(best.entry) + pruning, _MOST_RESERVED * budget)
 
     ideas, record.untried = gather_ideas(baseline.recipe, situation, limits, record.findings)
-    climb = Climb(session, costs, ideas, search_deadline)
-    climb.run()
-    winner, row, race = climb.best.entry, None, None
+    champions = search(session, costs, ideas, search_deadline)
+    winner, row, race = champions[-1].entry, None, None
     if winner is not baseline:
         bench.close(baseline)
         bench.deadline = end - saving - min(confirming(winner), 0.7 * _MOST_RESERVED * budget)
-        winner, contributions = prune(session, costs, climb.best)
+        winner, contributions = prune(session, costs, champions[-1])
         bench.deadline = end - saving
         race = _confirm(session, winner)
         row = session.row(race.entries[0], race)
         # The winner meets all the held-out data only now. If that breaks it, the one before stands.
-        for earlier in climb.champions[-2:0:-1]:
+        for earlier in champions[-2:0:-1]:
             if row is None or row.speedup:
                 break
             record.notes.append(

@@ -1,0 +1,115 @@
+"""hotlap against hand tuning and its peers. It writes the tables in docs/benchmarks.md.
+
+make bench DATA=CIFAR10_PY_FOLDER, or python benchmarks/race/main.py CIFAR10_PY_FOLDER [PART...]
+
+Each finished case is kept in --work, so the same command goes on after an interruption.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from dataclasses import replace
+from pathlib import Path
+
+import measuring
+import tables
+from cases import Case
+
+BENCHMARKS = Path(__file__).resolve().parent.parent
+TRAINING_BATCHES = {"resnet20": 128, "resnet18": 64, "resnet50": 64, "convnext": 8}
+PEERS = ["pytorch-autotune==2.0.0", "flops-profiler==0.1.2"]
+PARTS = ["training", "inference", "overhead", "calibration"]
+
+
+def peers_python(work):
+    """An environment of their own, which borrows this one's torch so that all run the same."""
+    home = work / "peers"
+    python = home / "bin" / "python"
+    borrowing = Path(sysconfig.get_path("purelib", "venv", {"base": home}), "borrowed.pth")
+    if not borrowing.exists():
+        venv.create(home, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *PEERS], check=True)
+        borrowing.write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    return python
+
+
+def kept(case, measure):
+    file = Path(case.folder, "measured.json")
+    if not file.exists():
+        print(f"Measuring {file.parent.name}", flush=True)
+        shutil.rmtree(case.folder, ignore_errors=True)
+        file.parent.mkdir(parents=True)
+        file.write_text(json.dumps(measure(case)))
+    return json.loads(file.read_text())
+
+
+def printed(file, *command):
+    if not file.exists():
+        print(f"Measuring {file.stem}", flush=True)
+        file.write_text(
+            subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        )
+    return file.read_text()
+
+
+def publish(page, name, text):
+    """Put it between the page's two comments of that name."""
+    print(text, flush=True)
+    pattern = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
+    page.write_text(pattern.sub(lambda _: f"{text}\n", page.read_text("utf-8")), "utf-8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the cifar-10-batches-py folder")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument(
+        "--models", nargs="+", choices=TRAINING_BATCHES, default=[*TRAINING_BATCHES]
+    )
+    parser.add_argument("--budget", type=int, default=300, help="seconds for each search")
+    parser.add_argument("--work", type=Path, default=Path("runs/bench"))
+    parser.add_argument("--page", type=Path, default=BENCHMARKS.parent / "docs" / "benchmarks.md")
+    args = parser.parse_args()
+    if not (args.data / "test_batch").is_file() or set(args.parts) - set(PARTS):
+        parser.error(f"give CIFAR-10's Python folder, and then any of {', '.join(PARTS)}")
+    parts, work, page = args.parts or PARTS, args.work.absolute(), args.page
+    peers = peers_python(work)
+
+    def case_of(job, name, batch_size):
+        return Case(
+            name, batch_size, str(args.data.absolute()), f"{work}/{job}-{name}-{batch_size}"
+        )
+
+    trained, inferred = [], []
+    if "training" in parts:
+        for name in args.models:
+            case = case_of("train", name, TRAINING_BATCHES[name])
+            trained.append(kept(case, lambda c: measuring.training(c, args.budget, peers)))
+        publish(page, "training", tables.training(trained))
+    if "inference" in parts:
+        for name in args.models:
+            source = case_of("weights", name, TRAINING_BATCHES[name])
+            weights = kept(source, measuring.train_briefly)
+            for batch_size in (1, 64):
+                case = replace(case_of("infer", name, batch_size), weights=weights)
+                inferred.append(kept(case, lambda c: measuring.inference(c, args.budget)))
+        publish(page, "fp32", tables.inference(inferred, "exact", ""))
+        publish(page, "int8", tables.inference(inferred, "any", " int8"))
+        publish(page, "time to an answer", tables.time_to_answer(inferred))
+    if trained and inferred:
+        publish(page, "agreement", tables.agreement(trained, inferred))
+    if "overhead" in parts:
+        script = BENCHMARKS / "profiler_overhead.py"
+        publish(page, "overhead", printed(work / "overhead.md", peers, script))
+    if "calibration" in parts:
+        script = BENCHMARKS / "calibration.py"
+        publish(page, "calibration", printed(work / "calibration.md", sys.executable, script))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""The measurements as Markdown."""
+
+from statistics import geometric_mean, median
+
+from rivals import ENGINES, TRAINING_BY_HAND
+from turns import ratio
+
+_TITLES = {"resnet20": "ResNet-20", "resnet18": "ResNet-18", "resnet50": "ResNet-50"}
+_NEARLY = 0.9
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def training(cases):
+    rows, gains, leads = [], [], []
+    for case in cases:
+        loops = case["loops"]
+        usual, ours = loops["usual"], loops["exact"]
+        by_hand = _fastest(case, TRAINING_BY_HAND)
+        gains += [ratio(usual, ours)[0]] if case["name"] in _TITLES else []
+        leads.append(ratio(loops["autotune"], ours)[0])
+        rows.append(
+            [
+                _title(case),
+                _milliseconds(usual),
+                f"{ratio(usual, loops['autotune'])[0]:.2f}×",
+                f"{ratio(usual, loops[by_hand])[0]:.2f}× ({by_hand})",
+                f"**{ratio(usual, ours)[0]:.2f}×**",
+                _interval(ratio(loops[by_hand], ours)),
+                _share_of_peak(case, ours),
+                _recipe(case["tuned"]["exact"]),
+            ]
+        )
+    header = ["Model, batch", "Usual step", "pytorch-autotune", "Best by hand", "hotlap"]
+    header += ["hotlap over by hand", "Of peak", "Recipe"]
+    return table(header, rows) + (
+        f"\nIn geometric mean, hotlap is {_mean(gains)} as fast as the usual script on the "
+        f"ResNets, and {_mean(leads)} as fast as\npytorch-autotune's pick on all models.\n"
+    )
+
+
+def inference(cases, run, suffix):
+    rows, gains, leads = [], [], []
+    for case in cases:
+        loops = case["loops"]
+        eager, ours = loops["eager"], loops[run]
+        by_hand = _fastest(case, [engine + suffix for engine in ENGINES])
+        gains += [ratio(eager, ours)[0]] if case["name"] in _TITLES else []
+        leads.append(ratio(loops[by_hand], ours)[0])
+        scores = [f"{each['accuracy']:.1%}" for each in (eager, loops[by_hand], ours)]
+        rows.append(
+            [
+                _title(case),
+                " / ".join(scores) if suffix else _milliseconds(eager),
+                f"{ratio(eager, loops[by_hand])[0]:.2f}× ({by_hand.removesuffix(suffix)})",
+                f"**{ratio(eager, ours)[0]:.2f}×**",
+                _interval(ratio(loops[by_hand], ours)),
+                _share_of_peak(case, ours),
+                _recipe(case["tuned"][run]),
+            ]
+        )
+    header = ["Model, batch", "Accuracy: eager / by hand / hotlap" if suffix else "Eager"]
+    header += ["Best by hand", "hotlap", "hotlap over by hand", "Of peak", "Recipe"]
+    return table(header, rows) + (
+        f"\nIn geometric mean, hotlap is {_mean(gains)} as fast as eager on the ResNets, "
+        f"and {_mean(leads)} as fast as the best\nengine by hand on all models.\n"
+    )
+
+
+def time_to_answer(cases):
+    def moments(tuned):
+        if not tuned["crowned"]:
+            return ["", "", f"{tuned['elapsed']:.0f} s"]
+        (first, _), (_, final) = tuned["crowned"][0], tuned["crowned"][-1]
+        nearly = next(moment for moment, gain in tuned["crowned"] if gain >= _NEARLY * final)
+        return [f"{seconds:.0f} s" for seconds in (first, nearly, tuned["elapsed"])]
+
+    rows = [[_title(c), *moments(c["tuned"]["exact"]), *moments(c["tuned"]["any"])] for c in cases]
+    header = ["Model, batch", "`--exact`: first gain", "90%", "End"]
+    return table([*header, "Then with int8: first gain", "90%", "End"], rows)
+
+
+def agreement(training_cases, inference_cases):
+    runs = [(case, "training", "exact", "baseline") for case in training_cases]
+    for case in inference_cases:
+        runs += [(case, "fp32 inference", "exact", "eager"), (case, "int8 allowed", "any", "eager")]
+    rows, overlapping = [], 0
+    for case, job, run, baseline in runs:
+        if said := case["tuned"][run]["reported"]:
+            _, low, high = timed = ratio(case["loops"][baseline], case["loops"][run])
+            if said["low"] <= high and low <= said["high"]:
+                overlapping += 1
+            else:
+                reported = _interval([said[key] for key in ("value", "low", "high")])
+                rows.append([f"{_title(case)}, {job}", reported, _interval(timed)])
+    summary = (
+        f"The interval that `tune` reported overlaps that of the plain loops in {overlapping} of "
+        f"{overlapping + len(rows)} runs.\n"
+    )
+    header = ["Where it doesn't", "Reported", "In plain loops"]
+    return summary + (f"\n{table(header, rows)}" if rows else "")
+
+
+def _title(case):
+    return f"{_TITLES.get(case['name'], 'ConvNeXt')}, {case['batch_size']}"
+
+
+def _fastest(case, names):
+    loops = case["loops"]
+    return min(names, key=lambda name: geometric_mean(loops[name]["seconds"]))
+
+
+def _milliseconds(loop):
+    value = 1000 * median(loop["seconds"])
+    return f"{value:,.{1 if value < 100 else 0}f} ms"
+
+
+def _share_of_peak(case, loop):
+    return f"{case['flops'] / median(loop['seconds']) / case['peak']:.0%}"
+
+
+def _interval(figures):
+    return "{:.2f}× ({:.2f}–{:.2f})".format(*figures)
+
+
+def _mean(figures):
+    return f"**{geometric_mean(figures):.2f}×**" if figures else "not measured"
+
+
+def _recipe(tuned):
+    named = (
+        name if value == "on" else f"{name}={value}" for name, value in tuned["recipe"].items()
+    )
+    return ", ".join(f"`{each}`" for each in named) or "none"

@@ -1,0 +1,46 @@
+"""Running a batch in pieces. The engine carries it out."""
+
+from typing import ClassVar
+
+from hotlap.knobs.base import Candidate, Code, Knob
+from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
+
+
+class _Splitting(Knob):
+    choices = ()
+    modes = ("infer",)
+    order = 62
+    needs: ClassVar = {"engine": "onnxruntime"}
+    refines_engine = True
+    why_no_candidates = "it is for batches of several samples on the CPU"
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        return None if situation.device == "cpu" else f"{cls.name} is for engines on the CPU"
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code()  # the engine's lines have it
+
+
+class Streams(_Splitting):
+    name = "streams"
+    summary = "Share a batch's samples among the engine's threads, instead of each operator"
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        most = min(situation.threads, situation.cores, situation.batch_size)
+        counts = [count for count in dict.fromkeys((most, most // 2, most // 4)) if count > 1]
+        return [Candidate(count, 1.2) for count in counts if situation.device == "cpu"]
+
+
+class Split(_Splitting):
+    name = "split"
+    summary = "Run at most this many samples at a time, so that they stay in the cache"
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        sizes = dict.fromkeys(max(1, situation.batch_size // share) for share in (8, 64))
+        is_useful = situation.device == "cpu" and situation.batch_size >= 4
+        return [Candidate(size, 1.15) for size in sizes if is_useful]
