@@ -109,6 +109,7 @@ def test_the_roofline_names_the_tightest_limit():
 
 
 def test_peaks_are_cached_and_a_damaged_cache_is_replaced(monkeypatch, tmp_path):
+    monkeypatch.setattr("psutil.cpu_percent", lambda _: 0.0)  # a busy machine's are not kept
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "hotlap").mkdir()
     (tmp_path / "hotlap/peaks.json").write_text("{")

@@ -222,7 +222,9 @@ def own_loop(model, optimizer, steps):
     return [loss.item() for loss in losses]
 
 
-def test_watch_profiles_a_loop_and_changes_nothing_in_it():
+def test_watch_profiles_a_loop_and_changes_nothing_in_it(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "empty")  # so it measures the machine's peaks too
+
     def made():
         torch.manual_seed(0)
         model = tiny.convnet(dropout=0.2)

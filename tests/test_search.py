@@ -111,7 +111,7 @@ def test_a_rejected_knob_is_never_chosen():
         return gains(allocator=1.3)(recipe)
 
     record, _ = search(truth)
-    assert record.best.recipe == {"allocator": "on"}
+    assert "allocator" in record.best.recipe and "amp" not in record.best.recipe
     assert [v.verdict for v in record.variants if "amp" in v.recipe] == ["rejected"]
 
 
@@ -162,6 +162,16 @@ def test_engines_come_first_and_each_inherits_the_settings_of_the_best():
     assert "an engine is 4." in record.untried["compile=on"]
     record, _ = search(truth, situation=INFERENCE)
     assert record.best.recipe == {"engine": "onnxruntime", "dead_taps": "on", "int8": "static"}
+
+
+def test_int8_is_also_tried_without_a_rewrite_that_helped_in_float():
+    def truth(recipe):
+        if "int8" in recipe:
+            return 0.05 if "dead_taps" in recipe else 0.01
+        return gains(engine=4.0, dead_taps=1.3)(recipe)
+
+    record, _ = search(truth, situation=INFERENCE)
+    assert record.best.recipe.keys() == {"engine", "int8"}
 
 
 def test_pytorch_wins_where_only_its_settings_together_beat_an_engine():

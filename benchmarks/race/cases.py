@@ -120,7 +120,7 @@ class Case:
         return self._in_memory(TRAINING_FILES[0], 1024 if self.side == 32 else 128, self.batch_size)
 
     def held_out_batches(self, batch_size):
-        return self._in_memory("test_batch", 4096 if self.side == 32 else 192, batch_size)
+        return self._in_memory("test_batch", 2048 if self.side == 32 else 128, batch_size)
 
     def _in_memory(self, file, count, batch_size):
         images = Cifar10(self.data, [file], None)

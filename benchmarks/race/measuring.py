@@ -89,10 +89,10 @@ def inference(case, budget):
     commands = {name: (RIVALS, "infer", name) for name in names}
     commands |= {name: (WINNERS, "infer", f"{case.folder}/{name}") for name in tuned}
     with ExitStack() as stack:
-        loops = {}
-        for name, command in commands.items():
-            loops[name] = stack.enter_context(Loop([sys.executable, *command], case.environment()))
-            loops[name].wait_until_ready()  # side by side, their spinning threads would crawl
+        loops = {
+            name: stack.enter_context(Loop([sys.executable, *command], case.environment()))
+            for name, command in commands.items()
+        }
         return _facts(case, "infer", tuned, take_turns(loops))
 
 

@@ -13,7 +13,7 @@ import torch
 from cases import Case
 from torch import nn
 from torch.nn import functional as F
-from turns import serve
+from turns import serve, wait_for_turn
 
 TRAINING_BY_HAND = ("layout", "compiled", "centre taps")
 ENGINES = ("ONNX Runtime", "OpenVINO")
@@ -36,6 +36,7 @@ def serve_training(model, optimizer, loader):
 
 
 def serve_inference(predict, case, scoring_size=None):
+    wait_for_turn()  # side by side, the engines' spinning threads would crawl
     with torch.inference_mode():
         held_out = case.held_out_batches(scoring_size or case.batch_size)
         right = torch.cat([torch.as_tensor(predict(x)).argmax(1) == y for x, y in held_out])

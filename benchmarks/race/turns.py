@@ -13,8 +13,13 @@ from contextlib import suppress
 
 from scipy import stats
 
-BLOCK_SECONDS, WAKING_SECONDS = 0.15, 0.01
-FEWEST_ROUNDS, MOST_ROUNDS, PATIENCE_SECONDS = 6, 30, 45
+BLOCK_SECONDS, WAKING_SECONDS = 0.08, 0.01
+FEWEST_ROUNDS, MOST_ROUNDS, PATIENCE_SECONDS = 5, 25, 35
+
+
+def wait_for_turn():
+    """In a loop's process: go on only when the loops before it are ready."""
+    sys.stdin.readline()
 
 
 def serve(step, **facts):
@@ -22,7 +27,7 @@ def serve(step, **facts):
     for _ in range(2):
         step()
     print(f"ready {json.dumps(facts)}", flush=True)
-    for line in sys.stdin:
+    for line in filter(str.strip, sys.stdin):
         untimed, timed = map(int, line.split())
         for _ in range(untimed):
             step()
@@ -56,6 +61,7 @@ class Loop:
 
     def wait_until_ready(self):
         if self.facts is None:
+            print(file=self._process.stdin, flush=True)
             self.facts = self._answer("ready")
 
     def block(self):

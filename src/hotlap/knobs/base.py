@@ -95,6 +95,8 @@ class Knob:
     needs: ClassVar[Mapping[str, Value]] = {}
     # `tune` tries it only once an engine has been chosen.
     refines_engine: ClassVar[bool] = False
+    # `tune` doesn't try it on an engine, which manages that for itself.
+    is_wasted_on_engines: ClassVar[bool] = False
     # Makes another model of it, whose outputs are not the baseline's.
     changes_outputs: ClassVar[bool] = False
     # Can be applied to a script from outside.

@@ -50,6 +50,7 @@ class Allocator(Knob):
     name = "allocator"
     summary = "Keep freed memory, instead of faulting it in again at every step"
     suits_scripts = True
+    is_wasted_on_engines = True
     order = 10
 
     @classmethod

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from hotlap.files import cache_folder, write_text
 from hotlap.machine import devices, limits
+from hotlap.machine.flags import seeded
 from hotlap.results.profile import Peaks
 
 _SECONDS_EACH = 0.3
@@ -29,7 +30,7 @@ def machine_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
         known = {}
     if key not in known:
         was_busy = psutil.cpu_percent(0.1) > _BUSY_PERCENT
-        with torch.no_grad():
+        with torch.no_grad(), seeded(0):  # under `watch` this is the user's process
             known[key] = _measure(device, dtype)
         if was_busy:  # too low, and not to be remembered
             return known[key]

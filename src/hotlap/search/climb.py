@@ -73,6 +73,8 @@ class Climb:
         self._ideas, self._queue = ideas, list(ideas)
         self._tried = {frozenset(row.recipe.items()) for row in session.record.variants}
         self._outcomes: dict[Idea, tuple[float, str | None]] = {}  # its gain, and the backend
+        # Races against the best so far in which nothing was shown to be faster.
+        self._undecided: list[tuple[Race, dict[Entry, Idea]]] = []
         # Every champion so far, the best last.
         self.champions = [Champion(session.bench.baseline)]
 
@@ -86,8 +88,8 @@ class Climb:
             self._thorough = second_pass
             if second_pass:
                 self._queue = [idea for idea in self._ideas if self._deserves_retry(idea)]
-            while picked := self._next_race():
-                self._race(picked)
+            while self._run_a_race():
+                pass
 
     def has_tried(self, idea: Idea) -> bool:
         return idea in self._outcomes
@@ -109,23 +111,32 @@ class Climb:
         best = self.best.entry.recipe
         if idea.stage is Stage.ENGINE:  # with the settings that the best one has gained since
             return gain > _CLEAR_LOSS and "int8" not in best
+        if idea.stage is Stage.CONVERSION:
+            return gain > 0 and registry.runs_in_engine(idea.settings)
         other_backend = backend != _backend(best)
-        return not idea.is_backend and gain > 0 and (gain > _CLEAR_LOSS or other_backend)
+        return gain > 0 and (gain > _CLEAR_LOSS or other_backend)
 
     def _parent(self, idea: Idea) -> dict[str, Value] | None:
         """The recipe that the idea is added to. None if it doesn't suit the best so far."""
         best, base = self.best.entry.recipe, self._bench.baseline.recipe
         in_engine = registry.runs_in_engine(best) or self._costs.situation.is_onnx_file
         if not idea.is_backend:
-            return best if in_engine or not registry.runs_in_engine(idea.settings) else None
+            if in_engine:
+                knobs = registry.switched_on(idea.settings)
+                return None if all(knob.is_wasted_on_engines for knob in knobs) else best
+            return None if registry.runs_in_engine(idea.settings) else best
         if not in_engine:
             return next(
                 (c.entry.recipe for c in self.champions[::-1] if not _backend(c.entry.recipe)), best
             )
         if not registry.runs_in_engine(idea.settings):
             return None
-        # Each engine and precision is chosen afresh, and inherits the rest.
-        return {k: v for k, v in best.items() if k in base or k not in ("int8", "amp")}
+        # Each engine and precision is chosen afresh, and inherits the rest. A rewrite that helps
+        # in float can hinder int8, so that gets its second try without.
+        afresh = ["int8", "amp"]
+        if self._thorough and idea.stage is Stage.CONVERSION:
+            afresh += [knob.name for knob in registry.switched_on(best) if knob.tunes_kernels]
+        return {k: v for k, v in best.items() if k in base or k not in afresh}
 
     def _recipe_with(self, idea: Idea) -> dict[str, Value] | None:
         """None if it would be nothing new, or can't run."""
@@ -166,21 +177,35 @@ class Climb:
             picked[entry_for(recipes[idea], self._bench.baseline.recipe)] = idea
         return picked
 
-    def _race(self, picked: dict[Entry, Idea]) -> None:
+    def _run_a_race(self) -> bool:
         holder = self.best
-        anchors = [self._bench.baseline, holder.entry]
-        race = self._session.new_race(anchors, list(picked), listed=True)
+        if picked := self._next_race():
+            anchors = [self._bench.baseline, holder.entry]
+            race = self._session.new_race(anchors, list(picked), listed=True)
+            self._undecided += [] if self._thorough else [(race, picked)]
+        elif self._thorough and self._undecided:
+            race, picked = self._undecided.pop(0)
+        else:
+            return False
+        self._race(race, picked)
+        if self.best is not holder:
+            self._undecided.clear()
+        return True
+
+    def _race(self, race: Race, picked: dict[Entry, Idea]) -> None:
+        holder, baseline = self.best, self._bench.baseline
         gains: dict[Entry, Speedup] = {}
         try:
             with suppress(OutOfTime):
-                race.run_heat(RULE)
+                if not race.heats:
+                    race.run_heat(RULE)
                 self._settle_close_calls(race, holder.entry, picked)
             gains = _gains(race, holder.entry, picked)
             with suppress(OutOfTime):
                 for entry in sorted(gains, key=lambda entry: -gains[entry].value):
                     if is_shown(gains[entry]) and is_accurate(self._session, race, entry):
                         self._crown(entry, picked, gains)
-                        self.best.over_baseline = race.speedup(entry, anchors[0])
+                        self.best.over_baseline = race.speedup(entry, baseline)
                         break
         except Stopped:  # the best so far failed in a later process: fall back to the one before
             self.champions.remove(holder)
@@ -189,7 +214,7 @@ class Climb:
             if entry.stopped or race.speedup(entry, holder.entry):
                 gain = gains[entry].value if entry in gains and not entry.stopped else 0.0
                 self._outcomes[idea] = (gain, _backend(entry.recipe))
-        race.close(e for e in [holder.entry, *picked] if e not in (anchors[0], self.best.entry))
+        race.close(e for e in [holder.entry, *picked] if e not in (baseline, self.best.entry))
         self._session.update()
 
     def _settle_close_calls(self, race: Race, holder: Entry, picked: dict[Entry, Idea]) -> None:

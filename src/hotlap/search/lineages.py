@@ -82,7 +82,8 @@ def _climb_in_torch(
 
 def _needs_torch(idea: Idea) -> bool:
     return any(
-        knob.is_backend or knob.tunes_kernels for knob in registry.switched_on(idea.settings)
+        knob.is_backend or knob.tunes_kernels or knob.is_wasted_on_engines
+        for knob in registry.switched_on(idea.settings)
     )
 
 
