@@ -117,3 +117,10 @@ def test_another_size_and_the_plain_lines_are_right_too():
         inputs = torch.randn(2, 3, size, size)
         for model in (applied, edited):
             torch.testing.assert_close(model(inputs), plain(inputs))
+
+
+def test_tune_tries_it_only_where_a_map_is_tiny():
+    large = tiny.tune(Workload(tiny.convnet(), tiny.images()), ["dead_taps"]).to_dict()
+    assert "tiny feature maps" in large["untried"]["dead_taps"]
+    small = tiny.tune(Workload(shrinking(), tiny.images()), ["dead_taps"], budget=20).to_dict()
+    assert "tiny feature maps" not in small["untried"].get("dead_taps", "")

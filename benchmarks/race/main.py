@@ -59,7 +59,6 @@ def printed(file, *command):
 
 def publish(page, name, text):
     """Put it between the page's two comments of that name."""
-    print(text, flush=True)
     pattern = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
     page.write_text(pattern.sub(lambda _: f"{text}\n", page.read_text("utf-8")), "utf-8")
 
@@ -90,7 +89,7 @@ def main():
         for name in args.models:
             case = case_of("train", name, TRAINING_BATCHES[name])
             trained.append(kept(case, lambda c: measuring.training(c, args.budget, peers)))
-        publish(page, "training", tables.training(trained))
+            publish(page, "training", tables.training(trained))
     if "inference" in parts:
         for name in args.models:
             source = case_of("weights", name, TRAINING_BATCHES[name])
@@ -98,11 +97,10 @@ def main():
             for batch_size in (1, 64):
                 case = replace(case_of("infer", name, batch_size), weights=weights)
                 inferred.append(kept(case, lambda c: measuring.inference(c, args.budget)))
-        publish(page, "fp32", tables.inference(inferred, "exact", ""))
-        publish(page, "int8", tables.inference(inferred, "any", " int8"))
-        publish(page, "time to an answer", tables.time_to_answer(inferred))
-    if trained and inferred:
-        publish(page, "agreement", tables.agreement(trained, inferred))
+                publish(page, "fp32", tables.inference(inferred, "exact", ""))
+                publish(page, "int8", tables.inference(inferred, "any", " int8"))
+                publish(page, "time to an answer", tables.time_to_answer(inferred))
+                publish(page, "agreement", tables.agreement(trained, inferred))
     if "overhead" in parts:
         script = BENCHMARKS / "profiler_overhead.py"
         publish(page, "overhead", printed(work / "overhead.md", peers, script))

@@ -96,16 +96,18 @@ def inference(case, budget):
         return _facts(case, "infer", tuned, take_turns(loops))
 
 
+def flops(case, mode):
+    """Backward counts as twice forward: torch's counter is wrong for a grouped convolution's."""
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        case.model().eval()(torch.zeros(1, 3, case.side, case.side))
+    return counter.get_total_flops() * case.batch_size * (3 if mode == "train" else 1)
+
+
 def _facts(case, mode, tuned, loops):
-    model, images = case.model().train(mode == "train"), torch.zeros(2, 3, case.side, case.side)
-    with FlopCounterMode(display=False) as counter:
-        total = model(images).sum()
-        if mode == "train":
-            total.backward()
     return {
         "name": case.name,
         "batch_size": case.batch_size,
-        "flops": counter.get_total_flops() * case.batch_size / len(images),
+        "flops": flops(case, mode),
         "peak": _peak_flops(),
         "tuned": tuned,
         "loops": loops,

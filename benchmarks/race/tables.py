@@ -28,14 +28,15 @@ def training(cases):
                 _milliseconds(usual),
                 f"{ratio(usual, loops['autotune'])[0]:.2f}×",
                 f"{ratio(usual, loops[by_hand])[0]:.2f}× ({by_hand})",
+                f"{ratio(usual, loops['baseline'])[0]:.2f}×",
                 f"**{ratio(usual, ours)[0]:.2f}×**",
                 _interval(ratio(loops[by_hand], ours)),
                 _share_of_peak(case, ours),
                 _recipe(case["tuned"]["exact"]),
             ]
         )
-    header = ["Model, batch", "Usual step", "pytorch-autotune", "Best by hand", "hotlap"]
-    header += ["hotlap over by hand", "Of peak", "Recipe"]
+    header = ["Model, batch", "Usual step", "pytorch-autotune", "Best by hand", "hotlap, untuned"]
+    header += ["hotlap", "hotlap over by hand", "Of peak", "Recipe"]
     return table(header, rows) + (
         f"\nIn geometric mean, hotlap is {_mean(gains)} as fast as the usual script on the "
         f"ResNets, and {_mean(leads)} as fast as\npytorch-autotune's pick on all models.\n"

@@ -1,6 +1,7 @@
 """Cheaper convolutions on tiny feature maps, where most of a kernel only meets padding."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,11 +32,12 @@ class DeadTaps(Knob):
     suits_scripts = True
     tunes_kernels = True
     order = 55  # inside compile
-    why_no_candidates = "it is for 2-D convolutions on the CPU"
+    why_no_candidates = "it is for 2-D convolutions on tiny feature maps, on the CPU"
 
     @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.3)] if situation.has_conv2d and situation.device == "cpu" else []
+        suits = situation.has_conv2d and situation.may_have_tiny_maps and situation.device == "cpu"
+        return [Candidate("on", 1.3)] if suits else []
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -65,6 +67,14 @@ class DeadTaps(Knob):
         if self.context.backend == "compile":
             return "traced into the compiled graph, where it can't be counted"
         return f"{NO_EFFECT}no convolution ran on a tiny map"
+
+
+def meets_tiny_maps(step: Callable[[], object]) -> bool:
+    """Whether any convolution in `step` has a cheaper form."""
+    trimmed: set[int] = set()
+    with _LiveTaps(trimmed):
+        step()
+    return bool(trimmed)
 
 
 class _LiveTaps(TorchFunctionMode):

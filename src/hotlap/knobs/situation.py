@@ -27,6 +27,7 @@ class Situation:
     optimizer: str = "Adam"
     optimizers: int = 1
     has_conv2d: bool = True
+    may_have_tiny_maps: bool = True
     is_mostly_linear: bool = False
     is_onnx_file: bool = False
     is_script: bool = False

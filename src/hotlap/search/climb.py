@@ -12,6 +12,7 @@ from hotlap.recipe import Value, label
 from hotlap.results.schema import Tuning
 from hotlap.search.costs import Costs
 from hotlap.search.ideas import Idea, Stage
+from hotlap.search.stacking import backend_of, stacked
 from hotlap.stats.speedup import BAND, Speedup
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.race import Race, Rule
@@ -113,42 +114,13 @@ class Climb:
             return gain > _CLEAR_LOSS and "int8" not in best
         if idea.stage is Stage.CONVERSION:
             return gain > 0 and registry.runs_in_engine(idea.settings)
-        other_backend = backend != _backend(best)
+        other_backend = backend != backend_of(best)
         return gain > 0 and (gain > _CLEAR_LOSS or other_backend)
 
-    def _parent(self, idea: Idea) -> dict[str, Value] | None:
-        """The recipe that the idea is added to. None if it doesn't suit the best so far."""
-        best, base = self.best.entry.recipe, self._bench.baseline.recipe
-        in_engine = registry.runs_in_engine(best) or self._costs.situation.is_onnx_file
-        if not idea.is_backend:
-            if in_engine:
-                knobs = registry.switched_on(idea.settings)
-                return None if all(knob.is_wasted_on_engines for knob in knobs) else best
-            return None if registry.runs_in_engine(idea.settings) else best
-        if not in_engine:
-            return next(
-                (c.entry.recipe for c in self.champions[::-1] if not _backend(c.entry.recipe)), best
-            )
-        if not registry.runs_in_engine(idea.settings):
-            return None
-        # Each engine and precision is chosen afresh, and inherits the rest. A rewrite that helps
-        # in float can hinder int8, so that gets its second try without.
-        afresh = ["int8", "amp"]
-        if self._thorough and idea.stage is Stage.CONVERSION:
-            afresh += [knob.name for knob in registry.switched_on(best) if knob.tunes_kernels]
-        return {k: v for k, v in best.items() if k in base or k not in afresh}
-
     def _recipe_with(self, idea: Idea) -> dict[str, Value] | None:
-        """None if it would be nothing new, or can't run."""
-        if (parent := self._parent(idea)) is None:
-            return None
-        recipe = {**parent, **idea.settings}
-        for name in registry.inert(recipe):
-            if name not in self._bench.baseline.recipe:
-                del recipe[name]
-        if recipe == self.best.entry.recipe or frozenset(recipe.items()) in self._tried:
-            return None
-        return None if registry.why_unavailable(recipe, self._costs.situation) else recipe
+        found = [champion.entry.recipe for champion in self.champions]
+        recipe = stacked(idea, found, self._costs.situation, self._thorough)
+        return None if recipe is None or frozenset(recipe.items()) in self._tried else recipe
 
     def _next_race(self) -> dict[Entry, Idea]:
         """As many ideas from the queue as suit one race and fit in the time left."""
@@ -213,7 +185,7 @@ class Climb:
         for entry, idea in picked.items():
             if entry.stopped or race.speedup(entry, holder.entry):
                 gain = gains[entry].value if entry in gains and not entry.stopped else 0.0
-                self._outcomes[idea] = (gain, _backend(entry.recipe))
+                self._outcomes[idea] = (gain, backend_of(entry.recipe))
         race.close(e for e in [holder.entry, *picked] if e not in (baseline, self.best.entry))
         self._session.update()
 
@@ -279,7 +251,3 @@ def _gains(race: Race, holder: Entry, picked: dict[Entry, Idea]) -> dict[Entry, 
         and not all(has_no_effect(entry.effects.get(name, "")) for name in idea.settings)
         and (gain := race.speedup(entry, holder))
     }
-
-
-def _backend(recipe: Mapping[str, Value]) -> str | None:
-    return next((knob.name for knob in registry.switched_on(recipe) if knob.is_backend), None)

@@ -7,7 +7,7 @@ where an engine wins first, they get a climb of their own, and the two winners m
 from collections.abc import Callable
 
 from hotlap.knobs import registry
-from hotlap.recipe import Value, label
+from hotlap.recipe import label
 from hotlap.results.schema import Tuning
 from hotlap.search.climb import Champion, Climb
 from hotlap.search.costs import Costs
@@ -30,32 +30,23 @@ def search(
     first.run()
     climbs, passed_over = [first], {}
     in_torch = [idea for idea in ideas if not registry.runs_in_engine(idea.settings)]
-    was_free = not (registry.runs_in_engine(base) or situation.is_onnx_file)
-    if (
-        was_free
-        and first.champions[1:]
-        and registry.runs_in_engine(first.champions[1].entry.recipe)
-    ):
+    in_engine = [registry.runs_in_engine(champion.entry.recipe) for champion in first.champions]
+    if in_engine[:2] == [False, True] and not situation.is_onnx_file:
         lead = first.champions[1].over_baseline
         if situation.device == "cpu" and lead and lead.value > _OUT_OF_REACH:
-            reason = (
-                f"an engine is {lead.value:.1f}× faster, which PyTorch seldom gets near on a CPU"
-            )
+            reason = f"an engine is {lead.value:.1f}× faster, which PyTorch seldom nears on a CPU"
             passed_over = {idea: reason for idea in in_torch if _needs_torch(idea)}
         else:
             climbs.append(_climb_in_torch(session, costs, in_torch, first, deadline_for))
-    if not any(registry.runs_in_engine(champion.entry.recipe) for champion in first.champions):
+    elif not any(in_engine):
         refinements = (idea for idea in ideas if idea not in in_torch and not idea.is_backend)
         passed_over = dict.fromkeys(refinements, "it is for an engine, and none was faster")
+    # Prefetching is possible only if workers were taken up on the way.
+    loader = {name: value for name, value in first.best.entry.recipe.items() if name == "workers"}
     for idea in ideas:
         if not any(climb.has_tried(idea) for climb in climbs):
-            reason = (
-                registry.why_unavailable(
-                    {**_loader_of(first.best), **base, **idea.settings}, situation
-                )
-                or passed_over.get(idea)
-                or "no time was left in the budget"
-            )
+            unavailable = registry.why_unavailable({**loader, **base, **idea.settings}, situation)
+            reason = unavailable or passed_over.get(idea, "no time was left in the budget")
             session.record.untried.setdefault(label(idea.settings), reason)
     return first.champions
 
@@ -85,8 +76,3 @@ def _needs_torch(idea: Idea) -> bool:
         knob.is_backend or knob.tunes_kernels or knob.is_wasted_on_engines
         for knob in registry.switched_on(idea.settings)
     )
-
-
-def _loader_of(champion: Champion) -> dict[str, Value]:
-    """Prefetching is possible only if workers were taken up on the way."""
-    return {name: value for name, value in champion.entry.recipe.items() if name == "workers"}

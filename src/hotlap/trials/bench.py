@@ -88,6 +88,9 @@ class ProcessBench:
         phases = self.first_times.phases()
         assert phases
         situation = replace(self.description.situation, data_share=phases.data / phases.total)
+        situation = replace(
+            situation, may_have_tiny_maps=worker.call(limit, Trial.may_have_tiny_maps)
+        )
         self.description = replace(self.description, situation=situation)
         self._say("Scoring the baseline on held-out data")
         self.evaluation = worker.call(

@@ -1,6 +1,7 @@
 """One variant, inside its worker process."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -8,8 +9,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from hotlap.calls import is_compiled_module, rehearsing
 from hotlap.closeness import LOOSE_OUTPUT_BOUND
+from hotlap.data import batches
 from hotlap.errors import HotlapError
+from hotlap.knobs.dead_taps import meets_tiny_maps
 from hotlap.machine import devices
 from hotlap.recipe import Value
 from hotlap.results.models import Artifact, Footprint
@@ -96,6 +100,21 @@ class Trial:
         per_sample = [seconds / max(samples, 1) for seconds, samples in self._first]
         self._pace = Pace(per_sample, median(per_sample[-3:]), slow)
         return self._pace
+
+    def may_have_tiny_maps(self) -> bool:
+        """It looks only at eager workloads, since looking would make the others compile again."""
+        runner, situation = self.runner, self.runner.situation
+        is_eager = not (
+            runner.settings.backend or any(map(is_compiled_module, runner.model.modules()))
+        )
+        if not (isinstance(runner, Runner) and is_eager and situation.has_conv2d):
+            return True
+        batch = runner.next_batch()
+        # Not every batch can be cut, and then the knob is simply tried.
+        with torch.no_grad(), rehearsing(runner.model), suppress(Exception):
+            batch = runner.transfer(next(batches.pieces(batch, 8)))
+            return meets_tiny_maps(lambda: runner.infer(batch))
+        return True
 
     def check(self, reference: Reference, kind: Check, tolerance: float, has_metric: bool) -> str:
         on_step: OnStep = self._note_step
