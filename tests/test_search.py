@@ -174,6 +174,13 @@ def test_int8_is_also_tried_without_a_rewrite_that_helped_in_float():
     assert record.best.recipe.keys() == {"engine", "int8"}
 
 
+@pytest.mark.parametrize("budget", [90, 110, 130])
+def test_small_refinements_dont_use_up_the_time_that_int8_needs(budget):
+    large = replace(INFERENCE, modules=150, parameters=25_000_000)
+    record, _ = search(gains(engine=1.3, dead_taps=1.2, int8=3.0), budget, situation=large)
+    assert "int8" in record.best.recipe
+
+
 def test_pytorch_wins_where_only_its_settings_together_beat_an_engine():
     def truth(recipe):
         return 0.1 / 1.6 if "engine" in recipe else gains(channels_last=1.5, compile=1.5)(recipe)

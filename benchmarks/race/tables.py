@@ -75,7 +75,7 @@ def time_to_answer(cases):
     def moments(tuned):
         if not tuned["crowned"]:
             return ["", "", f"{tuned['elapsed']:.0f} s"]
-        (first, _), (_, final) = tuned["crowned"][0], tuned["crowned"][-1]
+        (first, _), final = tuned["crowned"][0], max(gain for _, gain in tuned["crowned"])
         nearly = next(moment for moment, gain in tuned["crowned"] if gain >= _NEARLY * final)
         return [f"{seconds:.0f} s" for seconds in (first, nearly, tuned["elapsed"])]
 

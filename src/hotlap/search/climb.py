@@ -27,6 +27,7 @@ _RACE_SIZE = 4
 _CLEAR_LOSS = 0.8
 # An idea that prepares for this long runs alone, so that running out of time loses no other.
 _SLOW_SECONDS = 10
+_LARGE_GAIN = 3.0
 
 
 @dataclass
@@ -68,9 +69,10 @@ class Climb:
         costs: Costs,
         ideas: list[Idea],
         deadline_for: Callable[[Champion], float],
+        title: str = "Best so far",
     ) -> None:
         self._session, self._bench, self._costs = session, session.bench, costs
-        self._deadline_for = deadline_for
+        self._deadline_for, self._title = deadline_for, title
         self._ideas, self._queue = ideas, list(ideas)
         self._tried = {frozenset(row.recipe.items()) for row in session.record.variants}
         self._outcomes: dict[Idea, tuple[float, str | None]] = {}  # its gain, and the backend
@@ -104,7 +106,7 @@ class Climb:
             self._settle_close_calls(race, self.best.entry, {other.entry: Idea(other.entry.recipe)})
         if not other.entry.stopped and is_shown(race.speedup(other.entry, self.best.entry)):
             self.champions.append(other)
-            self._session.say(f"Best so far: {other.entry.name}")
+            self._session.say(f"{self._title}: {other.entry.name}")
         race.close()
 
     def _deserves_retry(self, idea: Idea) -> bool:
@@ -132,12 +134,7 @@ class Climb:
             for idea, recipe in recipes.items()
         }
         affordable = _varied([idea for idea in recipes if cost[idea] <= left])
-        # Cheap ideas go first, unless another race of them would crowd out the likeliest idea.
-        top = max(affordable, key=lambda idea: idea.promise, default=None)
-        if top and top.stage > affordable[0].stage:
-            cheap = [idea for idea in affordable[:_RACE_SIZE] if idea.stage < top.stage]
-            if 2 * sum(cost[idea] for idea in (top, *cheap)) > left:
-                affordable = [top]
+        affordable = _crowded_out(affordable, cost, left) or affordable
         picked: dict[Entry, Idea] = {}
         for idea in affordable[:_RACE_SIZE]:
             is_slow = self._costs.preparing(recipes[idea], best) >= _SLOW_SECONDS
@@ -214,7 +211,7 @@ class Climb:
         self.champions.append(
             Champion(entry, {k: v for k, v in evidence.items() if k in entry.recipe})
         )
-        self._session.say(f"Best so far: {entry.name}")
+        self._session.say(f"{self._title}: {entry.name}")
         # The others that gained are tried on top of it: each alone, and the sure ones together.
         others = [
             other
@@ -240,6 +237,18 @@ def _varied(ideas: list[Idea]) -> list[Idea]:
         turns[idea] = 0 if idea.is_backend else seen[tuple(idea.settings)]
         seen[tuple(idea.settings)] += 1
     return sorted(ideas, key=lambda idea: (idea.stage, turns[idea]))
+
+
+def _crowded_out(ideas: list[Idea], cost: dict[Idea, float], left: float) -> list[Idea]:
+    """A later idea that goes first, since another race of cheap ones may leave it no time."""
+    likeliest = max(ideas, key=lambda idea: idea.promise, default=None)
+    large = next((idea for idea in ideas if idea.expected_gain >= _LARGE_GAIN), None)
+    for top, margin in ((likeliest, 2.0), (large, 1.2)):
+        if top and top.stage > ideas[0].stage:
+            cheap = [idea for idea in ideas[:_RACE_SIZE] if idea.stage < top.stage]
+            if margin * sum(cost[idea] for idea in (top, *cheap)) > left:
+                return [top]
+    return []
 
 
 def _gains(race: Race, holder: Entry, picked: dict[Entry, Idea]) -> dict[Entry, Speedup]:

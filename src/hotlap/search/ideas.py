@@ -36,6 +36,7 @@ class Idea:
     settings: dict[str, Value]
     promise: float = 0.0
     stage: Stage = Stage.SETTING
+    expected_gain: float = 1.0
     # For a combination: what each of its parts gained alone.
     evidence: dict[str, Speedup] = field(default_factory=dict)
 
@@ -76,7 +77,7 @@ def gather_ideas(
                 converts = any(k.is_backend for k in knobs)
                 stage = Stage.CONVERSION if converts else Stage.SETTING
                 stage = Stage.ENGINE if knob.is_foreign else stage
-                ideas.append(Idea(settings, (gain - 1) / seconds, stage))
+                ideas.append(Idea(settings, (gain - 1) / seconds, stage, gain))
         if len(reasons) == len(candidates):
             untried[name] = reasons[0] if reasons else knob.why_no_candidates
     return sorted(ideas, key=lambda idea: (idea.stage, -idea.promise)), untried

@@ -61,7 +61,9 @@ def _climb_in_torch(
     bench, leader = session.bench, first.best
     bench.close(leader.entry)
     meeting = costs.heat([leader.entry, bench.baseline])
-    second = Climb(session, costs, ideas, lambda _: deadline_for(leader) - meeting)
+    second = Climb(
+        session, costs, ideas, lambda _: deadline_for(leader) - meeting, "Best without an engine"
+    )
     second.run()
     ours, theirs = second.best.over_baseline, leader.over_baseline
     if ours and theirs and ours.high > theirs.low:
