@@ -107,9 +107,6 @@ class Session:
         """As many at a time as there are streams."""
         raise NotImplementedError
 
-    def first_piece(self, tensors: Tensors) -> Tensors:
-        return self._pieces(tensors)[0] if self._splits else tensors
-
     def _pieces(self, tensors: Tensors) -> list[Tensors]:
         """An input without the first one's batch dimension goes whole to every piece."""
         count = len(tensors[0]) if tensors[0].ndim else 0
