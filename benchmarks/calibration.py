@@ -1,14 +1,14 @@
 """How often `compare --against --fail-above 5%` is right, where the true answer is known.
 
-python benchmarks/calibration.py [--pairs 5]
+python benchmarks/calibration.py identical|planted [--pairs 5]
 """
 
 import argparse
 import subprocess
 import sys
-import time
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from statistics import geometric_mean
 
 import torch
 from torch import nn
@@ -26,25 +26,22 @@ while True:
 """
 
 
-class Slowed(nn.Module):
-    """Takes `share` longer than the model does, however fast the machine is at that moment."""
+class Repeated(nn.Module):
+    """More of the same work, so that the true ratio is known."""
 
-    def __init__(self, model: nn.Module, share: float) -> None:
+    def __init__(self, model: nn.Module, passes: int) -> None:
         super().__init__()
-        self.model, self.share = model, share
+        self.model, self.passes = model, passes
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        began = time.perf_counter()
-        output = self.model(x)
-        end = began + (1 + self.share) * (time.perf_counter() - began)
-        while time.perf_counter() < end:
-            pass
+        for _ in range(self.passes):
+            output = self.model(x)
         return output
 
 
-def workload(share: float) -> hotlap.Workload:
+def workload(passes: int) -> hotlap.Workload:
     model = hotlap.load_workload("resnet20", mode="infer").model
-    return hotlap.Workload(Slowed(model, share), torch.randn(1, 3, 32, 32))
+    return hotlap.Workload(Repeated(model, passes), torch.randn(1, 3, 32, 32))
 
 
 @contextmanager
@@ -56,20 +53,29 @@ def neighbour():
             process.kill()
 
 
+# The name, the old and the new code's passes, the tries, and what runs beside them.
+CASES = {
+    "identical": [
+        ("Identical, idle", 1, 1, 20, nullcontext),
+        ("Identical, with a neighbour that comes and goes", 1, 1, 20, neighbour),
+    ],
+    "planted": [
+        ("1.10× as fast, idle", 11, 10, 10, nullcontext),
+        ("20% slower (0.83×), idle", 10, 12, 5, nullcontext),
+    ],
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", choices=CASES)
     parser.add_argument("--pairs", type=int, default=5)
-    options = {"mode": "infer", "pairs": parser.parse_args().pairs, "progress": False}
-    print(
-        "| The new code | Tries | `faster` | `slower` | The gate tripped |\n|---|---|---|---|---|"
-    )
-    for name, old, new, tries, beside in (
-        ("Identical, idle", 0.0, 0.0, 20, nullcontext),
-        ("Identical, with a neighbour that comes and goes", 0.0, 0.0, 20, neighbour),
-        ("1.10× as fast, idle", 0.1, 0.0, 10, nullcontext),
-        ("20% slower, idle", 0.0, 0.2, 5, nullcontext),
-    ):
-        count = Counter()
+    args = parser.parse_args()
+    options = {"mode": "infer", "pairs": args.pairs, "progress": False}
+    print("| The new code | Tries | `faster` | `slower` | The gate tripped | Mean speed-up |")
+    print("|---|---|---|---|---|---|")
+    for name, old, new, tries, beside in CASES[args.cases]:
+        count, found = Counter(), []
         with beside():
             for _ in range(tries):
                 result = hotlap.compare(
@@ -77,9 +83,10 @@ def main() -> None:
                 )
                 (row,) = result.variants
                 count.update({row.verdict: 1, "tripped": result.gate.tripped})
+                found.append(row.speedup.value)
                 print(f"{name}: {row.verdict}, {row.speedup}", file=sys.stderr, flush=True)
         figures = " | ".join(str(count[key]) for key in ("faster", "slower", "tripped"))
-        print(f"| {name} | {tries} | {figures} |", flush=True)
+        print(f"| {name} | {tries} | {figures} | {geometric_mean(found):.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 import hotlap
 from hotlap import Workload
+from hotlap.knobs.plain_code import plain_code
+from hotlap.knobs.situation import Situation
 
 
 def test_training_with_dropout_and_a_short_last_batch():
@@ -22,6 +24,15 @@ def test_training_with_dropout_and_a_short_last_batch():
     )
     assert row.recompile_seconds > 10 * max(row.timings[0].steps)
     assert row.startup_seconds > 10 * row.seconds
+
+
+def test_inference_through_the_cpp_wrapper_and_its_plain_lines():
+    workload = Workload(nn.Tanh(), torch.randn(1, 8))
+    (row,) = tiny.compare(workload, "compile=cpp-wrapper", mode="infer").variants
+    assert row.check.startswith("outputs match"), row.reason
+    assert row.effects["compile"].startswith("graphs: 1, graph breaks: 0")
+    code = plain_code(row.recipe, Situation(mode="infer"))
+    assert 'torch.compile(model, options={"cpp_wrapper": True})' in code
 
 
 def test_without_a_compiler_the_cause_is_named(monkeypatch):

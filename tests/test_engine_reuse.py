@@ -1,6 +1,7 @@
 """Running a batch in pieces, and reusing what an earlier run exported."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,19 @@ def test_pieces_give_the_whole_batchs_outputs_and_so_do_the_plain_lines(engine):
     exec(code, names)
     assert "x.split(3)" in code
     torch.testing.assert_close(names["output"], plain(batches[-1][0]))
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("batch_size", [2, 20_000])  # which OpenVINO copies, and which it shares
+def test_calls_from_many_threads_keep_their_own_inputs_and_outputs(engine, batch_size):
+    plain, inputs = tiny.mlp().eval(), torch.randn(12, batch_size, 8)
+    fast = hotlap.apply(f"engine={engine}", Workload(copy.deepcopy(plain), inputs[0]))
+    given = inputs.clone()
+    fast.step(given[0])
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(fast.model, given))
+    torch.testing.assert_close(torch.stack(outputs), plain(inputs))
+    assert torch.equal(given, inputs)
 
 
 def test_a_model_that_mixes_its_samples_is_not_split():

@@ -197,6 +197,15 @@ def test_compiled_models_pass_their_checks(mode):
     assert ran_on_the_gpu(result)
 
 
+def test_max_autotune_passes_its_check():
+    model = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 64)).to(DEVICE)
+    workload = Workload(model, [torch.randn(64, 256) for _ in range(3)])
+    result = tiny.compare(workload, "compile=max-autotune", mode="infer").to_dict()
+    (row,) = measured(result).values()
+    assert row["check"].startswith("outputs match")
+    assert ran_on_the_gpu(result)
+
+
 def test_the_layers_study():
     result = short_study("layers", target=None, steps=3)["One image"]
     assert [call["type"] for call in result["calls"]].count("Conv2d") == 21

@@ -31,12 +31,13 @@ def gains(**factors):
     return seconds
 
 
-def search(truth, budget=300, seed=0, noise=0.08, situation=CPU, **limits):
+def search(truth, budget=300, seed=0, noise=0.08, situation=CPU, started=0, **limits):
     bench = FakeBench(
         truth, seed, gaussian_noise(random.Random(-seed - 1), noise), situation=situation
     )
     bench.save = lambda *_: None
     bench.open(bench.baseline)
+    bench.spend(started)
     job = Job(
         target="t",
         mode=situation.mode,
@@ -138,6 +139,31 @@ def test_keeps_to_its_budget(budget):
     record, bench = search(gains(channels_last=1.5, allocator=1.2, compile=1.5), budget)
     assert bench.clock <= budget
     assert budget < 30 or record.best.speedup.low > 1.3
+
+
+def test_a_slow_start_still_leaves_time_to_search():
+    record, _ = search(gains(channels_last=1.5), budget=100, started=65)
+    assert record.best.recipe == {"channels_last": "on"}
+
+
+def test_with_slow_steps_small_gains_are_shown_together():
+    small = gains(channels_last=1.07, fused_optimizer=1.07, allocator=1.07, dead_taps=1.07)
+    records = [
+        search(lambda recipe: 12 * small(recipe), 200, seed, exact=True)[0] for seed in range(30)
+    ]
+    found = [record for record in records if len(record.best.recipe) >= 3]
+    assert len(found) >= 24
+    assert "together" in {each.method for record in found for each in record.best.contributions}
+    assert not any(
+        f"{name}=on" in record.untried for record in found for name in record.best.recipe
+    )
+
+
+def test_a_group_that_holds_a_harmful_setting_is_taken_apart():
+    truth = gains(channels_last=0.5, fused_optimizer=1.5)
+    record, _ = search(lambda recipe: 15 * truth(recipe), 300, exact=True)
+    assert len(record.variants[0].recipe) > 2
+    assert record.best.recipe == {"fused_optimizer": "on"}
 
 
 def test_cheap_ideas_come_before_costly_ones():

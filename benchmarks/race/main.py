@@ -23,7 +23,7 @@ from cases import Case
 BENCHMARKS = Path(__file__).resolve().parent.parent
 TRAINING_BATCHES = {"resnet20": 128, "resnet18": 64, "resnet50": 64, "convnext": 8}
 PEERS = ["pytorch-autotune==2.0.0", "flops-profiler==0.1.2"]
-PARTS = ["training", "inference", "overhead", "calibration"]
+PARTS = ["training", "inference", "overhead", "identical", "planted"]
 
 
 def peers_python(work):
@@ -104,9 +104,10 @@ def main():
     if "overhead" in parts:
         script = BENCHMARKS / "profiler_overhead.py"
         publish(page, "overhead", printed(work / "overhead.md", peers, script))
-    if "calibration" in parts:
-        script = BENCHMARKS / "calibration.py"
-        publish(page, "calibration", printed(work / "calibration.md", sys.executable, script))
+    for part in ("identical", "planted"):
+        if part in parts:
+            command = sys.executable, BENCHMARKS / "calibration.py", part
+            publish(page, part, printed(work / f"{part}.md", *command))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ def tune(case, name, *words):
     return {
         "recipe": result["best"]["recipe"],
         "reported": result["best"]["speedup"],
+        "budget": result["budget_seconds"],
         "elapsed": result["elapsed_seconds"],
         # When each recipe became the best so far, and its gain as the search measured it.
         "crowned": [(int(moment), gains[name]) for moment, name in _CROWNED.findall(said)],

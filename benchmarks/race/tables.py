@@ -15,13 +15,14 @@ def table(header, rows):
 
 
 def training(cases):
-    rows, gains, leads = [], [], []
+    rows, gains, leads, margins = [], [], [], []
     for case in cases:
         loops = case["loops"]
         usual, ours = loops["usual"], loops["exact"]
         by_hand = _fastest(case, TRAINING_BY_HAND)
         gains += [ratio(usual, ours)[0]] if case["name"] in _TITLES else []
         leads.append(ratio(loops["autotune"], ours)[0])
+        margins.append(ratio(loops[by_hand], ours)[0])
         rows.append(
             [
                 _title(case),
@@ -39,7 +40,8 @@ def training(cases):
     header += ["hotlap", "hotlap over by hand", "Of peak", "Recipe"]
     return table(header, rows) + (
         f"\nIn geometric mean, hotlap is {_mean(gains)} as fast as the usual script on the "
-        f"ResNets, and {_mean(leads)} as fast as\npytorch-autotune's pick on all models.\n"
+        f"ResNets. On all models it is\n{_mean(margins)} as fast as the best by hand, and "
+        f"{_mean(leads)} as fast as pytorch-autotune's pick.\n"
     )
 
 
@@ -79,8 +81,12 @@ def time_to_answer(cases):
         nearly = next(moment for moment, gain in tuned["crowned"] if gain >= _NEARLY * final)
         return [f"{seconds:.0f} s" for seconds in (first, nearly, tuned["elapsed"])]
 
-    rows = [[_title(c), *moments(c["tuned"]["exact"]), *moments(c["tuned"]["any"])] for c in cases]
-    header = ["Model, batch", "`--exact`: first gain", "90%", "End"]
+    rows = [
+        [_title(case), f"{exact['budget']:.0f} s", *moments(exact), *moments(case["tuned"]["any"])]
+        for case in cases
+        for exact in [case["tuned"]["exact"]]
+    ]
+    header = ["Model, batch", "Budget", "`--exact`: first gain", "90%", "End"]
     return table([*header, "Then with int8: first gain", "90%", "End"], rows)
 
 

@@ -14,7 +14,7 @@ from hotlap.targets.spec import MODULE, is_script
 from hotlap.version import __version__
 
 _SWITCH_VALUE = re.compile(
-    r"on|off|true|false|.{1,2}\d\d|script|trace|default|(reduce|max)-.*", re.I
+    r"on|off|true|false|yes|no|auto|.{1,2}\d\d|script|trace|default|(reduce|max|cpp)-.*", re.I
 )
 # argparse would take "-m NAME" for an option.
 _MODULE_WORD = "\0"

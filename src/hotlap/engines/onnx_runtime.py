@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from hotlap.engines import onnx_files
-from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup
+from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup, as_array
 from hotlap.engines.shapes import Tensors
 from hotlap.errors import HotlapError
 from hotlap.machine import devices
@@ -32,6 +32,11 @@ def import_runtime() -> ModuleType:
     onnxruntime.disable_telemetry_events()
     runtime: ModuleType = onnxruntime
     return runtime
+
+
+def operator_threads(threads: int, streams: int) -> int:
+    """Each stream's own thread works too."""
+    return max(1, threads - streams + 1)
 
 
 class OnnxRuntime(Session):
@@ -62,7 +67,7 @@ class OnnxRuntime(Session):
         if self.setup.device.type == "cuda":
             return self._run_on_cuda(tensors)
         arrays = self._session.run(self._outputs, self._feed(tensors))
-        return [torch.from_numpy(array) for array in arrays]
+        return list(map(torch.from_numpy, arrays))
 
     def run_pieces(self, pieces: Sequence[Tensors]) -> list[list[torch.Tensor]]:
         return list((self._streams.map if self._streams else map)(self.run, pieces))
@@ -100,8 +105,7 @@ class OnnxRuntime(Session):
     def _open(self, profile_to: Path | None = None) -> Any:
         runtime, device = import_runtime(), self.setup.device
         options = runtime.SessionOptions()
-        # Each stream's own thread works too.
-        options.intra_op_num_threads = max(1, self.threads - self.setup.streams + 1)
+        options.intra_op_num_threads = operator_threads(self.threads, self.setup.streams)
         options.log_severity_level = 4  # errors arrive as exceptions
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
@@ -113,7 +117,7 @@ class OnnxRuntime(Session):
         return session
 
     def _feed(self, tensors: Tensors) -> dict[str, Any]:
-        return {name: t.numpy(force=True) for name, t in zip(self._inputs, tensors, strict=True)}
+        return dict(zip(self._inputs, map(as_array, tensors), strict=True))
 
     def _run_on_cuda(self, tensors: Tensors) -> list[torch.Tensor]:
         device = self.setup.device

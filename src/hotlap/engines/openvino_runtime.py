@@ -1,5 +1,6 @@
 """OpenVINO, on the CPU."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -9,10 +10,43 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup
+from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup, as_array
 from hotlap.engines.shapes import Tensors, require_fit
 
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
+# Up to this size, copying inputs into a request costs less than pointing it to new ones.
+_MOST_COPIED_BYTES = 2**19
+
+
+class _Request:
+    """One inference at a time, on torch tensors."""
+
+    def __init__(self, compiled: Any) -> None:
+        import openvino
+
+        self.inner = compiled.create_infer_request()
+        self._share = partial(openvino.Tensor, shared_memory=True)
+        self._types = [given.element_type.to_dtype() for given in compiled.inputs]
+        self._buffers = self._results = None
+        if all(port.partial_shape.is_static for port in (*compiled.inputs, *compiled.outputs)):
+            self._results = [tensor.data for tensor in self.inner.output_tensors]
+            if sum(tensor.byte_size for tensor in self.inner.input_tensors) <= _MOST_COPIED_BYTES:
+                self._buffers = [tensor.data for tensor in self.inner.input_tensors]
+
+    def give(self, tensors: Tensors) -> None:
+        if self._buffers:
+            for buffer, tensor in zip(self._buffers, tensors, strict=True):
+                buffer[...] = as_array(tensor)
+            return
+        self._shared = {  # kept until the request has read them
+            index: self._share(np.asarray(as_array(tensor), dtype, order="C"))
+            for index, (tensor, dtype) in enumerate(zip(tensors, self._types, strict=True))
+        }
+        self.inner.set_input_tensors(self._shared)
+
+    def take(self) -> list[torch.Tensor]:
+        results = self._results or [tensor.data for tensor in self.inner.output_tensors]
+        return [torch.from_numpy(result.copy()) for result in results]
 
 
 class OpenVino(Session):
@@ -41,27 +75,26 @@ class OpenVino(Session):
         self._first: list[torch.Size] | None = None
         # Both by whether they are for the first shapes.
         self._compiled: dict[bool, Any] = {}
-        self._requests: defaultdict[bool, list[Any]] = defaultdict(list)
-        self._share = partial(openvino.Tensor, shared_memory=True)
-        self._types = [given.element_type.to_dtype() for given in self._model.inputs]
+        self._requests: defaultdict[bool, list[_Request]] = defaultdict(list)
+        self._in_use = threading.Lock()  # a server may call one model from many threads
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
-        request = self._request(tensors, 0)
-        inputs = self._inputs(tensors)  # kept until the request has read them
-        request.set_input_tensors(inputs)  # `infer` takes longer to sort out its own arguments
-        request.infer(share_inputs=True, share_outputs=True)
-        return _outputs(request)
+        with self._in_use:
+            request = self._request(tensors, 0)
+            request.give(tensors)
+            request.inner.infer(share_outputs=True)
+            return request.take()
 
     def run_pieces(self, pieces: Sequence[Tensors]) -> list[list[torch.Tensor]]:
-        requests = [self._request(piece, index) for index, piece in enumerate(pieces)]
-        inputs = list(map(self._inputs, pieces))
-        for request, given in zip(requests, inputs, strict=True):
-            request.set_input_tensors(given)
-        for request in requests:
-            request.start_async()
-        for request in requests:
-            request.wait()
-        return list(map(_outputs, requests))
+        with self._in_use:
+            requests = [self._request(piece, index) for index, piece in enumerate(pieces)]
+            for request, piece in zip(requests, pieces, strict=True):
+                request.give(piece)
+            for request in requests:
+                request.inner.start_async()
+            for request in requests:
+                request.inner.wait()
+            return [request.take() for request in requests]
 
     def described(self) -> str:
         compiled = self._compiled[True]
@@ -73,7 +106,7 @@ class OpenVino(Session):
         compiled = self._compile(tensors, PERF_COUNT=True)
         request = compiled.create_infer_request()
         for _ in range(runs + 1):
-            request.infer([tensor.numpy(force=True) for tensor in tensors])
+            request.infer(list(map(as_array, tensors)))
         seconds: defaultdict[str, float] = defaultdict(float)
         for node in request.profiling_info:  # each is a mean over the runs
             if node.status == node.Status.EXECUTED:
@@ -103,7 +136,7 @@ class OpenVino(Session):
         openvino.save_model(self._model, path, compress_to_fp16=False)
         return [path.with_suffix(".bin")]
 
-    def _request(self, tensors: Tensors, number: int) -> Any:
+    def _request(self, tensors: Tensors, number: int) -> _Request:
         shapes = [tensor.shape for tensor in tensors]
         if self._first is None:
             require_fit(self.shapes, tensors)
@@ -114,14 +147,8 @@ class OpenVino(Session):
             self.preparations += 1
         requests = self._requests[fixed]
         while len(requests) <= number:
-            requests.append(self._compiled[fixed].create_infer_request())
+            requests.append(_Request(self._compiled[fixed]))
         return requests[number]
-
-    def _inputs(self, tensors: Tensors) -> dict[int, Any]:
-        return {
-            index: self._share(np.asarray(tensor.numpy(force=True), dtype, order="C"))
-            for index, (tensor, dtype) in enumerate(zip(tensors, self._types, strict=True))
-        }
 
     def _compile(self, fixed_for: Tensors | None, **more: object) -> Any:
         model = self._model.clone()
@@ -137,7 +164,3 @@ class OpenVino(Session):
         if self.setup.streams > 1:
             settings["NUM_STREAMS"] = self.setup.streams
         return self._core.compile_model(model, "CPU", settings | more)
-
-
-def _outputs(request: Any) -> list[torch.Tensor]:
-    return [torch.from_numpy(tensor.data.copy()) for tensor in request.output_tensors]

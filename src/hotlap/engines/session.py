@@ -38,10 +38,11 @@ class Setup:
     def streams(self) -> int:
         return int(self.settings.get("streams", 1))
 
-    def piece_size(self, batch_size: int) -> int:
-        """How many samples go through the model together."""
-        each = math.ceil(batch_size / self.streams)
-        return min(each, int(self.settings.get("split", each)))
+
+def piece_size(settings: Mapping[str, Value], batch_size: int) -> int:
+    """How many samples go through the model together."""
+    each = math.ceil(batch_size / int(settings.get("streams", 1)))
+    return min(each, int(settings.get("split", each)))
 
 
 class Kernel(NamedTuple):
@@ -112,7 +113,7 @@ class Session:
         count = len(tensors[0]) if tensors[0].ndim else 0
         if not count or isinstance(self.shapes[0][0], int):
             return [tensors]
-        size = self.setup.piece_size(count)
+        size = piece_size(self.setup.settings, count)
         return [
             [t[start : start + size] if t.shape[:1] == (count,) else t for t in tensors]
             for start in range(0, count, size)
@@ -146,6 +147,13 @@ class Session:
         products = [kernel for kernel in self.kernels(tensors, 1) if kernel.is_product]
         integer = sum(kernel.is_integer for kernel in products)
         return Footprint(file_bytes=file_bytes, kernels=len(products), integer_kernels=integer)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):  # forcing is slower, which a small model's call shows
+        return tensor.numpy(force=True)
 
 
 def why_missing(packages: Sequence[str], extra: str) -> str | None:

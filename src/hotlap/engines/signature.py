@@ -54,6 +54,11 @@ class Signature:
     def fill_output(self, tensors: Sequence[torch.Tensor]) -> Any:
         return tensors[0] if type(self.output) is torch.Tensor else _fill(self.output, tensors)
 
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether it takes one tensor and returns one."""
+        return self._takes_one_tensor and type(self.output) is torch.Tensor
+
     @cached_property
     def _takes_one_tensor(self) -> bool:
         """The usual case has a short cut, since a small model's whole call is microseconds."""

@@ -19,6 +19,7 @@ from hotlap.results.models import Footprint, Node
 from hotlap.results.schema import Risk
 
 NO_EFFECT = "no effect: "
+NEVER_CALLED = f"{NO_EFFECT}the step never calls model(...)"
 
 
 @dataclass
@@ -127,6 +128,10 @@ class Knob:
     @classmethod
     def is_off(cls, value: Value) -> bool:
         return (value,) == cls.choices[:1]
+
+    @classmethod
+    def acts(cls, value: Value) -> bool:
+        return cls.turns_off or not cls.is_off(value)
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:

@@ -12,19 +12,20 @@ from torch import nn
 
 from hotlap.calls import Forward
 from hotlap.errors import HotlapError
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 from hotlap.tensors import map_tensors
 
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+_SMALL_BATCH = 4
 
 
 class Compile(Knob):
     name = "compile"
     summary = "torch.compile, or one of its modes; weights are frozen for inference"
     suits_scripts = True
-    choices = ("off", "on", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+    choices = ("off", "on", *_CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs", "cpp-wrapper")
     order = 60
     is_backend = True
     fixes_shapes = True
@@ -48,8 +49,15 @@ class Compile(Knob):
 
     @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
-        modes = [Candidate("reduce-overhead", 1.4), Candidate("max-autotune", 1.05)]
-        return [Candidate("on", 1.4), *(modes if situation.device == "cuda" else [])]
+        found = [Candidate("on", 1.4)]
+        if situation.device == "cuda":
+            return [*found, Candidate("reduce-overhead", 1.4), Candidate("max-autotune", 1.05)]
+        # Python's time between the kernels shows only where they are tiny.
+        is_small = (situation.mode, situation.device) == (
+            "infer",
+            "cpu",
+        ) and situation.batch_size <= _SMALL_BATCH
+        return [*found, Candidate("cpp-wrapper", 1.3)] if is_small else found
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
@@ -57,8 +65,8 @@ class Compile(Knob):
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
-        mode = "" if value == "on" else f', mode="{value}"'
-        model = (f"model = torch.compile(model{mode})",)
+        given = "".join(f", {k}={v!r}" for k, v in _arguments(value).items()).replace("'", '"')
+        model = (f"model = torch.compile(model{given})",)
         if situation.mode == "train":
             return Code(model=model)
         freezing = ("torch._inductor.config.freezing = True",)
@@ -82,7 +90,7 @@ class Compile(Knob):
 
         # Dynamo keeps its cache and its recompile limit per code object: give each model its own.
         call_model.__code__ = call_model.__code__.replace()
-        compiled = torch.compile(call_model, mode=None if self.value == "on" else self.value)
+        compiled = torch.compile(call_model, **_arguments(self.value))
         inference = self.context.mode == "infer"
         graphed = self.value in _CUDA_GRAPH_MODES and self.context.device.type == "cuda"
 
@@ -104,7 +112,7 @@ class Compile(Knob):
 
     def read_back(self) -> str:
         if not self._called:
-            return f"{NO_EFFECT}the step never calls model(...)"
+            return NEVER_CALLED
         problems = " ".join([*self._since("unimplemented"), *self._since("graph_break")]).lower()
         if "recompile limit" in problems or "recompile_limit" in problems:
             raise HotlapError(
@@ -130,6 +138,12 @@ class Compile(Knob):
 
     def _since(self, key: str) -> Counter[str]:
         return _counter(key) - self._before[key]
+
+
+def _arguments(value: Value) -> dict[str, Any]:
+    if value == "cpp-wrapper":
+        return {"options": {"cpp_wrapper": True}}
+    return {} if value == "on" else {"mode": value}
 
 
 def graph_break_reasons() -> list[str]:

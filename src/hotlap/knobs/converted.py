@@ -9,7 +9,7 @@ from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
 from hotlap.engines.signature import Signature, WrongCall
 from hotlap.errors import HotlapError
-from hotlap.knobs.base import NO_EFFECT, Knob
+from hotlap.knobs.base import NEVER_CALLED, Knob
 
 
 class Converted(Knob):
@@ -55,5 +55,5 @@ class Converted(Knob):
         if self._fell_back:
             raise HotlapError(f"some calls differ from the first, and ran eager: {self._fell_back}")
         if self.converted is None:
-            return f"{NO_EFFECT}the step never calls model(...)"
+            return NEVER_CALLED
         return self.described()

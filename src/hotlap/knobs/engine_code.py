@@ -1,19 +1,19 @@
 """The lines that run a saved model in each engine, without hotlap."""
 
-from hotlap.engines.onnx_runtime import PROVIDERS
+from hotlap.engines.onnx_runtime import PROVIDERS, operator_threads
 from hotlap.engines.runtimes import FILE_NAMES, RUNTIMES
 from hotlap.knobs.base import Code
 from hotlap.knobs.situation import Situation
 
 
 def lines(engine: str, situation: Situation) -> Code:
-    threads = min(situation.threads, situation.cores)
+    threads = situation.given_threads or min(situation.threads, situation.cores)
     file = FILE_NAMES[RUNTIMES[engine].kind]
     model: tuple[str, ...]
     if engine == "onnxruntime":
         model = (
             "options = onnxruntime.SessionOptions()",
-            f"options.intra_op_num_threads = {max(1, threads - situation.streams + 1)}",
+            f"options.intra_op_num_threads = {operator_threads(threads, situation.streams)}",
             f'session = onnxruntime.InferenceSession("{file}", options, '
             f'["{PROVIDERS[situation.device]}"])',
             "name = session.get_inputs()[0].name",

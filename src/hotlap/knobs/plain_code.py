@@ -18,7 +18,7 @@ def code_parts(recipe: Mapping[str, Value], situation: Situation) -> list[Code]:
         for knob in knobs
         if knob.name in recipe
         and (knob.needs or knob.name not in idle)
-        and (knob.turns_off or not knob.is_off(recipe[knob.name]))
+        and knob.acts(recipe[knob.name])
     ]
 
 

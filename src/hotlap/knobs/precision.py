@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags
@@ -77,7 +77,7 @@ class Amp(Knob):
 
     def read_back(self) -> str:
         if self._example is None:
-            return f"{NO_EFFECT}the step never calls model(...)"
+            return NEVER_CALLED
         if not self._seen_low:
             model, call = self._example
             with torch.no_grad(), rehearsing(model), self._autocast(), _Dtypes() as dtypes:

@@ -8,10 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import get_args
 
-import torch
-
 from hotlap import recipe as recipes
-from hotlap.engines.session import Setup
+from hotlap.engines.session import piece_size
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
@@ -123,17 +121,18 @@ def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | 
 
 def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
     """The situation as the recipe changes it."""
-    setup = Setup(torch.device("cpu"), settings=delegated(recipe))
-    piece_size = setup.piece_size(situation.batch_size)
+    in_engine = delegated(recipe)
+    piece = piece_size(in_engine, situation.batch_size)
     return replace(
         situation,
-        streams=setup.streams,
-        piece_size=piece_size if piece_size < situation.batch_size else None,
+        streams=int(in_engine.get("streams", 1)),
+        piece_size=piece if piece < situation.batch_size else None,
+        given_threads=int(recipe.get("threads", 0)) or situation.given_threads,
         device=str(recipe.get("device", situation.device)).partition(":")[0],
         workers=int(recipe.get("workers", situation.workers)),
         threads=int(recipe.get("threads", situation.threads)),
         engine=str(completed(recipe).get("engine", situation.engine)),
-        amp=str(delegated(recipe).get("amp", "")),
+        amp=str(in_engine.get("amp", "")),
     )
 
 

@@ -36,7 +36,7 @@ class Settings:
             if name in recipe
             and name not in (*self._inert, *context.delegated)
             and context.mode in knob.modes
-            and (knob.turns_off or not knob.is_off(recipe[name]))
+            and knob.acts(recipe[name])
         ]
         context.backend = self.backend.name if self.backend else None
 

@@ -12,6 +12,14 @@ from hotlap.machine import devices, limits
 from hotlap.recipe import Mode
 
 
+def is_wide_depthwise(conv: torch.nn.Module) -> bool:
+    return (
+        isinstance(conv, torch.nn.Conv2d)
+        and 1 < conv.groups == conv.in_channels == conv.out_channels
+        and max(conv.kernel_size) > 3
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Situation:
     mode: Mode
@@ -20,14 +28,16 @@ class Situation:
     precisions: dict[str, frozenset[str]] = field(default_factory=dict)
     cores: int = 1
     threads: int = 1
+    given_threads: int | None = None  # by the recipe
 
-    # The defaults describe a workload that suits every knob.
+    # The defaults describe a workload for which every knob is available.
     has_loader: bool = True
     workers: int = 0
     optimizer: str = "Adam"
     optimizers: int = 1
     has_conv2d: bool = True
     may_have_tiny_maps: bool = True
+    has_wide_depthwise: bool = False
     is_mostly_linear: bool = False
     is_onnx_file: bool = False
     is_script: bool = False
@@ -74,6 +84,7 @@ class Situation:
             workers=getattr(data, "num_workers", 0),
             optimizer=type(optimizer).__name__,
             has_conv2d=any(parameter.ndim == 4 for parameter in model.parameters()),
+            has_wide_depthwise=any(map(is_wide_depthwise, model.modules())),
             is_mostly_linear=2 * in_matrices >= parameters,
             is_onnx_file=isinstance(model, OnnxModel),
             parameters=parameters,

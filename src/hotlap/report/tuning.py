@@ -24,6 +24,12 @@ _CAVEAT = (
     "The machine's speed drifts between them, so compare speed-ups, not step times."
 )
 
+_METHODS = {
+    "left out": "against the recipe without it",
+    "added": "when it was added",
+    "together": "with the others that were added at once; its own share is unknown",
+}
+
 
 def tuning_document(record: Tuning) -> Document:
     winner = record.best if record.best and record.best.speedup else None
@@ -51,7 +57,7 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
         (
             f"{each.knob}={each.value}",
             text.ratio(each.speedup),
-            "against the recipe without it" if each.method == "left out" else "when it was added",
+            _METHODS[each.method],
         )
         for each in best.contributions
     ]

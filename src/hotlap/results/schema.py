@@ -107,7 +107,7 @@ class Contribution(Struct, kw_only=True):
     knob: str
     value: Value
     speedup: Speedup
-    method: Literal["left out", "added"]
+    method: Literal["left out", "added", "together"]
 
 
 class Best(Variant, kw_only=True):

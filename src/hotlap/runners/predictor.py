@@ -51,8 +51,15 @@ class Predictor:
                 if value != getattr(before, name) and artifact.kind not in BY_KIND
             }
             self._model = self._open(artifact, folder / Path(artifact.file).name, settings)
+        signature, is_plain = self._signature, not (self._flags or self._shapes)
+        self._is_direct = (
+            is_plain and self._device.type == "cpu" and signature and signature.is_one_to_one
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The usual case has a short cut, since a small model's whole call is microseconds.
+        if self._is_direct and len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
+            return self._model(args[0])[0]
         if self._device.type != "cpu":
             args, kwargs = to_device((args, kwargs), self._device)
         if not self._flags:

@@ -1,6 +1,5 @@
 """The search itself: add whatever beats the best recipe so far, until ideas or time run out."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from hotlap.recipe import Value, label
 from hotlap.results.schema import Tuning
 from hotlap.search.costs import Costs
 from hotlap.search.ideas import Idea, Stage
+from hotlap.search.picking import Picking
 from hotlap.search.stacking import backend_of, stacked
 from hotlap.stats.speedup import BAND, Speedup
 from hotlap.trials.entry import Entry, Stopped
@@ -22,12 +22,8 @@ from hotlap.trials.session import Session
 RULE = Rule(
     fewest_rounds=5, most_rounds=20, standard_error=0.02, seconds_per_entry=1.5, drop_below=1
 )
-_RACE_SIZE = 4
 # An idea that lost by more than this gets a second try only under another backend.
 _CLEAR_LOSS = 0.8
-# An idea that prepares for this long runs alone, so that running out of time loses no other.
-_SLOW_SECONDS = 10
-_LARGE_GAIN = 3.0
 
 
 @dataclass
@@ -78,6 +74,7 @@ class Climb:
         self._outcomes: dict[Idea, tuple[float, str | None]] = {}  # its gain, and the backend
         # Races against the best so far in which nothing was shown to be faster.
         self._undecided: list[tuple[Race, dict[Entry, Idea]]] = []
+        self._has_grouped = False
         # Every champion so far, the best last.
         self.champions = [Champion(session.bench.baseline)]
 
@@ -95,7 +92,7 @@ class Climb:
                 pass
 
     def has_tried(self, idea: Idea) -> bool:
-        return idea in self._outcomes
+        return idea in self._outcomes or idea.settings.items() <= self.best.entry.recipe.items()
 
     def challenge(self, other: Champion) -> None:
         """Take up the best of another climb, if it is shown to be faster."""
@@ -125,26 +122,17 @@ class Climb:
         return None if recipe is None or frozenset(recipe.items()) in self._tried else recipe
 
     def _next_race(self) -> dict[Entry, Idea]:
-        """As many ideas from the queue as suit one race and fit in the time left."""
         self._bench.deadline, best = self._deadline_for(self.best), self.best.entry.recipe
-        left = self._bench.deadline - self._bench.now() - self._costs.timing(2)
         recipes = {idea: recipe for idea in self._queue if (recipe := self._recipe_with(idea))}
-        cost = {
-            idea: self._costs.first_opening(recipe, best) + self._costs.timing(1)
-            for idea, recipe in recipes.items()
-        }
-        affordable = _varied([idea for idea in recipes if cost[idea] <= left])
-        affordable = _crowded_out(affordable, cost, left) or affordable
-        picked: dict[Entry, Idea] = {}
-        for idea in affordable[:_RACE_SIZE]:
-            is_slow = self._costs.preparing(recipes[idea], best) >= _SLOW_SECONDS
-            if picked and (cost[idea] > left or is_slow or idea.stage != affordable[0].stage):
-                break
-            left -= cost[idea]
-            self._queue.remove(idea)
-            self._tried.add(frozenset(recipes[idea].items()))
-            picked[entry_for(recipes[idea], self._bench.baseline.recipe)] = idea
-        return picked
+        picking = Picking(recipes, best, self._costs, self._bench.deadline - self._bench.now())
+        group = None if self._has_grouped else picking.group()
+        if group and (recipe := self._recipe_with(group)):
+            recipes, self._has_grouped = {group: recipe}, True
+        else:
+            recipes = {idea: recipes[idea] for idea in picking.race()}
+        self._queue = [idea for idea in self._queue if idea not in recipes]
+        self._tried |= {frozenset(recipe.items()) for recipe in recipes.values()}
+        return {entry_for(recipes[idea], self._bench.baseline.recipe): idea for idea in recipes}
 
     def _run_a_race(self) -> bool:
         holder = self.best
@@ -227,28 +215,6 @@ class Climb:
                 together.evidence |= dict.fromkeys(picked[other].settings, gains[other])
         if len(together.settings) > 1:
             self._queue.insert(0, together)
-
-
-def _varied(ideas: list[Idea]) -> list[Idea]:
-    """Each knob's likeliest value first: a race of four worker counts would learn one thing."""
-    seen: Counter[tuple[str, ...]] = Counter()
-    turns = {}
-    for idea in ideas:
-        turns[idea] = 0 if idea.is_backend else seen[tuple(idea.settings)]
-        seen[tuple(idea.settings)] += 1
-    return sorted(ideas, key=lambda idea: (idea.stage, turns[idea]))
-
-
-def _crowded_out(ideas: list[Idea], cost: dict[Idea, float], left: float) -> list[Idea]:
-    """A later idea that goes first, since another race of cheap ones may leave it no time."""
-    likeliest = max(ideas, key=lambda idea: idea.promise, default=None)
-    large = next((idea for idea in ideas if idea.expected_gain >= _LARGE_GAIN), None)
-    for top, margin in ((likeliest, 2.0), (large, 1.2)):
-        if top and top.stage > ideas[0].stage:
-            cheap = [idea for idea in ideas[:_RACE_SIZE] if idea.stage < top.stage]
-            if margin * sum(cost[idea] for idea in (top, *cheap)) > left:
-                return [top]
-    return []
 
 
 def _gains(race: Race, holder: Entry, picked: dict[Entry, Idea]) -> dict[Entry, Speedup]:

@@ -9,7 +9,9 @@ from hotlap.recipe import Value
 from hotlap.runners.blocks import BLOCK_SECONDS
 from hotlap.trials.entry import Entry
 
-_ROUNDS = 8
+# A race with slow steps ends after its fewest rounds.
+_ROUNDS, _SLOW_ROUNDS = 8, 5
+_SLOW_STEP_SECONDS = 0.25
 # Starting again with a warm cache, as a share of the first time.
 _COMPILED_SHARE = 0.4
 _EXPORTED_SHARE = 0.15
@@ -20,6 +22,10 @@ class Costs:
     baseline: Entry
     situation: Situation
     step_seconds: float
+
+    @property
+    def has_slow_steps(self) -> bool:
+        return self.step_seconds > _SLOW_STEP_SECONDS
 
     def preparing(self, recipe: Mapping[str, Value], after: Mapping[str, Value]) -> float:
         """Compiling, exporting or quantizing, less what the recipe `after` has left on disk."""
@@ -44,7 +50,8 @@ class Costs:
         return max(self.reopening(self.baseline), share * entry.opening_seconds[0])
 
     def timing(self, workers: int) -> float:
-        return workers * _ROUNDS * (max(BLOCK_SECONDS, self.step_seconds) + 0.02)
+        rounds = _SLOW_ROUNDS if self.has_slow_steps else _ROUNDS
+        return workers * rounds * (max(BLOCK_SECONDS, self.step_seconds) + 0.02)
 
     def heat(self, entries: Sequence[Entry]) -> float:
         return sum(map(self.reopening, entries)) + self.timing(len(entries))

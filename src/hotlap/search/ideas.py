@@ -70,7 +70,7 @@ def gather_ideas(
             else:
                 # What was measured on this workload outranks what is usual.
                 gain = max(
-                    [gain, *(1 + f.max_gain for f in findings if name in f.knobs and f.max_gain)]
+                    [gain, *(f.max_gain for f in findings if name in f.knobs and f.max_gain)]
                 )
                 knobs = [] if knob.refines_engine else registry.switched_on(settings)
                 seconds = _TRY_SECONDS + sum(k.preparation_seconds(situation) for k in knobs)

@@ -23,10 +23,17 @@ from hotlap.trials.session import Session
 
 
 def as_added(champion: Champion) -> list[Contribution]:
+    """Settings that were added in one go have one gain between them."""
+    recipe, gains = champion.entry.recipe, list(champion.evidence.values())
     return [
-        Contribution(knob=name, value=champion.entry.recipe[name], speedup=gain, method="added")
+        Contribution(
+            knob=name,
+            value=recipe[name],
+            speedup=gain,
+            method="added" if gains.count(gain) == 1 else "together",
+        )
         for name, gain in champion.evidence.items()
-        if name in champion.entry.recipe
+        if name in recipe
     ]
 
 

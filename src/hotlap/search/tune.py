@@ -22,8 +22,9 @@ from hotlap.trials.entry import Entry
 from hotlap.trials.race import Race, run_pairs
 from hotlap.trials.session import Session
 
-# Shares of the budget: the most that the search gives up, and the overrun allowed for saving.
+# The most that pruning and confirming get of the time that is left when the search begins.
 _MOST_RESERVED = 0.4
+# The share of the budget by which saving may overrun it.
 _OVERRUN = 0.05
 
 
@@ -34,20 +35,21 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     costs = Costs(baseline, situation, bench.step_seconds)
     end = session.began + budget
     saving = min(costs.saving(), budget / 5)
+    most_reserved = _MOST_RESERVED * max(0.0, end - saving - bench.now())
 
     def confirming(winner: Entry) -> float:
         return PAIRS * costs.heat([baseline, winner]) + _scoring_seconds(session)
 
     def search_deadline(best: Champion) -> float:
         pruning = costs.heat([best.entry] * (len(best.evidence) + 1))
-        return end - saving - min(confirming(best.entry) + pruning, _MOST_RESERVED * budget)
+        return end - saving - min(confirming(best.entry) + pruning, most_reserved)
 
     ideas, record.untried = gather_ideas(baseline.recipe, situation, limits, record.findings)
     champions = search(session, costs, ideas, search_deadline)
     winner, row, race = champions[-1].entry, None, None
     if winner is not baseline:
         bench.close(baseline)
-        bench.deadline = end - saving - min(confirming(winner), 0.7 * _MOST_RESERVED * budget)
+        bench.deadline = end - saving - min(confirming(winner), 0.7 * most_reserved)
         winner, contributions = prune(session, costs, champions[-1])
         bench.deadline = end - saving
         race = _confirm(session, winner)

@@ -81,7 +81,8 @@ class ProcessBench:
         self._pace = worker.call(limit, Trial.find_pace)
         self.landmarks = worker.call(limit, Trial.landmarks)
         self._warm_up(self.baseline, worker, limit)
-        self.first_times = StepTimes(self.run_block(self.baseline) for _ in range(2))
+        self.baseline.lone_blocks = [self.run_block(self.baseline) for _ in range(2)]
+        self.first_times = StepTimes(self.baseline.lone_blocks)
         self.inspect(self.baseline)
         if self.baseline.phase_block:
             self.first_times.add_phases(self.baseline.phase_block)

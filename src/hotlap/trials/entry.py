@@ -51,6 +51,8 @@ class Entry:
     # Seconds and samples of the first process, from applying the recipe to the end of warm-up.
     first_steps: tuple[float, int] | None = None
     recompile_seconds: float = 0.0
+    # The baseline's, from before any race. They give its time if no variant ever runs.
+    lone_blocks: list[Steps] = field(default_factory=list)
     # Where timing the phases would slow the step, they come from a block of their own.
     phase_block: Steps | None = None
     opening_seconds: list[float] = field(default_factory=list)

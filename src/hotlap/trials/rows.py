@@ -18,7 +18,10 @@ _STEPS_KEPT_PER_BLOCK = 50
 
 
 def baseline_row(baseline: Entry, heats: Sequence[Heat], mode: Mode) -> Measured:
-    return Measured(**_measurements(baseline, baseline, heats, mode))
+    if any(heat.blocks.get(baseline) for heat in heats):
+        return Measured(**_measurements(baseline, baseline, heats, mode))
+    alone = [Heat({baseline: baseline.lone_blocks})]
+    return Measured(**_measurements(baseline, baseline, alone, mode) | {"timings": []})
 
 
 def variant_row(
