@@ -185,9 +185,17 @@ def test_engines_come_first_and_each_inherits_the_settings_of_the_best():
     record, bench = search(truth, situation=INFERENCE, exact=True)
     assert bench.opened[1].keys() == {"engine"}
     assert record.best.recipe == {"engine": "onnxruntime", "dead_taps": "on"}
-    assert "an engine is 4." in record.untried["compile=on"]
+    assert "an engine is 8." in record.untried["compile=on"]
     record, _ = search(truth, situation=INFERENCE)
     assert record.best.recipe == {"engine": "onnxruntime", "dead_taps": "on", "int8": "static"}
+
+
+def test_an_engine_that_wins_only_with_its_rewrite_is_found():
+    def truth(recipe):
+        return 0.1 / (2.0 if {"engine", "dead_taps"} <= recipe.keys() else 1.0)
+
+    record, _ = search(truth, situation=INFERENCE, exact=True)
+    assert record.best.recipe.keys() == {"engine", "dead_taps"}
 
 
 def test_int8_is_also_tried_without_a_rewrite_that_helped_in_float():

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_PIXELS = 4
 # A matrix that links several output pixels repeats weights, which only a batch makes up for.
-_SMALLEST_BATCH = 8
+SMALLEST_BATCH = 8
 _COUNT = "rewritten.txt"
 # They treat each value alike, so they can stay in the products' layout.
 _ELEMENTWISE = ("Relu", "Add", "Mul", "Gelu", "Sigmoid", "HardSwish", "LeakyRelu", "Tanh")
@@ -28,7 +28,7 @@ def with_matrix_products(source: Path, batch_size: int) -> tuple[Path, int]:
     """The rewritten file, and how many convolutions it has lost. `source` itself if none."""
     import onnx
 
-    batched = batch_size >= _SMALLEST_BATCH
+    batched = batch_size >= SMALLEST_BATCH
     folder = source.parent / f"tiny-maps-{'batched' if batched else 'single'}"
     if not folder.exists():
         with onnx_files.new_folder(folder) as partial:

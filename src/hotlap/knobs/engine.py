@@ -20,6 +20,7 @@ from hotlap.errors import HotlapError
 from hotlap.knobs import engine_code
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code
 from hotlap.knobs.converted import Converted
+from hotlap.knobs.dead_taps import DeadTaps
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.recipe import Value
@@ -56,12 +57,12 @@ class Engine(Converted):
             half = Candidate("tensorrt", 4.0, along={"amp": "fp16"})
             return [half, Candidate("tensorrt", 3.0), Candidate("onnxruntime", 2.0)]
         found = [] if situation.is_onnx_file else [Candidate("onnxruntime", 3.0)]
+        found.append(Candidate("openvino", 2.5))
+        # On tiny maps an engine may be no faster than PyTorch until they are rewritten.
+        if DeadTaps.candidates(situation) and situation.batch_size >= tiny_maps.SMALLEST_BATCH:
+            found += [Candidate(name, 0.8 * gain, {"dead_taps": "on"}) for name, gain, _ in found]
         half = Candidate("openvino", 2.4, along={"amp": "bf16"})
-        return [
-            *found,
-            Candidate("openvino", 2.5),
-            *([half] if situation.is_native("bf16") else []),
-        ]
+        return [*found, half] if situation.is_native("bf16") else found
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:

@@ -32,7 +32,7 @@ def search(
     in_torch = [idea for idea in ideas if not registry.runs_in_engine(idea.settings)]
     in_engine = [registry.runs_in_engine(champion.entry.recipe) for champion in first.champions]
     if in_engine[:2] == [False, True] and not situation.is_onnx_file:
-        lead = first.champions[1].over_baseline
+        lead = first.best.over_baseline
         if situation.device == "cpu" and lead and lead.value > _OUT_OF_REACH:
             reason = f"an engine is {lead.value:.1f}× faster, which PyTorch seldom nears on a CPU"
             passed_over = {idea: reason for idea in in_torch if _needs_torch(idea)}
