@@ -16,7 +16,7 @@ from flops_profiler.profiler import FlopsProfiler
 import hotlap
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.layer_times import LayerTimes
-from hotlap.profiling.recorder import find_sites
+from hotlap.profiling.sites import find_sites
 from hotlap.runners.runner import Runner
 
 ROUNDS, STEPS = 300, 10

@@ -145,3 +145,13 @@ def test_cgroup_limits_and_affinity_are_respected(tmp_path, monkeypatch, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (limits.usable_cores(tmp_path), limits.free_memory(tmp_path)) == (1, 400)
+
+
+def test_the_baseline_has_its_time_even_if_no_variant_runs():
+    workload = Workload(tiny.mlp(), tiny.vectors())
+    result = tiny.compare(workload, [], sweep={"streams": "2,4"}).to_dict()
+    assert [(row["name"], row["verdict"]) for row in result["variants"]] == [
+        ("streams=2", "unavailable"),
+        ("streams=4", "unavailable"),
+    ]
+    assert result["baseline"]["seconds"] > 0

@@ -172,3 +172,8 @@ def test_an_export_stored_in_format_1_still_loads():
     folder, inputs = Path(__file__).parent / "formats/1/export", torch.arange(16.0).view(2, 8)
     for name in ("model.onnx", "model.xml", "model.pt2"):
         torch.testing.assert_close(hotlap.load(folder / name)(inputs), inputs[:, :3])
+
+
+def test_a_tolerance_that_would_pass_anything_is_refused():
+    with pytest.raises(hotlap.BadInput, match="--tolerance is a fraction"):
+        hotlap.export("resnet20", recipe="int8=static", tolerance=5, progress=False)

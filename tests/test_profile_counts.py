@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import hotlap
 from hotlap.profiling import counting
 from hotlap.profiling.call_tree import CallTree
-from hotlap.profiling.recorder import find_sites
+from hotlap.profiling.sites import find_sites
 from hotlap.runners.runner import Runner
 from hotlap.targets.weights import load_weights
 
@@ -261,3 +261,8 @@ def test_a_chainer_classifier_loads_and_another_model_is_refused():
     ]
     with pytest.raises(hotlap.BadInput, match="doesn't fit"):
         load_weights(tiny.mlp(), Path("saved.npz"))
+
+
+def test_a_product_in_place_counts_as_any_other():
+    model = tiny.Function(lambda _, x: torch.zeros(4, 4).addmm_(x, x.T))
+    assert flops(model, torch.randn(4, 8), "infer")[0] == 2 * 4 * 8 * 4

@@ -15,7 +15,7 @@ from hotlap import HotlapError, Workload
 from hotlap.machine import devices, timers
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.layer_times import LayerTimes
-from hotlap.profiling.recorder import find_sites
+from hotlap.profiling.sites import find_sites
 from hotlap.runners.runner import Runner
 
 pytestmark = pytest.mark.alone

@@ -111,6 +111,11 @@ os.replace("new/deeper/a", elsewhere / "kept.txt")
 assert (elsewhere / "kept.txt").read_text() == "a"
 shutil.copy("kept.txt", "new")
 assert sorted(glob.glob("new/*")) == ["new/deeper", "new/kept.txt"]
+try:
+    os.rmdir("old")
+except OSError:
+    pass
+assert os.path.exists("old/kept.txt")
 shutil.rmtree("old")
 os.remove("kept.txt")
 assert not os.path.exists("old/kept.txt") and "kept.txt" not in os.listdir()
@@ -156,6 +161,25 @@ def test_no_kind_of_write_reaches_the_users_files(level, monkeypatch, tmp_path_f
 def run(*words):
     command = [sys.executable, "-m", "hotlap", "run", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_scripted_class_still_finds_the_scripts_names():
+    body = """
+    from torch.nn import functional as F
+
+    @torch.jit.script
+    class Rectifier:
+        def apply(self, x):
+            return F.relu(x)
+
+    @torch.jit.script
+    def total(x):
+        return Rectifier().apply(x).sum()
+
+    print(total(torch.tensor([-1.0, 2.0])).item())
+    """
+    done = run(script(body), "--set", "allocator=on")
+    assert done.stdout.split() == ["2.0"], done.stderr
 
 
 def test_run_is_python_but_for_the_recipe():

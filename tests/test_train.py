@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 import hotlap
 from hotlap import HotlapError, Workload
 from hotlap.cli import main
+from hotlap.training.trainer import Trainer
 
 FORMAT_1 = Path(__file__).parent / "formats" / "1"
 
@@ -107,6 +108,27 @@ def test_a_killed_run_resumes_to_the_same_weights(capsys, fault, options):
     assert {path.name for path in Path("cut").iterdir()} == {
         path.name for path in Path("whole").iterdir()
     }
+
+
+def test_a_schedule_leaves_the_optimizers_rate_as_it_was():
+    model = tiny.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    workload = Workload(model, tiny.vectors(), optimizer=optimizer)
+    (epoch,) = hotlap.train(workload, schedule="cosine", progress=False).to_dict()["epochs"]
+    assert epoch["learning_rate"] < 0.06
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_a_run_stopped_between_its_profile_and_its_first_epoch_resumes(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    workload = Workload(tiny.mlp(), tiny.vectors())
+    options = {"profile": "cprofile", "out": "run", "resume": True, "progress": False}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "score", interrupt)
+        hotlap.train(workload, **options)
+    assert len(hotlap.train(workload, **options).to_dict()["epochs"]) == 1
 
 
 def test_a_checkpoint_stored_in_format_1_still_resumes():

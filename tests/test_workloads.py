@@ -14,12 +14,14 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset
 
 import hotlap
 from hotlap import BadInput, Workload
 from hotlap.data.generated import generated_images
 from hotlap.data.images import NORMALIZATIONS, ImageDataset
+from hotlap.knobs.registry import resolve
+from hotlap.targets.models import freeze_backbone
 from hotlap.targets.weights import load_weights
 
 X, Y = torch.randn(4, 8), torch.tensor([0, 1, 2, 0])
@@ -204,3 +206,65 @@ def test_mismatched_weights_name_the_keys():
     torch.save(state, "weights.pt")
     with pytest.raises(BadInput, match=r"\(5,\) in the file.*nearest name to 0.wieght is 0.weight"):
         load_weights(tiny.mlp(), Path("weights.pt"))
+
+
+class WithExtraState(nn.Linear):
+    note = "none"
+
+    def get_extra_state(self):
+        return {"note": self.note}
+
+    def set_extra_state(self, state):
+        self.note = state["note"]
+
+
+def test_a_modules_extra_state_is_loaded_too():
+    saved, fresh = WithExtraState(2, 2), WithExtraState(2, 2)
+    saved.note = "trained"
+    torch.save(saved.state_dict(), "weights.pt")
+    load_weights(fresh, Path("weights.pt"))
+    assert fresh.note == "trained" and torch.equal(fresh.weight, saved.weight)
+
+
+def test_held_out_data_keeps_to_the_samples_of_its_batch_sampler():
+    inputs, labels = tiny.vectors(64).tensors
+    labels[:48] = (labels[:48] + 1) % 3
+    held_out = DataLoader(
+        TensorDataset(inputs, labels), batch_sampler=BatchSampler(range(48, 64), 4, False)
+    )
+    workload = Workload(tiny.trained_mlp(), tiny.vectors(), val_data=held_out)
+    result = tiny.compare(workload, "threads=1", mode="infer").to_dict()
+    assert (result["metric_samples"], result["baseline"]["metric"]) == (16, 1.0)
+
+
+def test_a_list_of_inputs_mask_and_target_is_one_batch():
+    model = nn.Bilinear(8, 8, 3)
+    batch = [torch.randn(4, 8), torch.ones(4, 8), torch.randint(3, (4,))]
+    expected = F.cross_entropy(model(*batch[:2]), batch[2])
+    fast = hotlap.apply("", Workload(model, batch))
+    torch.testing.assert_close(fast.step(next(iter(fast.data))), expected)
+
+
+def test_an_optimizer_in_the_place_of_the_loss_is_refused():
+    model = tiny.mlp()
+    with pytest.raises(BadInput, match="loss must be a function, not SGD"):
+        Workload(model, tiny.vectors(), torch.optim.SGD(model.parameters()))
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("best").mkdir()
+    Path("best/recipe.toml").write_text('channels_last = "on"')
+    assert resolve("~/best") == {"channels_last": "on"}
+    with pytest.raises(BadInput, match="weights file not found"):
+        hotlap.load_workload("resnet20", weights="~nobody-has-this-name.pt")
+
+
+def test_both_heads_of_a_distilled_model_stay_trainable():
+    model = tiny.Function(
+        lambda m, x: x, body=nn.Linear(2, 2), a=nn.Linear(2, 2), b=nn.Linear(2, 2)
+    )
+    model.get_classifier = lambda: (model.a, model.b)
+    freeze_backbone(model)
+    trained = {name[0:2] for name, each in model.named_parameters() if each.requires_grad}
+    assert trained == {"a.", "b."}

@@ -3,10 +3,11 @@ import os
 import sys
 
 from hotlap.cli import main
+from hotlap.processes.torchrun import rank_and_size
 
 if __name__ == "__main__":
     code = main()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if rank_and_size()[1] > 1:
         # gloo's threads can abort an interpreter that is shutting down, and fail a finished run.
         atexit._run_exitfuncs()
         sys.stdout.flush()

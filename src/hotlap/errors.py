@@ -4,7 +4,7 @@ import difflib
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -54,6 +54,18 @@ def missing_file(what: str, path: Path) -> BadInput:
     if nearest := difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.7):
         message += f". Did you mean {path.parent / nearest[0]}?"
     return BadInput(message)
+
+
+def not_installed(packages: str, extra: str) -> str:
+    return f'{packages} not installed: pip install ".[{extra}]" in the hotlap folder'
+
+
+def first_few(items: Sequence[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 def one_line(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """Recipes: values for some knobs, and their spellings as text and as TOML.
 
-This is syntax only. `hotlap.knobs.resolve` knows which names and values exist.
+This is syntax only. `knobs.registry.resolve` knows which names and values exist.
 """
 
 import json
@@ -52,10 +52,10 @@ def parse(source: RecipeLike) -> Recipe:
         return _from_pairs(list(source.items())).for_mode(getattr(source, "mode", None))
     if not isinstance(source, str | os.PathLike):
         raise BadInput(f"a recipe is a dict, 'knob=value' or a file's path, not {source!r}")
-    if isinstance(source, str) and not os.path.isfile(source):  # noqa: PTH113 (never raises)
+    if isinstance(source, str) and not os.path.isfile(expanded(source)):  # noqa: PTH113 (never raises)
         if source.strip().lower() in ("", "baseline"):
             return Recipe()
-        if not source.endswith(".toml") and not os.path.isdir(source):  # noqa: PTH112
+        if not source.endswith(".toml") and not os.path.isdir(expanded(source)):  # noqa: PTH112
             return _from_text(source)
     return _from_file(expanded(source))
 

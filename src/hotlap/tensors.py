@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -53,3 +53,8 @@ def named_items(tree: Any) -> Mapping[Any, Any] | None:
 def snapshot(tree: Any) -> Any:
     """A copy on the CPU that later steps can't change."""
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
+
+
+def holds_any(optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
+    held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return not held.isdisjoint(map(id, parameters))

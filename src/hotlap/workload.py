@@ -53,7 +53,8 @@ class Workload:
             raise BadInput(f"model must be a torch.nn.Module, not {type(self.model).__name__}")
         for name in ("loss", "optimizer", "metric", "step"):
             given = getattr(self, name)
-            if not (given is None or callable(given) or isinstance(given, torch.optim.Optimizer)):
+            is_instance = name == "optimizer" and isinstance(given, torch.optim.Optimizer)
+            if not (given is None or callable(given) or is_instance):
                 raise BadInput(f"{name} must be a function, not {type(given).__name__}")
         self.data = _checked("data", self.data)
         if self.val_data is not None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hotlap import size_limits
 from hotlap.api.result import Result
-from hotlap.api.run import Request, Run, check_profiler, prepare_target, running
+from hotlap.api.run import Request, Run, check_profiler, check_tolerance, prepare_target, running
 from hotlap.api.training import check_plan
 from hotlap.errors import BadInput, HotlapError
 from hotlap.knobs import registry
@@ -188,8 +188,7 @@ def _check_settings(budget: float, tolerance: float) -> None:
         raise BadInput("only train and profile run under torchrun")
     if not 0 < budget < math.inf:
         raise BadInput(f"--budget must be a number of seconds above zero, not {budget}")
-    if not 0 <= tolerance < 1:
-        raise BadInput(f"--tolerance is a fraction, such as 0.01 or 1%, not {tolerance}")
+    check_tolerance(tolerance)
 
 
 def _knob_names(names: Iterable[str]) -> list[str]:

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 from typing import cast, get_args
 
 from hotlap.api.result import Result
-from hotlap.api.run import Request, running
+from hotlap.api.run import Request, check_tolerance, running
 from hotlap.engines.runtimes import BY_KIND, FILE_NAMES, RUNTIMES
 from hotlap.errors import BadInput, HotlapError, unknown
 from hotlap.knobs import registry
 from hotlap.processes.workers import WorkerFailed
 from hotlap.recipe import Value
 from hotlap.results.models import FileKind, SavedModel
-from hotlap.results.schema import Export
+from hotlap.results.schema import Export, timestamp
 from hotlap.runners.exporting import Exporter
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import Description, blaming_shape_option, describe
@@ -30,6 +29,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
     """A format that fails costs its own row. It is an error if none is left."""
     recipe, limit = request.base_recipe(), request.timeout or math.inf
     refuse_script(request.spec)
+    check_tolerance(tolerance)
     kinds = _kinds(formats, recipe)
     if request.spec.target.lower().endswith(".onnx") and not set(kinds) <= BY_KIND.keys():
         raise BadInput("pt2 and torchscript need a PyTorch model, and the target is an ONNX file")
@@ -40,7 +40,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
     with running(replace(request, spec=replace(request.spec, mode="infer"))) as run:
         about = run.workers.once(limit, _described, run.parcel, run.workers.scratch)
         record = Export(
-            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            started=timestamp(),
             environment=about.environment,
             job=about.job,
             recipe=dict(recipe),

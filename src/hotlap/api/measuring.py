@@ -96,7 +96,10 @@ def compare(
     if isinstance(variants, str | Mapping | os.PathLike):
         variants = [variants]
     if isinstance(sweep, Mapping):
-        bounded = {knob: size_limits.VARIANTS.listed(values) for knob, values in sweep.items()}
+        bounded = {
+            knob: size_limits.VARIANTS.listed([values] if isinstance(values, str) else values)
+            for knob, values in sweep.items()
+        }
         sweeps = [f"{knob}={','.join(map(str, values))}" for knob, values in bounded.items()]
     else:
         sweeps = [sweep] if sweep else []

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap.files import replacing
+from hotlap.files import expanded, replacing
 from hotlap.recipe import Recipe
 from hotlap.report import outputs, terminal
 from hotlap.report.html import to_html
@@ -58,7 +58,7 @@ class Result:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a run folder. One that already holds another run is refused."""
-        path = Path(folder).expanduser()
+        path = expanded(folder)
         if self.folder and path.resolve() == self.folder.resolve() and path.exists():
             return path
         made = self._record.made_files()

@@ -8,13 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 
 from hotlap.api.keeping import Keeper, keeping, writing_to
 from hotlap.api.result import Result
 from hotlap.data.recognize import GENERATED, locate
-from hotlap.errors import BadInput, unknown
-from hotlap.files import replacing
+from hotlap.errors import BadInput, flag, unknown
+from hotlap.files import expanded, replacing
 from hotlap.knobs.registry import resolve
 from hotlap.processes.workers import Workers
 from hotlap.recipe import Recipe, RecipeLike, label
@@ -63,7 +62,7 @@ class Request:
         for option in fields(spec)[1:-1]:
             if (value := getattr(spec, option.name)) != option.default:
                 typed = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-                words += ["--" + option.name.replace("_", "-"), *([] if value is True else [typed])]
+                words += [flag(option.name), *([] if value is True else [typed])]
         if recipe := self.base_recipe():
             words += ["--set", label(recipe)]
         return shlex.join([*words, *(["--", *spec.arguments] if spec.arguments else [])])
@@ -115,6 +114,11 @@ def check_profiler(profiler: str | None) -> None:
         raise unknown("profiler", profiler, _PROFILERS)
 
 
+def check_tolerance(tolerance: float) -> None:
+    if not 0 <= tolerance < 1:
+        raise BadInput(f"--tolerance is a fraction, such as 0.01 or 1%, not {tolerance}")
+
+
 def prepare_target(request: Request) -> None:
     """Refuse a wrong target, and download and unpack its data once, outside any budget."""
     if request.timeout is not None and not request.timeout > 0:
@@ -131,7 +135,7 @@ def prepare_target(request: Request) -> None:
 def running(request: Request, budget: float = math.inf) -> Iterator[Run]:
     prepare_target(request)
     leads = Team.of_this_process().leads
-    out = Path(request.out).expanduser().absolute() if request.out is not None and leads else None
+    out = expanded(request.out).absolute() if request.out is not None and leads else None
     with (
         keeping(out, request.began, request.progress) as keeper,
         Workers(_PRELOADED, request.max_memory) as workers,

@@ -10,7 +10,8 @@ from typing import Any
 from hotlap.api.keeping import keeping
 from hotlap.api.result import Result
 from hotlap.api.run import Request, check_profiler, prepare_target
-from hotlap.errors import BadInput, HotlapError, missing_file, unknown
+from hotlap.errors import BadInput, HotlapError, flag, missing_file, unknown
+from hotlap.files import expanded
 from hotlap.knobs import registry
 from hotlap.machine.devices import device_of
 from hotlap.recipe import Recipe
@@ -45,6 +46,8 @@ def run_train(
         raise BadInput(f"{request.spec.target} is for inference, and can't be trained")
     if request.spec.mode != "train":
         raise BadInput("train has no --mode infer")
+    if request.max_memory:
+        request.progress.warn("--max-memory limits workers, and train runs in this process")
     team.choose_gpu()
     with ExitStack() as stack:
         stack.enter_context(team.joined(request.timeout))
@@ -76,11 +79,20 @@ def run_train(
         folder = keeper.folder
         runner = Runner(workload, recipe, "train", folder)
         options = {k: str(v) if isinstance(v, os.PathLike) else v for k, v in asdict(spec).items()}
-        job = TrainingJob(
-            runner, recipe, plan, spec.seed, team, folder, options, request.progress, keeper.keep
-        )
         built_in = bool(spec.optimizer) or workload.optimizer is None or is_builtin(spec.target)
-        job.has_own_rate = spec.lr is not None or not built_in
+        has_own_rate = spec.lr is not None or not built_in
+        job = TrainingJob(
+            runner,
+            recipe,
+            plan,
+            spec.seed,
+            team,
+            folder,
+            options,
+            request.progress,
+            keeper.keep,
+            has_own_rate,
+        )
         try:
             record = job.run(checkpoint, profiler, notes)
         except HotlapError as error:
@@ -104,10 +116,10 @@ def _folder_and_checkpoint(
     out: str | os.PathLike[str] | None, resume: bool | str | os.PathLike[str]
 ) -> tuple[Path | None, dict[str, Any] | None]:
     """A run that stopped before its first checkpoint resumes from the start."""
-    folder = None if out is None else Path(out).expanduser().absolute()
+    folder = None if out is None else expanded(out).absolute()
     if not resume:
         return folder, None
-    source = folder if resume is True else Path(resume).expanduser().absolute()
+    source = folder if resume is True else expanded(resume).absolute()
     if source is None:
         raise BadInput("--resume needs the run's folder: --resume DIR")
     if resume is not True and not source.exists():
@@ -125,9 +137,10 @@ def _with_saved_options(spec: TargetSpec, saved: Mapping[str, Any]) -> TargetSpe
         if given == option.default:
             taken[option.name] = before
         elif given != before and option.name not in _MAY_CHANGE:
-            flag = "--" + option.name.replace("_", "-")
             was = "was not given" if before is None else f"was {before}"
-            raise BadInput(f"{flag} {was} in the run to resume, and can't change to {given}")
+            raise BadInput(
+                f"{flag(option.name)} {was} in the run to resume, and can't change to {given}"
+            )
     taken["weights"] = None  # the checkpoint has newer ones
     return replace(spec, **taken)
 

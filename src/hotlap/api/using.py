@@ -13,6 +13,7 @@ from torch import nn
 
 from hotlap.engines.runtimes import FILE_NAMES
 from hotlap.errors import BadInput, unknown
+from hotlap.files import expanded
 from hotlap.knobs import registry
 from hotlap.recipe import MODES, Mode, Recipe, RecipeLike
 from hotlap.results.folder import RESULT, read_record
@@ -65,7 +66,7 @@ def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
 
     `run` is the run folder, or one of the model files in it.
     """
-    path = Path(run).expanduser()
+    path = expanded(run)
     folder = path.parent if path.is_file() else path
     record = read_record(folder)
     if isinstance(record, Tuning) and record.job.script:

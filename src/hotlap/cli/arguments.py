@@ -71,7 +71,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 def _view(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a run folder, report.html, trace.json, .prof or .onnx"
+        "file", metavar="FILE", help="a run folder, report.html, trace.json, .prof or model file"
     )
     parser.add_argument("--port", type=int, metavar="N", help="the port to use on 127.0.0.1")
     parser.add_argument("--no-browser", action="store_true", help="only print the address")

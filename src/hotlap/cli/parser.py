@@ -20,7 +20,7 @@ _SWITCH_VALUE = re.compile(
 _MODULE_WORD = "\0"
 _EXAMPLES = """examples:
   hotlap profile train.py -- --lr 0.1
-  hotlap tune train.py -- --lr 0.1
+  hotlap tune train.py --out runs/tuned -- --lr 0.1
   hotlap run train.py --recipe runs/tuned/recipe.toml -- --lr 0.1
   hotlap profile resnet20
   hotlap tune model.py:workload --mode infer --batch-size 1

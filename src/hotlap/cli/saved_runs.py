@@ -10,7 +10,7 @@ import msgspec
 
 from hotlap.cli.consoles import console
 from hotlap.errors import BadInput, HotlapError, missing_file, one_line
-from hotlap.files import replacing, write_text
+from hotlap.files import expanded, replacing, write_text
 from hotlap.report import csv_tables, outputs, study, terminal
 from hotlap.report.diff import diff_document
 from hotlap.report.document import Document
@@ -35,7 +35,7 @@ class _Saved:
 def report(arguments: Namespace) -> None:
     """The result and the recipe are left as they are: only what is drawn from them is replaced."""
     saved = _open(arguments.run)
-    out = Path(arguments.out).expanduser() if arguments.out else saved.path.parent
+    out = expanded(arguments.out) if arguments.out else saved.path.parent
     if arguments.markdown and not arguments.out:  # so that a read-only run can be printed
         _show(saved.document, markdown=True)
         return
@@ -61,7 +61,7 @@ def diff(arguments: Namespace) -> None:
         found = differences(before.record, after.record, (arguments.before, arguments.after))
         document = diff_document(found)
     as_json = msgspec.json.format(msgspec.json.encode(found), indent=1).decode()
-    out = Path(arguments.out).expanduser() if arguments.out else None
+    out = expanded(arguments.out) if arguments.out else None
     if out:
         with folders.claimed(out, [*outputs.DOCUMENT_NAMES, DIFF, LAYER_CHANGES]):
             write_text(out / DIFF, as_json + "\n")
@@ -78,7 +78,7 @@ def diff(arguments: Namespace) -> None:
 
 
 def _open(given: str) -> _Saved:
-    path = Path(given).expanduser()
+    path = expanded(given)
     if path.is_dir():
         path /= folders.RESULT
     if not path.is_file():

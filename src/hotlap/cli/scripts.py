@@ -9,6 +9,7 @@ from typing import Any
 
 from hotlap import recipe as recipes
 from hotlap.errors import BadInput, missing_file, unknown
+from hotlap.files import expanded
 from hotlap.scripts import launch
 from hotlap.targets.spec import MODULE, is_script
 
@@ -18,7 +19,7 @@ def run_script(arguments: Namespace) -> None:
     target = arguments.target
     if not is_script(target):
         raise BadInput(f"run takes a script, train.py or -m module. For {target}, see hotlap train")
-    if not (target.startswith(MODULE) or Path(target).expanduser().is_file()):
+    if not (target.startswith(MODULE) or expanded(target).is_file()):
         raise missing_file("script", Path(target))
     layers = [recipes.parse(source) for source in (arguments.recipe, *arguments.set) if source]
     recipe = {name: value for layer in layers for name, value in layer.items()}

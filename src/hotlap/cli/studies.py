@@ -1,10 +1,10 @@
 """`hotlap study`."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from hotlap.cli.consoles import console
 from hotlap.errors import HotlapError
+from hotlap.files import expanded
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
 from hotlap.report.study import study_document
@@ -21,7 +21,7 @@ def study(arguments: Namespace, began: float) -> None:
 
         options = Options(arguments.full, arguments.data, arguments.weights, arguments.device)
         record = plan_study(read_study(find_study(arguments.study)), options, say)
-        out = Path(arguments.out).expanduser() if arguments.out else default_folder(record)
+        out = expanded(arguments.out) if arguments.out else default_folder(record)
         for note in record.notes:
             say.line(note)
         try:

@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from hotlap.errors import BadInput, missing_file
+from hotlap.errors import BadInput, missing_file, not_installed
 from hotlap.report.outputs import REPORT
 from hotlap.results.folder import RESULT
 
 _LOOPBACK = "127.0.0.1"
 _PERFETTO = "https://ui.perfetto.dev"
 _PERFETTO_PORT = 9001  # the only local port that its page may fetch from
-_INSTALL = 'pip install ".[viewers]" in the hotlap folder'
 _HTML, _BYTES = "text/html; charset=utf-8", "application/octet-stream"
 _TYPES = {"": _HTML, ".html": _HTML, ".js": "text/javascript", ".css": "text/css"}
 _TYPES[".json"] = "application/json"
@@ -56,7 +55,7 @@ def view(path: Path, port: int | None, browser: bool) -> None:
 
 def _snakeviz(path: Path, port: int | None, browser: bool) -> None:
     if importlib.util.find_spec("snakeviz") is None:
-        raise BadInput(f"snakeviz is not installed: {_INSTALL}")
+        raise BadInput(not_installed("snakeviz", "viewers"))
     options = ["--hostname", _LOOPBACK, *(["--port", str(port)] if port else [])]
     options += [] if browser else ["--server"]
     os.execv(
@@ -68,7 +67,7 @@ def _netron(path: Path) -> dict[str, Page]:
     """Netron's own files, from our server: its page would otherwise report to its makers."""
     found = importlib.util.find_spec("netron")
     if found is None or found.origin is None:
-        raise BadInput(f"netron is not installed: {_INSTALL}")
+        raise BadInput(not_installed("netron", "viewers"))
     folder = Path(found.origin).parent
     pages: dict[str, Page] = {f"/{file.name}": file for file in folder.glob("*.*")}
     pages |= {

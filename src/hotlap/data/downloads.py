@@ -34,9 +34,13 @@ SOURCES = {
 }
 
 
+def cached_path(url: str) -> Path:
+    return cache_folder() / "downloads" / url.rpartition("/")[2]
+
+
 def downloaded(name: str, on_progress: OnProgress | None) -> Path:
     url, expected = SOURCES[name]
-    path = cache_folder() / "downloads" / url.rpartition("/")[2]
+    path = cached_path(url)
     if path.is_file():
         with path.open("rb") as file:
             if hashlib.file_digest(file, _md5).hexdigest() != expected:

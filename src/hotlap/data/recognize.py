@@ -8,13 +8,14 @@ from hotlap.data.cifar import find_cifar
 from hotlap.data.images import ImageData
 from hotlap.data.npz import read_npz
 from hotlap.errors import BadInput, missing_file, unknown
+from hotlap.files import expanded
 
 GENERATED = "generated"
 
 
 def locate(data: str | os.PathLike[str], on_progress: downloads.OnProgress | None = None) -> Path:
     """The folder or file to read, after any download and unpacking."""
-    path = Path(data).expanduser()
+    path = expanded(data)
     if not path.exists():
         name = str(data).lower().replace("_", "-").replace("cifar-", "cifar")
         if name in downloads.SOURCES:

@@ -67,6 +67,8 @@ def is_one_batch(data: Any) -> bool:
         if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
             return (first.shape[1:], first.dtype) != (second.shape[1:], second.dtype)
         return isinstance(second, torch.Tensor)
+    if isinstance(data, list) and all(isinstance(item, torch.Tensor) for item in data):
+        return len({(item.ndim, item.dtype) for item in data}) > 1
     return False
 
 
@@ -75,7 +77,8 @@ def with_batch_size(source: Iterable[Any], size: int) -> Iterable[Any]:
         if type(source.batch_sampler) is not BatchSampler:
             raise Unavailable("the loader makes its own batches, so their size can't be changed")
         # Not len() of an iterable data set's sampler, which is endless.
-        counted = source.dataset if isinstance(source.dataset, IterableDataset) else source.sampler
+        is_stream = isinstance(source.dataset, IterableDataset)
+        counted = source.dataset if is_stream else source.batch_sampler.sampler
         if isinstance(counted, Sized):
             _require_samples(len(counted), size)
         sampler = copy.copy(source.batch_sampler)
@@ -107,10 +110,11 @@ def for_one_pass(source: Iterable[Any], mixed: bool) -> Iterable[Any]:
     if not isinstance(source, DataLoader):
         return source
     settings: dict[str, Any] = {"persistent_workers": False}
-    plain = type(source.batch_sampler) is BatchSampler
-    if mixed and plain and isinstance(source.sampler, SequentialSampler):
-        order = torch.randperm(len(source.sampler)).tolist()
-        settings["batch_sampler"] = BatchSampler(order, source.batch_size or 1, source.drop_last)
+    # Given a batch sampler, the loader's own sampler and batch size are unused defaults.
+    batcher = source.batch_sampler
+    if mixed and type(batcher) is BatchSampler and isinstance(batcher.sampler, SequentialSampler):
+        order = torch.randperm(len(batcher.sampler)).tolist()
+        settings["batch_sampler"] = BatchSampler(order, batcher.batch_size, batcher.drop_last)
     return reconfigured(source, **settings)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from hotlap.engines.shapes import Tensors, fits, require_fit
-from hotlap.errors import HotlapError
+from hotlap.errors import HotlapError, not_installed
 from hotlap.machine import limits
 from hotlap.recipe import Value
 from hotlap.results.models import FileKind, Footprint
@@ -158,5 +158,4 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 def why_missing(packages: Sequence[str], extra: str) -> str | None:
     missing = ", ".join(name for name in packages if importlib.util.find_spec(name) is None)
-    install = f'pip install ".[{extra}]" in the hotlap folder'
-    return f"{missing} not installed: {install}" if missing else None
+    return not_installed(missing, extra) if missing else None

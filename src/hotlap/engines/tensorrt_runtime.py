@@ -1,6 +1,5 @@
 """TensorRT. Networks are strongly typed, so the precision is whatever the ONNX file says."""
 
-import hashlib
 import json
 import re
 from collections import defaultdict
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from hotlap.engines import shelf
 from hotlap.engines.session import Kernel, Session, Setup
 from hotlap.engines.shapes import Tensors
 from hotlap.engines.signature import WrongCall
@@ -141,10 +141,8 @@ class TensorRt(Session):
         import tensorrt as trt
 
         tf32 = "tf32" in self.setup.settings
-        key = hashlib.sha256(
-            repr([tf32, [t.shape for t in example], self.setup.shapes_seen]).encode()
-        )
-        plan = self.path.with_name(f"{key.hexdigest()[:16]}.engine")
+        key = shelf.digest([tf32, [tensor.shape for tensor in example], self.setup.shapes_seen])
+        plan = self.path.with_name(f"{key}.engine")
         if plan.exists():
             return plan
         builder = trt.Builder(_logger())

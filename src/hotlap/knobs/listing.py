@@ -8,7 +8,7 @@ from hotlap.knobs import registry
 from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import MODES, Mode
-from hotlap.results.schema import KnobListing
+from hotlap.results.knobs import KnobListing
 
 
 def list_knobs(device: torch.device) -> list[KnobListing]:

@@ -46,8 +46,8 @@ def gradient(x: torch.Tensor, upstream: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def has_kernel(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
-    return _launcher(torch.empty(1, device=device, dtype=dtype)) is not None
+def has_kernel(device: torch.device) -> bool:
+    return _launcher(torch.empty(1, device=device, dtype=torch.float32)) is not None
 
 
 def _laid_out_as(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

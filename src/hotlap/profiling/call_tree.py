@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hotlap.profiling.recorder import ENTER, EXIT, NODE, PAUSE, PHASE, Event, Site
+from hotlap.profiling.recorder import ENTER, EXIT, NODE, PAUSE, PHASE, Event
+from hotlap.profiling.sites import Site
 from hotlap.recipe import Mode
 from hotlap.runners.stepper import STEP_START
 

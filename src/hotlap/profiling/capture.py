@@ -15,7 +15,8 @@ from torch.profiler import ProfilerActivity
 
 from hotlap.machine import devices
 from hotlap.profiling.call_tree import CallTree, Reading
-from hotlap.profiling.recorder import PHASE, Recorder, Site
+from hotlap.profiling.recorder import PHASE, Recorder
+from hotlap.profiling.sites import Site
 from hotlap.runners.stepper import STEP_START, Stepper
 
 TraceEvent: TypeAlias = dict[str, Any]

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hotlap.calls import calling
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.flops import FORMULAS
-from hotlap.profiling.recorder import Recorder, Shapes, Site
+from hotlap.profiling.recorder import Recorder, Shapes
+from hotlap.profiling.sites import Site
 from hotlap.runners.stepper import VALIDATION, Stepper
 from hotlap.tensors import tensors_in
 
@@ -84,7 +85,7 @@ class _Counter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__name__.partition(".")[0]
-        formula = FORMULAS.get(name) if func.namespace == "aten" else None
+        formula = FORMULAS.get(name.removesuffix("_")) if func.namespace == "aten" else None
         if not formula and isinstance(func, torch._ops.OpOverload) and func.namespace == "aten":
             # In inference mode operators such as `linear` arrive whole.
             with self:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hotlap.errors import first_few
 from hotlap.knobs.registry import find_knob
 from hotlap.knobs.situation import Situation
 from hotlap.profiling.recorder import CONVERSIONS
@@ -185,5 +186,4 @@ def _ranked(findings: Iterator[Finding] | list[Finding]) -> list[Finding]:
 
 
 def _names(layers: Sequence[Layer]) -> str:
-    names = ", ".join(text.layer_name(layer.path) for layer in layers[:3])
-    return names + (f" and {len(layers) - 3} more" if len(layers) > 3 else "")
+    return first_few([text.layer_name(layer.path) for layer in layers])

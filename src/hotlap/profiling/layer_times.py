@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotlap.profiling.call_tree import CallTree
-from hotlap.profiling.recorder import PHASE, Recorder, Site
+from hotlap.profiling.recorder import PHASE, Recorder
+from hotlap.profiling.sites import Site
 from hotlap.runners.stepper import STEP_START, Stepper, Steps
 
 # Means use every step; spreads use a random sample of this many.

@@ -11,8 +11,8 @@ from hotlap.profiling import counting
 from hotlap.profiling.call_tree import Call, CallTree
 from hotlap.profiling.counting import Counts
 from hotlap.profiling.layer_times import LayerTimes, padded
-from hotlap.profiling.recorder import Site
 from hotlap.profiling.roofline import limit_of
+from hotlap.profiling.sites import Site
 from hotlap.results.profile import CallRow, Layer, Peaks
 
 # Shares of all layers' time.
@@ -93,11 +93,9 @@ def call_rows(tree: CallTree, times: LayerTimes) -> list[CallRow]:
         for call in tree.in_order()
         if not call.callees and times.counts[call.index] and not call.path.startswith(tree.top.path)
     ]
-    total = sum(row.forward_seconds + row.backward_seconds for row in rows)
-    for row in heapq.nlargest(
-        _MOST_HOT, rows, lambda row: row.forward_seconds + row.backward_seconds
-    ):
-        share = (row.forward_seconds + row.backward_seconds) / total
+    total = sum(row.seconds for row in rows)
+    for row in heapq.nlargest(_MOST_HOT, rows, lambda row: row.seconds):
+        share = row.seconds / total
         row.hot = share > max(_HOT, min(_HOT_OVER_MEAN / len(rows), 0.6))
     return rows
 

@@ -5,7 +5,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from datetime import datetime
 from pathlib import Path
 from statistics import median
 from typing import TypeVar
@@ -26,14 +25,15 @@ from hotlap.profiling.findings import Advisor
 from hotlap.profiling.layer_times import LayerTimes, padded
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
-from hotlap.profiling.recorder import find_sites, follow_model
 from hotlap.profiling.roofline import limit_of
+from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
 from hotlap.recipe import Value
 from hotlap.results.profile import Roofline, Totals
-from hotlap.results.schema import Profile
+from hotlap.results.schema import Profile, timestamp
 from hotlap.results.training import Ranks
+from hotlap.runners import data_parallel
 from hotlap.runners.blocks import BlockPlan, Warmed
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
@@ -70,7 +70,7 @@ class Profiler:
     def __init__(
         self, runner: Stepper, recipe: Mapping[str, Value], seed: int, scratch: Path
     ) -> None:
-        self._started = datetime.now().astimezone().isoformat(timespec="seconds")
+        self._started = timestamp()
         self._runner, self._recipe, self._seed, self._scratch = runner, dict(recipe), seed, scratch
         self._team = Team.of_this_process()
         self._tree, self._times = CallTree(runner.mode), StepTimes()
@@ -172,12 +172,12 @@ class Profiler:
         runner, team = self._runner, self._team
         if isinstance(runner, ScriptRunner):  # whose ranks have been together all along
             runner.dismiss() if team.leads else runner.follow()
-            team.note_waiting(runner)
+            data_parallel.note_waiting(runner)
             return self._time_together(None)
         assert isinstance(runner, Runner)
         with team.joined(timeout):
             alone = self._times.step() if team.leads else None
-            team.average_gradients(runner)
+            data_parallel.average_gradients(team, runner)
             return self._time_together(alone.samples / alone.seconds if alone else None)
 
     def _time_together(self, alone: float | None) -> Ranks:

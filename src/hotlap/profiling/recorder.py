@@ -1,13 +1,12 @@
 """Logging who is running: phases, module calls, functional calls and autograd nodes.
 
 The log is kept as cheap as can be, and `call_tree` makes sense of it afterwards. What a *stamp* is
-depends on the pass: a time, a CUDA event, or the number of operators so far.
+depends on the pass: a time, a CUDA event, running counts, or a mark in torch.profiler's trace.
 """
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -21,8 +20,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from hotlap.calls import REPLACES, Forward, calling, get_call, has_hooks, is_compiled_module
-from hotlap.knobs.settings import is_tuned
+from hotlap.calls import REPLACES, Forward, calling, get_call, has_hooks
+from hotlap.profiling.sites import Site
 from hotlap.runners.stepper import STEP_START, Stepper
 from hotlap.tensors import tensors_in
 
@@ -58,53 +57,6 @@ _QUERIES = frozenset(
         "format",
     ]
 )
-
-
-@dataclass(eq=False)
-class Site:
-    """A module that can be called."""
-
-    path: str
-    module: nn.Module
-    parent: "Site | None"
-    block: str | None
-    # Whether it is the recipe that makes it a block.
-    by_recipe: bool = False
-
-
-def find_sites(runner: Stepper) -> list[Site]:
-    """Every module once, parents first. A compiled or scripted one stands for all that it holds."""
-    backend = runner.settings.backend.name if runner.settings.backend else None
-    sites, seen = [], set()
-    pending: list[tuple[str, nn.Module, Site | None]] = [("", runner.model, None)]
-    while pending:
-        path, module, parent = pending.pop()
-        if module in seen:
-            continue
-        seen.add(module)
-        by_recipe = bool(backend) and is_tuned(module)
-        site = Site(path, module, parent, backend if by_recipe else _block_kind(module), by_recipe)
-        sites.append(site)
-        if not site.block:
-            children = [
-                (f"{path}.{n}" if parent else n, m, site) for n, m in module.named_children()
-            ]
-            pending += reversed(children)
-    return sites
-
-
-def follow_model(sites: list[Site], model: nn.Module) -> None:
-    """A script that was run again has new modules at the same paths."""
-    if sites[0].module is not model:
-        modules = dict(model.named_modules())
-        for site in sites:
-            site.module = modules.get(site.path, site.module)
-
-
-def _block_kind(module: nn.Module) -> str | None:
-    if isinstance(module, torch.jit.ScriptModule):
-        return "torchscript"
-    return "compile" if is_compiled_module(module) else None
 
 
 class Recorder(TorchFunctionMode):

@@ -20,7 +20,6 @@ PAGE = 300
 class Rows:
     first: Markup
     rest: Markup
-    shown: int
 
 
 def rows_of(table: Table) -> Rows:
@@ -37,7 +36,7 @@ def rows_of(table: Table) -> Rows:
             cells[0] = _cell(row[0], table.align[0], _fold(depth < deepest) if is_parent else "")
         shown = depth <= deepest and len(first) < PAGE
         (first if shown else rest).append(f"<tr{traits}>{''.join(cells)}</tr>\n")
-    return Rows(Markup("".join(first)), Markup("".join(rest)), len(first))
+    return Rows(Markup("".join(first)), Markup("".join(rest)))
 
 
 def _deepest_open(depths: Sequence[int]) -> int:

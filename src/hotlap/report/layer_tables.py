@@ -27,7 +27,10 @@ def layer_tree(profile: Profile, brief: bool) -> Table:
         depth[layer.path] = depth[layer.parent] + 1
     if brief:
         # A parent takes at least as long as its children, so this keeps whole branches.
-        paths = {each.path for each in sorted(layers, key=_seconds, reverse=True)[:_BRIEF_LAYERS]}
+        paths = {
+            each.path
+            for each in sorted(layers, key=lambda row: row.seconds, reverse=True)[:_BRIEF_LAYERS]
+        }
         layers = [layer for layer in layers if layer.path in paths]
 
     def timed(seconds: float, spread: float) -> str:
@@ -41,7 +44,7 @@ def layer_tree(profile: Profile, brief: bool) -> Table:
             timed(layer.forward_seconds, layer.forward_spread),
             timed(layer.backward_seconds, layer.backward_spread),
             "" if brief else _time(layer.own_seconds),
-            share_cell(_seconds(layer), profile.attributed_seconds),
+            share_cell(layer.seconds, profile.attributed_seconds),
             _hot_cell(layer.path in hot),
             text.count(layer.forward_flops + layer.backward_flops),
         ]
@@ -88,7 +91,7 @@ def call_table(profile: Profile, numbered: Sequence[tuple[int, CallRow]]) -> Tab
             call.type,
             _time(call.forward_seconds),
             _time(call.backward_seconds),
-            share_cell(_seconds(call), profile.attributed_seconds),
+            share_cell(call.seconds, profile.attributed_seconds),
             _hot_cell(call.hot),
         ]
         for number, call in numbered
@@ -109,10 +112,6 @@ def _details(layer: Layer) -> list[Cell | str]:
 
 def _hot_cell(hot: bool) -> Cell | str:
     return Cell("hot", "bad") if hot else ""
-
-
-def _seconds(row: Layer | CallRow) -> float:
-    return row.forward_seconds + row.backward_seconds
 
 
 def _time(seconds: float) -> str:

@@ -82,7 +82,7 @@ def write_document(folder: Path, document: Document, pictures: bool = True) -> N
 
 
 def _write_pictures(folder: Path, document: Document) -> None:
-    from hotlap.report.drawing.png import to_png  # Pillow is needed for nothing else
+    from hotlap.report.drawing.png import to_png  # no other part of a report needs Pillow
 
     blocks = [block for section in document.sections for block in section.blocks]
     taken: set[str] = set()

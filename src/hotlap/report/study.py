@@ -10,7 +10,8 @@ import msgspec
 from hotlap.files import write_text
 from hotlap.report import csv_tables, outputs, text
 from hotlap.report.document import Block, Cell, Chart, Document, Facts, Section, Table
-from hotlap.report.study_tables import MARK, TONES, columns_table, csv_rows, rows_table, winners
+from hotlap.report.study_tables import MARK, columns_table, csv_rows, rows_table, winners
+from hotlap.report.variants import TONES
 from hotlap.results.folder import write_record
 from hotlap.results.schema import AnyRecord, Comparison
 from hotlap.results.study import Study, StudyStep

@@ -8,13 +8,13 @@ from hotlap.recipe import label
 from hotlap.report import csv_tables, text
 from hotlap.report.comparison_answers import fastest
 from hotlap.report.document import Block, Cell, Table
+from hotlap.report.variants import TONES
 from hotlap.results.schema import Comparison, Measured, Training, Variant
 from hotlap.results.study import Study, StudyStep, Summary
 from hotlap.results.training import Epoch, Score
 from hotlap.stats.speedup import Speedup
 
 MARK = "†"
-TONES = {"complete": "good", "faster": "good", "failed": "bad", "slower": "bad", "rejected": "bad"}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A document in the terminal."""
 
 import io
-from collections.abc import Sequence
 from dataclasses import replace
 
 from rich import box
@@ -10,9 +9,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from hotlap.report.document import Block, Cell, Chart, Document, Facts, Listing, Table
+from hotlap.report.document import Block, Chart, Document, Facts, Listing, Table
 from hotlap.report.text import printable
-from hotlap.results.schema import KnobListing
 
 _WRAPPED_WIDTH = 22
 _DEEPEST_INDENT = 12
@@ -29,7 +27,7 @@ def show(document: Document, console: Console) -> None:
             console.print(plain(f"\n{section.title}", "bold underline"))
             for index, block in enumerate(blocks):
                 console.print(end="\n" if index else "")
-                console.print(_renderable(block), soft_wrap=isinstance(block, Listing))
+                console.print(renderable(block), soft_wrap=isinstance(block, Listing))
     console.print()
     for note in document.notes:
         console.print(plain(note, "yellow"))
@@ -40,19 +38,6 @@ def to_text(document: Document) -> str:
     buffer = io.StringIO()
     show(document, Console(file=buffer, width=120, force_jupyter=False, color_system=None))
     return buffer.getvalue()
-
-
-def show_knobs(knobs: Sequence[KnobListing], console: Console) -> None:
-    rows: list[list[Cell | str]] = []
-    for knob in knobs:
-        reasons = list(dict.fromkeys(knob.unavailable.values()))
-        here = Cell("; ".join(["yes", *reasons]), "good")
-        if not knob.available:
-            here = Cell(f"unavailable: {'; '.join(reasons)}", "dim")
-        traits = [knob.risk, *(f"{mode} only" for mode in knob.modes if len(knob.modes) == 1)]
-        about = f"{knob.summary} ({', '.join(traits)})"
-        rows.append([knob.name, ", ".join(knob.values), about, here])
-    console.print(_renderable(Table(["Knob", "Values", "What it does", "Here"], "llll", rows)))
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -91,7 +76,7 @@ def _widths(table: Table) -> list[int]:
     return [max(map(cell_len, column)) for column in columns]
 
 
-def _renderable(block: Block) -> RenderableType:
+def renderable(block: Block) -> RenderableType:
     if isinstance(block, Table):
         table = RichTable(
             box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)

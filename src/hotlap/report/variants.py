@@ -10,7 +10,7 @@ from hotlap.report.document import Block, Cell, Facts, Section, Table
 from hotlap.report.models import footprint_cells
 from hotlap.results.schema import Comparison, Measured, Variant
 
-_TONES = {"faster": "good", "slower": "bad", "rejected": "bad", "failed": "bad"}
+TONES = {"complete": "good", "faster": "good", "failed": "bad", "slower": "bad", "rejected": "bad"}
 
 
 def named(baseline: Measured, rows: Sequence[Variant]) -> list[tuple[str, Measured]]:
@@ -30,7 +30,7 @@ def speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
     name = f"baseline ({label(base.recipe)})" if base.recipe else "baseline"
     body: list[list[Cell | str]] = [[name, "", "", *figures(base)]]
     for row in rows:
-        verdict = Cell(row.verdict, _TONES.get(row.verdict, "dim"))
+        verdict = Cell(row.verdict, TONES.get(row.verdict, "dim"))
         body.append([row.name, verdict, text.ratio(row.speedup), *figures(row)])
     metric = (record.metric_name or "metric").capitalize()
     headers = ["Variant", "Verdict", "Speed-up", "Step", "Samples/s", "Epoch", "Total", metric]

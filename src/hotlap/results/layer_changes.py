@@ -63,7 +63,7 @@ class _Run:
     def work(self, path: str) -> Work | None:
         if (layer := self.layers.get(path)) is None:
             return None
-        seconds = layer.forward_seconds + layer.backward_seconds
+        seconds = layer.seconds
         return Work(
             type=layer.type,
             calls=layer.calls,

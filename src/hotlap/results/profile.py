@@ -90,6 +90,10 @@ class Layer(Struct, kw_only=True):
     limit: Limit | None = None
 
     @property
+    def seconds(self) -> float:
+        return self.forward_seconds + self.backward_seconds
+
+    @property
     def own_seconds(self) -> float:
         return self.own_forward_seconds + self.own_backward_seconds
 
@@ -101,6 +105,10 @@ class CallRow(Struct, kw_only=True):
     backward_seconds: float
     forward_spread: float
     hot: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_seconds + self.backward_seconds
 
 
 class Operator(Struct, kw_only=True):

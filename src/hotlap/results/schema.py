@@ -4,6 +4,7 @@ Stored results must open in every later release: give each new field a default, 
 or reinterpret one without raising FORMAT and adding a migration.
 """
 
+from datetime import datetime
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -236,13 +237,6 @@ class Export(Record, kw_only=True, tag="export"):
 AnyRecord: TypeAlias = Comparison | Tuning | Profile | Training | Export
 
 
-class KnobListing(Struct, kw_only=True):
-    """One row of `hotlap knobs`. `unavailable` gives the reason for each value that is."""
-
-    name: str
-    summary: str
-    values: list[str]
-    modes: list[str]
-    risk: Risk
-    available: bool
-    unavailable: dict[str, str]
+def timestamp() -> str:
+    """Now, as a record's `started`."""
+    return datetime.now().astimezone().isoformat(timespec="seconds")

@@ -67,16 +67,19 @@ def evaluate(
         return None
     scored: list[tuple[torch.Tensor, torch.Tensor]] = []
     classes: Counter[int] = Counter()
-    start, count, complete = time.monotonic(), 0, True
+    start, next_look, count, complete = time.monotonic(), _UNTRAINED_SECONDS, 0, True
     with seeded(0), evaluating(runner.model), torch.inference_mode():
         for batch in itertools.islice(
             _held_out(runner) if source is None else source, most_batches
         ):
             elapsed = time.monotonic() - start
-            hopeless = elapsed > _UNTRAINED_SECONDS and not _beats_chance(scored, classes)
-            if scored and most_batches is None and (elapsed > seconds or hopeless):
-                complete = False
-                break
+            if scored and most_batches is None:
+                # It goes through all the scores, so not at every batch.
+                is_due = elapsed > next_look
+                next_look += _UNTRAINED_SECONDS * is_due
+                if elapsed > seconds or (is_due and not _beats_chance(scored, classes)):
+                    complete = False
+                    break
             count += 1
             for piece in batches.pieces(batch, piece_size) if piece_size else [batch]:
                 output, target = _forward(runner, piece, piece_size)

@@ -1,10 +1,9 @@
-"""This process's place among those that torchrun started, and data-parallel steps across them."""
+"""This process's place among those that torchrun started, and what they tell each other."""
 
 import os
 import re
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import median
@@ -13,15 +12,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.nn.parallel import DistributedDataParallel
 
-from hotlap.calls import rehearsing
 from hotlap.errors import HotlapError, one_line
+from hotlap.processes.torchrun import rank_and_size
 from hotlap.results.profile import Phases
 from hotlap.results.training import Rank, Ranks
-from hotlap.runners.runner import Runner
-from hotlap.runners.stepper import WAITING, Stepper
 
 T = TypeVar("T")
 
@@ -40,7 +35,7 @@ class Team:
 
     @classmethod
     def of_this_process(cls) -> "Team":
-        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        return cls(*rank_and_size())
 
     @property
     def leads(self) -> bool:
@@ -93,33 +88,6 @@ class Team:
         if self.size > 1 and torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
-    def average_gradients(self, runner: Runner) -> None:
-        """From now on the runner's steps are data-parallel."""
-        if self.size == 1:
-            return
-        with rehearsing(runner.model):
-            runner.loss(runner.transfer(runner.next_batch())).backward()
-        unused = any(p.requires_grad and p.grad is None for p in runner.model.parameters())
-        runner.model.zero_grad()
-        # Buffers are shared once an epoch: doing it at each step would make the forward pass wait.
-        with warnings.catch_warnings(action="ignore"):  # the newer spelling needs torch 2.14
-            parallel = DistributedDataParallel(
-                _Loss(runner),
-                broadcast_buffers=False,
-                find_unused_parameters=any(self.gather(unused)),
-            )
-        self.share_buffers(runner.model)
-
-        _note_waiting(parallel, runner, None)
-        runner.training_loss = parallel
-
-    def note_waiting(self, runner: Stepper) -> None:
-        """For a script that has its own DDP."""
-        for module in runner.model.modules():
-            if isinstance(module, DistributedDataParallel):
-                with suppress(RuntimeError):  # the script has a hook of its own
-                    _note_waiting(module, runner, module.process_group)
-
     def summarize(
         self, phases: Phases, waiting: float, samples: float, alone: float | None
     ) -> Ranks:
@@ -151,23 +119,3 @@ def _backend() -> str:
     enough = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     return "cpu:gloo,cuda:nccl" if has_nccl and enough else "gloo"
-
-
-def _note_waiting(parallel: DistributedDataParallel, runner: Stepper, group: Any) -> None:
-    def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        if bucket.is_last():
-            runner.begin_phase(WAITING)
-        return allreduce_hook(group, bucket)
-
-    parallel.register_comm_hook(group, exchange)
-
-
-class _Loss(nn.Module):
-    """DDP must see the whole forward pass as one call, however the workload makes it."""
-
-    def __init__(self, runner: Runner) -> None:
-        super().__init__()
-        self.model, self._runner = runner.model, runner
-
-    def forward(self, batch: Any) -> torch.Tensor:
-        return self._runner.loss(batch)

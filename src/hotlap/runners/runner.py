@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from hotlap.calls import evaluating
 from hotlap.data import batches, sources
@@ -25,6 +26,7 @@ from hotlap.recipe import Mode, Value
 from hotlap.runners.calibration import training_samples
 from hotlap.runners.objective import default_loss
 from hotlap.runners.stepper import Stepper, Steps
+from hotlap.tensors import holds_any
 from hotlap.workload import Workload, move_to
 
 
@@ -88,6 +90,8 @@ class Runner(Stepper):
     def take_batches_from(self, stream: Iterator[Any]) -> None:
         """Train on these from now on. `advance` then gives the losses, and stops at their end."""
         self._stream, self._keeps_losses = stream, True
+        if isinstance(self.data, DataLoader):
+            self.data._iterator = None  # its persistent workers would sit idle
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -192,9 +196,7 @@ class Runner(Stepper):
 
 def _make_optimizer(workload: Workload) -> torch.optim.Optimizer:
     if isinstance(workload.optimizer, torch.optim.Optimizer):
-        own = {id(parameter) for parameter in workload.model.parameters()}
-        groups = workload.optimizer.param_groups
-        if not any(id(parameter) in own for group in groups for parameter in group["params"]):
+        if not holds_any(workload.optimizer, workload.model.parameters()):
             raise BadInput("the optimizer holds none of the model's parameters")
         return workload.optimizer
     trainable = [parameter for parameter in workload.model.parameters() if parameter.requires_grad]

@@ -11,14 +11,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hotlap.files import expanded
 from hotlap.targets.spec import MODULE
 
 
 def python_words(target: str) -> list[str]:
     """What follows `python` on the command line."""
-    return (
-        target.split(maxsplit=1) if target.startswith(MODULE) else [str(Path(target).expanduser())]
-    )
+    return target.split(maxsplit=1) if target.startswith(MODULE) else [str(expanded(target))]
 
 
 def run_as_main(target: str, arguments: Sequence[str]) -> None:

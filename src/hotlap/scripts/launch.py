@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from hotlap.errors import HotlapError
+from hotlap.processes.torchrun import rank_and_size
 from hotlap.recipe import Mode, Value, label
 from hotlap.report.text import printable
 from hotlap.scripts.as_python import python_words, run_as_main, when_imported
@@ -78,12 +79,14 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
                 stack.enter_context(calling(root, None))
             return attachment.busy(save, *args, **kwargs)
 
-    for owner, name in (
-        (torch.jit, "script"),
-        (torch.jit, "trace"),
-        (torch.export, "export"),
-        (torch.onnx, "export"),
-    ):
+    def scripting(script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not (args and isinstance(args[0], type)):
+            return with_plain_models(script, *args, **kwargs)
+        # A class's names are looked up by counting frames, and the patch adds two.
+        return script(*args, **kwargs | {"_frames_up": kwargs.get("_frames_up", 0) + 2})
+
+    patch(_PATCHES, torch.jit, "script", scripting)
+    for owner, name in ((torch.jit, "trace"), (torch.export, "export"), (torch.onnx, "export")):
         patch(_PATCHES, owner, name, with_plain_models)
     when_imported("safetensors.torch", _save_contiguous)
 
@@ -115,7 +118,7 @@ def _save_contiguous(module: ModuleType) -> None:
 
 
 def _say(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if rank_and_size()[0] == 0:
         print(f"hotlap: {printable(message)}", file=sys.stderr, flush=True)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hotlap.files import expanded
 from hotlap.recipe import Mode
 from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts.script_runner import ScriptRunner
@@ -22,7 +23,7 @@ _PATIENCE = 20
 def find_mode(parcel: Parcel, scratch: Path) -> Mode:
     runner = ScriptRunner(replace(parcel, spec=replace(parcel.spec, mode="infer")), {}, scratch)
     runner.start()
-    source = Path(parcel.spec.target).expanduser()
+    source = expanded(parcel.spec.target)
     speaks_of_training = not source.is_file() or _TRAINING_WORDS.search(
         source.read_text(errors="replace")
     )

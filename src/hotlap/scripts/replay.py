@@ -21,7 +21,7 @@ from hotlap.errors import Rejected
 from hotlap.machine import devices
 from hotlap.runners.runner import Runner
 from hotlap.scripts.held_loop import HeldLoop, Models
-from hotlap.tensors import map_tensors, snapshot, tensors_in
+from hotlap.tensors import holds_any, map_tensors, snapshot, tensors_in
 from hotlap.workload import Workload
 
 # Of a step that calls its models in a loop.
@@ -100,12 +100,7 @@ def replaying(runner: HeldLoop, steps: Sequence[RecordedStep], scratch: Path) ->
     """It shares the script's models and optimizers, and so whatever the recipe did to them."""
     model = _Replay()
     model._modules.update(runner.finder.roots)
-    held = {id(parameter) for parameter in model.parameters()}
-    optimizers = [
-        optimizer
-        for optimizer in runner.optimizers
-        if any(id(p) in held for group in optimizer.param_groups for p in group["params"])
-    ]
+    optimizers = [each for each in runner.optimizers if holds_any(each, model.parameters())]
     optimizer: Any = partial(torch.optim.SGD, lr=0.0)  # the script updates its weights by hand
     if optimizers:
         optimizer = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)

@@ -16,6 +16,7 @@ from hotlap.recipe import Mode
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.step_finder import StepFinder
+from hotlap.tensors import holds_any
 from hotlap.workload import Origin
 
 # The loop may end at any step, so a block is at most this share of the steps so far.
@@ -57,12 +58,8 @@ class WatchedLoop(HeldLoop):
     def began(self) -> None:
         self.mode = self.applier.context.mode
         # A notebook holds old optimizers too. Those of other models are noted when they step.
-        held = {id(p) for root in self.finder.roots.values() for p in root.parameters()}
-        self.finder.keep_optimizers(
-            lambda optimizer: any(
-                id(p) in held for g in optimizer.param_groups for p in g["params"]
-            )
-        )
+        parameters = [p for root in self.finder.roots.values() for p in root.parameters()]
+        self.finder.keep_optimizers(lambda optimizer: holds_any(optimizer, parameters))
         self.refresh()
         self._driver.parent = getcurrent()
         self._hold(True)

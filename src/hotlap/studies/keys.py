@@ -24,7 +24,7 @@ from hotlap.training.schedules import SCHEDULES
 Settings: TypeAlias = dict[str, Any]
 Reader: TypeAlias = Callable[[Any], Any]
 
-TARGET_KEYS = tuple(option.name for option in fields(TargetSpec))
+TARGET_KEYS = tuple(option.name for option in fields(TargetSpec) if option.name != "arguments")
 _COMMON = (*TARGET_KEYS, "set", "weights_from", "timeout")
 _PLAN = ("epochs", "schedule")
 KEYS_OF_RUN = {

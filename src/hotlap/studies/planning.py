@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 import torch
@@ -10,10 +9,12 @@ import torch
 from hotlap import size_limits
 from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput
+from hotlap.files import expanded
 from hotlap.machine import devices
 from hotlap.machine.environment import describe_environment
 from hotlap.recipe import parse_sweep
 from hotlap.report.progress import Progress
+from hotlap.results.schema import timestamp
 from hotlap.results.study import Study, StudyStep
 from hotlap.studies import supplies
 from hotlap.studies.keys import KEYS_OF_RUN, Settings, data_set_name
@@ -66,7 +67,7 @@ def plan_study(file: StudyFile, options: Options, say: Progress) -> Study:
     with located(file.path):
         notes = supplies.settle_data(everything) + supplies.settle_pretrained(everything, say)
     return Study(
-        started=datetime.now().astimezone().isoformat(timespec="seconds"),
+        started=timestamp(),
         environment=describe_environment(device),
         name=file.path.stem,
         about=file.about,
@@ -80,9 +81,9 @@ def plan_study(file: StudyFile, options: Options, say: Progress) -> Study:
 def _given(options: Options) -> Settings:
     given: Settings = {"device": options.device} if options.device else {}
     if options.weights:
-        given["weights"] = str(Path(options.weights).expanduser().absolute())
+        given["weights"] = str(expanded(options.weights).absolute())
     if options.data:
-        path = Path(options.data).expanduser()
+        path = expanded(options.data)
         named = data_set_name(options.data) or options.data
         given["data"] = str(path.absolute()) if path.exists() else named
     return given

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from hotlap.data.downloads import SOURCES
+from hotlap.data.downloads import SOURCES, cached_path
 from hotlap.data.recognize import GENERATED
 from hotlap.errors import BadInput, HotlapError
-from hotlap.files import cache_folder
 from hotlap.machine.flags import seeded
 from hotlap.report.progress import Progress
 from hotlap.studies.keys import Settings
@@ -19,7 +18,7 @@ def settle_data(steps: Sequence[Settings]) -> list[str]:
     notes = []
     for name, source in SOURCES.items():
         users = [step for step in steps if step.get("data") == name]
-        if users and not (cache_folder() / "downloads" / source.url.rpartition("/")[2]).is_file():
+        if users and not cached_path(source.url).is_file():
             for step in users:
                 step["data"] = GENERATED
             notes.append(

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from hotlap.data.sources import as_batches
-from hotlap.errors import BadInput, Unavailable, missing_file, unknown
+from hotlap.errors import BadInput, Unavailable, flag, missing_file, unknown
+from hotlap.files import expanded
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.targets import builtin, models
@@ -23,19 +24,19 @@ def check_target(spec: TargetSpec) -> None:
     target = spec.target
     if spec.device:
         devices.parse_device(spec.device)
-    if spec.weights and not Path(spec.weights).expanduser().is_file():
+    if spec.weights and not expanded(spec.weights).is_file():
         raise missing_file("weights file", Path(spec.weights))
     if models.is_builtin(target):
         return
     if spec.is_model_file:
-        if not Path(target).expanduser().is_file():
+        if not expanded(target).is_file():
             raise missing_file("model file", Path(target))
         return
     if spec.is_script:
         _check_script(spec)
         return
     file = target.rpartition(":")[0]
-    if file.endswith(".py") and not Path(file).expanduser().is_file():
+    if file.endswith(".py") and not expanded(file).is_file():
         raise missing_file("target file", Path(file))
     if ":" not in target:
         raise unknown(
@@ -44,13 +45,13 @@ def check_target(spec: TargetSpec) -> None:
 
 
 def _check_script(spec: TargetSpec) -> None:
-    if not spec.target.startswith(MODULE) and not Path(spec.target).expanduser().is_file():
+    if not spec.target.startswith(MODULE) and not expanded(spec.target).is_file():
         raise missing_file("script", Path(spec.target))
     for option in fields(spec):
         given = getattr(spec, option.name) != option.default
         if given and option.name not in ("target", "mode", "seed", "arguments"):
             raise BadInput(
-                f"--{option.name.replace('_', '-')} doesn't apply to a script. "
+                f"{flag(option.name)} doesn't apply to a script. "
                 f"Its own options go after two dashes: {spec.target} -- --its-option"
             )
 
@@ -81,7 +82,7 @@ def with_options(
 ) -> Workload:
     """Apply the options that suit any workload, in place."""
     if spec.weights:
-        load_weights(workload.model, Path(spec.weights).expanduser())
+        load_weights(workload.model, expanded(spec.weights))
     if spec.freeze_backbone:
         models.freeze_backbone(workload.model)
     set_optimizer(workload, spec)

@@ -15,6 +15,7 @@ from hotlap.engines.onnx_files import Input
 from hotlap.engines.onnx_model import OnnxModel
 from hotlap.engines.session import why_missing
 from hotlap.errors import BadInput, HotlapError, one_line
+from hotlap.files import expanded
 from hotlap.targets import builtin
 from hotlap.targets.models import Classifier
 from hotlap.targets.spec import TargetSpec
@@ -24,7 +25,7 @@ _GENERATED_BATCHES = 4
 
 
 def file_workload(spec: TargetSpec) -> Workload:
-    path = Path(spec.target).expanduser().absolute()
+    path = expanded(spec.target).absolute()
     if spec.weights or spec.pretrained:
         raise BadInput(f"{spec.target} brings its own weights")
     try:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from hotlap.data.images import NORMALIZATIONS, Triple
-from hotlap.errors import BadInput, HotlapError, one_line, unknown
+from hotlap.errors import BadInput, HotlapError, not_installed, one_line, unknown
 from hotlap.targets import resnet
 
 TORCHVISION, TIMM = "torchvision:", "timm:"
@@ -85,6 +85,7 @@ def freeze_backbone(model: nn.Module) -> None:
         raise BadInput("--freeze-backbone needs a model with parameters")
     find_head = getattr(model, "get_classifier", lambda: owners[-1])
     head = find_head()
+    head = nn.ModuleList(head) if isinstance(head, tuple) else head  # a distilled model has two
     model.train().requires_grad_(False)
     head.requires_grad_(True)
     for module in set(model.modules()) - set(head.modules()):
@@ -110,7 +111,7 @@ def _torchvision(needed_by: str) -> ModuleType:
 
 def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
     if importlib.util.find_spec("timm") is None:
-        raise BadInput('timm is not installed: pip install ".[timm]" in the hotlap folder')
+        raise BadInput(not_installed("timm", "timm"))
     _torchvision("timm")
     import timm
 

@@ -5,7 +5,7 @@ import os
 import shlex
 from dataclasses import dataclass
 
-from hotlap.errors import BadInput, unknown
+from hotlap.errors import BadInput, flag, unknown
 from hotlap.recipe import MODES, Mode
 
 # A script that is run as `python -m NAME` has this before its name.
@@ -43,7 +43,7 @@ class TargetSpec:
         for name in ("batch_size", "image_size", "num_classes", "subset"):
             value = getattr(self, name)
             if value is not None and value < 1:
-                raise BadInput(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+                raise BadInput(f"{flag(name)} must be at least 1, not {value}")
         if self.optimizer not in (None, *OPTIMIZERS):
             raise unknown("optimizer", self.optimizer, OPTIMIZERS)
         if not all(0 <= (value or 0) < math.inf for value in (self.lr, self.weight_decay)):

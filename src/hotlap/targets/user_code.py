@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from hotlap.data.sources import StandIns
-from hotlap.errors import BadInput, missing_file, unknown
+from hotlap.errors import BadInput, flag, unknown
+from hotlap.files import expanded
 from hotlap.targets import builtin
 from hotlap.targets.models import Classifier
 from hotlap.targets.spec import TargetSpec
@@ -28,8 +29,7 @@ def user_workload(spec: TargetSpec) -> Workload:
     if isinstance(made, Workload):
         for option in ("data", "image_size", "num_classes", "normalize", "input_shape", "subset"):
             if getattr(spec, option) is not None:
-                flag = "--" + option.replace("_", "-")
-                raise BadInput(f"{flag} doesn't apply: {spec.target} brings its own data")
+                raise BadInput(f"{flag(option)} doesn't apply: {spec.target} brings its own data")
         made._origin = Origin(spec.target)
         return made
     if not isinstance(made, nn.Module):
@@ -67,7 +67,7 @@ def _with_random_inputs(model: nn.Module, shape: tuple[int, ...], spec: TargetSp
 
 def _call_target(target: str) -> Any:
     where, _, name = target.rpartition(":")
-    module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
+    module = _import_file(expanded(where)) if where.endswith(".py") else _import(where)
     if not hasattr(module, name):
         own = [
             key
@@ -86,8 +86,6 @@ def _call_target(target: str) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise missing_file("target file", path)
     path = path.resolve()
     sys.path.insert(0, str(path.parent))  # as for `python file.py`, so it finds its neighbours
     name = path.stem

@@ -13,10 +13,11 @@ import torch
 from safetensors.torch import load as load_safetensors
 from torch import nn
 
-from hotlap.errors import BadInput, missing_file, one_line
+from hotlap.errors import BadInput, first_few, missing_file, one_line
 from hotlap.targets.chainer import ChainerState, is_npz, read_chainer
 
 _NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
+_EXTRA_STATE = "_extra_state"  # of a module, which may be anything
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
 
 
@@ -91,7 +92,11 @@ def _unnested(content: Any, path: Path) -> dict[str, torch.Tensor]:
     for key in _NESTING_KEYS:
         if isinstance(content.get(key), Mapping):
             return _unnested(content[key], path)
-    state = {str(key): value for key, value in content.items() if isinstance(value, torch.Tensor)}
+    state = {
+        str(key): value
+        for key, value in content.items()
+        if isinstance(value, torch.Tensor) or str(key).endswith(_EXTRA_STATE)
+    }
     if not state:
         keys = ", ".join(map(str, list(content)[:8])) or "none"
         raise BadInput(f"no weights in {path}, at the top or under state_dict. Its keys: {keys}")
@@ -125,19 +130,17 @@ def _identity(tensor: Any) -> object:
 def _mismatches(
     state: Mapping[str, torch.Tensor], expected: Mapping[str, Any], missing: list[str]
 ) -> list[str]:
-    def some(items: list[str]) -> str:
-        return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
-
     unexpected = [key for key in state if key not in expected]
     reshaped = [
         f"{key} ({tuple(tensor.shape)} in the file, {tuple(expected[key].shape)} in the model)"
         for key, tensor in state.items()
         if key in expected
+        and not key.endswith(_EXTRA_STATE)
         and not nn.parameter.is_lazy(expected[key])
         and tensor.shape != expected[key].shape
     ]
     found = {"the file lacks": missing, "the model has no": unexpected, "wrong shape:": reshaped}
-    problems = [f"{what} {some(keys)}" for what, keys in found.items() if keys]
+    problems = [f"{what} {first_few(keys)}" for what, keys in found.items() if keys]
     if unexpected and (nearest := difflib.get_close_matches(unexpected[0], missing, n=1)):
         problems.append(f"the nearest name to {unexpected[0]} is {nearest[0]}")
     return problems

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ from hotlap.recipe import Value
 from hotlap.report.progress import Progress
 from hotlap.report.training import epoch_line
 from hotlap.results.folder import from_json, to_json
-from hotlap.results.schema import Training
+from hotlap.results.schema import Training, timestamp
 from hotlap.results.training import Plan
+from hotlap.runners import data_parallel
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import describe
@@ -38,7 +38,7 @@ class TrainingJob:
     progress: Progress
     on_change: Callable[[Training], None]
     # Whether the user chose the learning rate.
-    has_own_rate: bool = True
+    has_own_rate: bool
 
     def run(
         self, checkpoint: dict[str, Any] | None, profiler: str | None, notes: list[str]
@@ -46,6 +46,8 @@ class TrainingJob:
         runner, team = self.runner, self.team
         seed_everything(self.seed)
         record = self._new_record(notes)
+        if not checkpoint and (profiler or self.plan.qat):
+            self.on_change(record)  # files without a record would make the folder a stranger's
         self._qat = self._begin_qat(checkpoint, record) if self.plan.qat else None
         trainer = Trainer(runner, self.plan, self.seed, team)
         if profiler and team.leads:
@@ -55,12 +57,12 @@ class TrainingJob:
         alone = window.speed_alone(runner) if team.size > 1 and team.leads else 0.0
         if checkpoint:
             self._resume(checkpoint, trainer, record)
-        team.average_gradients(runner)
+        data_parallel.average_gradients(team, runner)
         if not checkpoint:
             self.progress("Scoring before training")
             record.initial = trainer.score()
         self.on_change(record)
-        with self._qat.rounding() if self._qat else nullcontext():
+        with trainer.keeping_rates(), self._qat.rounding() if self._qat else nullcontext():
             for epoch in range(len(record.epochs), 1 if self.plan.dry_run else self.plan.epochs):
                 self._run_epoch(epoch, trainer, record, alone)
         if record.epochs and trainer.times.count:
@@ -127,7 +129,7 @@ class TrainingJob:
         first = runner.next_batch()
         described = describe(runner, runner.count_samples(first), self.seed)
         return Training(
-            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            started=timestamp(),
             environment=described.environment,
             job=described.job,
             notes=notes,

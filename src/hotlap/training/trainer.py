@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -108,6 +109,21 @@ class Trainer:
             scoring_seconds=time.perf_counter() - began - seconds,
         )
 
+    @contextmanager
+    def keeping_rates(self) -> Iterator[None]:
+        """Or a second run with the same optimizer would start where this one's schedule ends."""
+        try:
+            yield
+        finally:
+            self._set_rates(1.0)
+
+    def _set_rates(self, share: float) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self.full_rates, strict=True):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate * share)
+            else:
+                group["lr"] = rate * share
+
     def _scheduled(
         self, share: Iterator[tuple[Any, float]], epoch: int, length: int | None, counts: deque[int]
     ) -> Iterator[Any]:
@@ -115,11 +131,7 @@ class Trainer:
         schedule = SCHEDULES[self._plan.schedule]
         for step, (batch, weight) in enumerate(share):
             done = (epoch + (min(step / length, 1) if length else 0)) / self._plan.epochs
-            for group, rate in zip(self._optimizer.param_groups, self.full_rates, strict=True):
-                if isinstance(group["lr"], torch.Tensor):
-                    group["lr"].fill_(rate * schedule(done))
-                else:
-                    group["lr"] = rate * schedule(done)
+            self._set_rates(schedule(done))
             self._runner.loss_weight = weight
             counts.append(self._runner.count_samples(batch) if weight else 0)
             yield batch

@@ -7,7 +7,7 @@ from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.capture import capture
 from hotlap.profiling.operators import operator_table
 from hotlap.profiling.profiler import CPROFILE, TRACE, run_cprofile
-from hotlap.profiling.recorder import find_sites
+from hotlap.profiling.sites import find_sites
 from hotlap.profiling.trace import write_trace
 from hotlap.results.profile import Operator
 from hotlap.runners.runner import Runner

@@ -20,8 +20,9 @@ _STEPS_KEPT_PER_BLOCK = 50
 def baseline_row(baseline: Entry, heats: Sequence[Heat], mode: Mode) -> Measured:
     if any(heat.blocks.get(baseline) for heat in heats):
         return Measured(**_measurements(baseline, baseline, heats, mode))
-    alone = [Heat({baseline: baseline.lone_blocks})]
-    return Measured(**_measurements(baseline, baseline, alone, mode) | {"timings": []})
+    alone = _measurements(baseline, baseline, [Heat({baseline: baseline.lone_blocks})], mode)
+    alone.pop("timings", None)  # they are no pair
+    return Measured(**alone)
 
 
 def variant_row(

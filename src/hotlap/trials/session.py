@@ -3,13 +3,12 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from hotlap.knobs import registry
 from hotlap.pacing import Pacer
 from hotlap.recipe import Mode
-from hotlap.results.schema import Comparison, Variant
+from hotlap.results.schema import Comparison, Variant, timestamp
 from hotlap.trials import rows
 from hotlap.trials.bench import ProcessBench
 from hotlap.trials.entry import Entry
@@ -67,7 +66,7 @@ def opening_fields(bench: ProcessBench) -> dict[str, Any]:
     """The fields of a record that are known once the baseline has started."""
     evaluation = bench.evaluation
     return {
-        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "started": timestamp(),
         "environment": bench.description.environment,
         "job": bench.description.job,
         "baseline": rows.baseline_row(bench.baseline, [], bench.description.job.mode),

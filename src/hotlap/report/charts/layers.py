@@ -19,7 +19,7 @@ def call_order_chart(calls: Sequence[CallRow]) -> Chart:
     """A bar for each call of a step: forward, with backward stacked on it."""
 
     def seconds(index: int) -> float:
-        return calls[index].forward_seconds + calls[index].backward_seconds
+        return calls[index].seconds
 
     # With more calls than there is room for, a bar shows the longest of its neighbours.
     group = max(1, math.ceil(len(calls) / _MOST_BARS))
@@ -63,23 +63,20 @@ def call_order_chart(calls: Sequence[CallRow]) -> Chart:
 def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
     """Each layer under its parent, as wide as its time. Parents come first in `layers`."""
 
-    def seconds(layer: Layer) -> float:
-        return layer.forward_seconds + layer.backward_seconds
-
-    whole = sum(seconds(layer) for layer in layers if layer.parent is None) or 1
+    whole = sum(layer.seconds for layer in layers if layer.parent is None) or 1
     # Where each parent's next child starts, and on which row.
     cursors: dict[str | None, tuple[float, int]] = {None: (0, 0)}
     shapes: list[Shape] = []
     rows = 1
     for layer in layers:
         x, depth = cursors[layer.parent]
-        width = min(WIDTH * max(seconds(layer), 0) / whole, WIDTH - x)
+        width = min(WIDTH * max(layer.seconds, 0) / whole, WIDTH - x)
         cursors[layer.parent], cursors[layer.path] = (x + width, depth), (x, depth + 1)
         if width < _NARROWEST_FLAME or depth >= _FLAME_DEPTH:
             continue
         rows, y, is_hot = max(rows, depth + 1), depth * _FLAME_ROW, layer.path in hot
         colour = "red-fill" if is_hot else "blue-pale" if depth % 2 else "blue-fill"
-        name, time = text.layer_name(layer.path), text.duration(seconds(layer))
+        name, time = text.layer_name(layer.path), text.duration(layer.seconds)
         tip = f"{name} ({layer.type}): {time}" + (", a hot spot" if is_hot else "")
         shapes.append(box(x, y, width - 1, _FLAME_ROW - 1.5, colour, tip, name))
         last = fitted(name.removeprefix(f"{layer.parent}."), WIDTH)

@@ -122,6 +122,8 @@ class _Files:
             original(path, **kwargs)
             return
         os.lstat(path)  # raises if it is missing
+        if original.__name__ == "rmdir" and os.listdir(path):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
         self.remove_tree(name)
 
     def remove_tree(self, path: Any, ignore_errors: bool = False, *_: Any, **__: Any) -> None:
