@@ -270,6 +270,8 @@ class Profiler:
         )
         if length := self._runner.length:
             notes.append(f"The script ends after {length} step(s), so it was run several times.")
+        if self._runner.device.type == "cuda" and not any(row.kernel for row in self._operators):
+            notes.append("torch.profiler recorded no GPU kernel, so only operators are listed.")
         block = next((site.block for site in self._sites if site.by_recipe), self._sites[0].block)
         if block and not self._description.situation.is_onnx_file:
             notes.append(
