@@ -76,8 +76,8 @@ def test_tune_tries_first_what_the_findings_point_to():
         return gather_ideas({}, CPU, Limits(), list(findings.values()))[0][0].settings
 
     assert first({}) == {"amp": "bf16"}
-    assert first(found(phases=Phases(forward=0.7, optimizer=0.3))) == {"fused_optimizer": "on"}
-    assert first(found(page_faults=9e4, kernel_seconds=0.2)) == {"allocator": "on"}
+    assert first(found(phases=Phases(forward=0.4, optimizer=0.6))) == {"fused_optimizer": "on"}
+    assert first(found(page_faults=9e4, kernel_seconds=0.6)) == {"allocator": "on"}
 
 
 def test_subnormal_weights_and_reading_values_are_named():

@@ -169,6 +169,9 @@ def test_a_scripted_class_still_finds_the_scripts_names():
 
     @torch.jit.script
     class Rectifier:
+        def __init__(self):
+            pass
+
         def apply(self, x):
             return F.relu(x)
 
