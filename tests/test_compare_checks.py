@@ -1,5 +1,6 @@
 """Variants that are wrong are rejected, and those that are right are not."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from hotlap import Workload
+from hotlap.errors import Rejected
+from hotlap.runners.evaluation import Evaluation, check_metric
 
 PASSED = {"faster", "slower", "same", "unresolved"}
 
@@ -127,6 +130,17 @@ def test_accuracy_is_held_to_the_tolerance():
     assert "--tolerance" in result.variants[0].reason
     lenient = tiny.compare(workload, "amp=bf16", mode="infer", tolerance=0.2)
     assert lenient.variants[0].verdict in PASSED
+
+
+@pytest.mark.parametrize(("lost", "won", "may_be_chance"), [(12, 9, True), (30, 0, False)])
+def test_a_rejection_says_when_the_loss_is_within_the_sampling_error(lost, won, may_be_chance):
+    def right_on(first, last):
+        scores = np.array([float(first <= sample < last) for sample in range(200)])
+        return Evaluation("accuracy", scores, np.ones(200), 1, True, True)
+
+    with pytest.raises(Rejected, match=f"off by {lost - won}.00%") as caught:
+        check_metric(right_on(lost, 100 + won), right_on(0, 100), 0.01)
+    assert ("may be chance" in str(caught.value)) == may_be_chance
 
 
 def test_a_held_out_set_sorted_by_class_is_not_taken_for_an_untrained_model():

@@ -8,7 +8,7 @@ from statistics import median
 from hotlap.runners.stepper import Steps
 
 BLOCK_SECONDS = 0.05
-_SETTLING_SECONDS = 0.005
+_SETTLING_SECONDS = 0.01
 _SHORT_EPOCH_SECONDS = 0.5
 _LOADER_KEEPS_UP = 0.03
 

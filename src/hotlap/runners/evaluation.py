@@ -112,7 +112,9 @@ def check_metric(ours: Evaluation, baseline: Evaluation, tolerance: float) -> st
     # The user's metric may be that of an untrained model, which any rounding moves by chance.
     by_chance = ours.name != "accuracy" and abs(change) <= margin
     if not (loss <= tolerance or by_chance):
-        raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
+        reason = f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}"
+        doubt = ". That may be chance: more held-out samples would tell"
+        raise Rejected(reason + (doubt if abs(change) <= margin else ""))
     return summary
 
 
