@@ -77,7 +77,8 @@ def main():
     if not (args.data / "test_batch").is_file() or set(args.parts) - set(PARTS):
         parser.error(f"give CIFAR-10's Python folder, and then any of {', '.join(PARTS)}")
     parts, work, page = args.parts or PARTS, args.work.absolute(), args.page
-    peers = peers_python(work)
+    peers, peak = peers_python(work), measuring.peak_flops()
+    publish(page, "peak", f"The machine's peak is {peak / 1e9:.0f} GFLOP/s.")
 
     def case_of(job, name, batch_size):
         return Case(
@@ -89,7 +90,7 @@ def main():
         for name in args.models:
             case = case_of("train", name, TRAINING_BATCHES[name])
             trained.append(kept(case, lambda c: measuring.training(c, args.budget, peers)))
-            publish(page, "training", tables.training(trained))
+            publish(page, "training", tables.training(trained, peak))
     if "inference" in parts:
         for name in args.models:
             source = case_of("weights", name, TRAINING_BATCHES[name])
@@ -97,8 +98,8 @@ def main():
             for batch_size in (1, 64):
                 case = replace(case_of("infer", name, batch_size), weights=weights)
                 inferred.append(kept(case, lambda c: measuring.inference(c, args.budget)))
-                publish(page, "fp32", tables.inference(inferred, "exact", ""))
-                publish(page, "int8", tables.inference(inferred, "any", " int8"))
+                publish(page, "fp32", tables.inference(inferred, peak, "exact", ""))
+                publish(page, "int8", tables.inference(inferred, peak, "any", " int8"))
                 publish(page, "time to an answer", tables.time_to_answer(inferred))
                 publish(page, "agreement", tables.agreement(trained, inferred))
     if "overhead" in parts:

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-import time
+import timeit
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -109,16 +109,19 @@ def _facts(case, mode, tuned, loops):
         "name": case.name,
         "batch_size": case.batch_size,
         "flops": flops(case, mode),
-        "peak": _peak_flops(),
         "tuned": tuned,
         "loops": loops,
     }
 
 
-def _peak_flops():
+def peak_flops():
+    """The best rate of a large fp32 product in three libraries, as MKL's is low on AMD."""
     matrix, times = torch.ones(1536, 1536), []
-    for _ in range(30):
-        start = time.perf_counter()
-        torch.mm(matrix, matrix)
-        times.append(time.perf_counter() - start)
+    array, for_onednn = matrix.numpy(), matrix.to_mkldnn()
+    for product in (
+        lambda: torch.mm(matrix, matrix),
+        lambda: torch.nn.functional.linear(for_onednn, for_onednn),
+        lambda: array @ array,
+    ):
+        times += timeit.repeat(product, number=1, repeat=30)
     return 2 * len(matrix) ** 3 / min(times)

@@ -14,7 +14,7 @@ def table(header, rows):
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def training(cases):
+def training(cases, peak):
     rows, gains, leads, margins = [], [], [], []
     for case in cases:
         loops = case["loops"]
@@ -32,7 +32,7 @@ def training(cases):
                 f"{ratio(usual, loops['baseline'])[0]:.2f}×",
                 f"**{ratio(usual, ours)[0]:.2f}×**",
                 _interval(ratio(loops[by_hand], ours)),
-                _share_of_peak(case, ours),
+                _share_of_peak(case, ours, peak),
                 _recipe(case["tuned"]["exact"]),
             ]
         )
@@ -45,7 +45,7 @@ def training(cases):
     )
 
 
-def inference(cases, run, suffix):
+def inference(cases, peak, run, suffix):
     rows, gains, leads = [], [], []
     for case in cases:
         loops = case["loops"]
@@ -61,7 +61,7 @@ def inference(cases, run, suffix):
                 f"{ratio(eager, loops[by_hand])[0]:.2f}× ({by_hand.removesuffix(suffix)})",
                 f"**{ratio(eager, ours)[0]:.2f}×**",
                 _interval(ratio(loops[by_hand], ours)),
-                _share_of_peak(case, ours),
+                _share_of_peak(case, ours, peak),
                 _recipe(case["tuned"][run]),
             ]
         )
@@ -125,8 +125,8 @@ def _milliseconds(loop):
     return f"{value:,.{1 if value < 100 else 0}f} ms"
 
 
-def _share_of_peak(case, loop):
-    return f"{case['flops'] / median(loop['seconds']) / case['peak']:.0%}"
+def _share_of_peak(case, loop, peak):
+    return f"{case['flops'] / median(loop['seconds']) / peak:.0%}"
 
 
 def _interval(figures):
