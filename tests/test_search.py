@@ -102,7 +102,9 @@ def test_finds_a_knob_that_only_helps_after_another():
         both = "amp" in recipe and "channels_last" in recipe
         return 0.1 / (2.0 if both else 1.3 if "channels_last" in recipe else 1.0)
 
-    assert search(truth)[0].best.recipe == {"channels_last": "on", "amp": "bf16"}
+    found = [search(truth, seed=seed)[0].best.recipe for seed in range(40)]
+    assert all({"channels_last", "amp"} <= recipe.keys() for recipe in found)
+    assert sum(len(recipe) > 2 for recipe in found) <= 3, "a useless setting needs rare luck"
 
 
 def test_a_rejected_knob_is_never_chosen():
@@ -157,6 +159,13 @@ def test_with_slow_steps_small_gains_are_shown_together():
     assert not any(
         f"{name}=on" in record.untried for record in found for name in record.best.recipe
     )
+
+
+def test_on_a_noisy_machine_small_gains_are_shown_together():
+    small = {"channels_last": 1.08, "fused_optimizer": 1.08, "allocator": 1.08, "dead_taps": 1.08}
+    records = [search(gains(**small), 200, seed, noise=0.15, exact=True)[0] for seed in range(30)]
+    assert sum(len(record.best.recipe.keys() & small) >= 3 for record in records) >= 20
+    assert sum(bool(record.best.recipe.keys() - small) for record in records) <= 3
 
 
 def test_a_group_that_holds_a_harmful_setting_is_taken_apart():

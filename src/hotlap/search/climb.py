@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hotlap.defaults import PAIRS
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
-from hotlap.recipe import Value, label
+from hotlap.recipe import Mode, Value, label
 from hotlap.results.schema import Tuning
 from hotlap.search.costs import Costs
 from hotlap.search.ideas import Idea, Stage
@@ -46,6 +46,10 @@ def is_promising(gain: Speedup | None) -> bool:
 def is_open_question(gain: Speedup) -> bool:
     """Not shown, but a gain worth having isn't ruled out either."""
     return not is_shown(gain) and gain.high > 1 + 3 * BAND
+
+
+def _is_hopeful(gain: Speedup) -> bool:
+    return is_promising(gain) or (gain.value > 1 and is_open_question(gain))
 
 
 def is_accurate(session: Session[Tuning], race: Race, entry: Entry) -> bool:
@@ -164,6 +168,7 @@ class Climb:
                         self._crown(entry, picked, gains)
                         self.best.over_baseline = race.speedup(entry, baseline)
                         break
+            self._follow_up(picked, gains)
         except Stopped:  # the best so far failed in a later process: fall back to the one before
             self.champions.remove(holder)
             self._queue[:0] = picked.values()
@@ -178,13 +183,9 @@ class Climb:
         """A small gain needs more pairs to be shown. With a clear winner it waits its turn."""
         for _ in range(PAIRS - 1):
             gains = _gains(race, holder, picked)
-            close = [
-                entry
-                for entry, gain in gains.items()
-                # Once every idea has had its turn, the time left may go to fainter hopes.
-                if is_promising(gain)
-                or (self._thorough and gain.value > 1 and is_open_question(gain))
-            ]
+            # Once every idea has had its turn, the time left may go to fainter hopes.
+            is_close = _is_hopeful if self._thorough else is_promising
+            close = [entry for entry, gain in gains.items() if is_close(gain)]
             if not close or any(map(is_shown, gains.values())):
                 return
             if self._bench.now() + self._costs.heat(race.anchors + close) > self._bench.deadline:
@@ -200,21 +201,37 @@ class Climb:
             Champion(entry, {k: v for k, v in evidence.items() if k in entry.recipe})
         )
         self._session.say(f"{self._title}: {entry.name}")
-        # The others that gained are tried on top of it: each alone, and the sure ones together.
-        others = [
-            other
-            for other in sorted(gains, key=lambda other: gains[other].value)
-            if other is not entry and not other.stopped and is_promising(gains[other])
-            if not picked[other].is_backend and not picked[other].settings.keys() & idea.settings
-        ]
-        self._queue[:0] = [picked[other] for other in reversed(others)]
-        together = Idea({})
-        for other in others:
-            if is_shown(gains[other]) and len(picked[other].settings) == 1:
-                together.settings |= picked[other].settings
-                together.evidence |= dict.fromkeys(picked[other].settings, gains[other])
-        if len(together.settings) > 1:
+
+    def _follow_up(self, picked: dict[Entry, Idea], gains: dict[Entry, Speedup]) -> None:
+        """The other settings that gained go next: together, and each on top of a new best."""
+        taken = picked[self.best.entry].settings if self.best.entry in picked else {}
+        others = {
+            idea: gains[entry]
+            for entry in sorted(gains, key=lambda entry: -gains[entry].value)
+            if not entry.stopped and not (idea := picked[entry]).is_backend
+            if idea.settings.keys().isdisjoint(taken)
+        }
+        if taken:
+            self._queue[:0] = [idea for idea, gain in others.items() if is_promising(gain)]
+        if len((together := _together(others, self._costs.situation.mode)).settings) > 1:
             self._queue.insert(0, together)
+
+
+def _together(gains: dict[Idea, Speedup], mode: Mode) -> Idea:
+    """Noise that hides each of several small gains may not hide their sum.
+
+    `gains` has the largest first. Only an exact setting comes along without a gain of its own.
+    """
+    together = Idea({})
+    for idea, gain in gains.items():
+        is_exact = registry.risks(idea.settings, {}, mode) == {"exact"}
+        is_new = len(idea.settings) == 1 and idea.settings.keys().isdisjoint(together.settings)
+        if is_new and (is_shown(gain) or (is_exact and _is_hopeful(gain))):
+            together.settings |= idea.settings
+            together.evidence |= dict.fromkeys(idea.settings, gain)
+    if not all(map(is_shown, together.evidence.values())):
+        together.evidence.clear()
+    return together
 
 
 def _gains(race: Race, holder: Entry, picked: dict[Entry, Idea]) -> dict[Entry, Speedup]:

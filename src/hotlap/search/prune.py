@@ -91,7 +91,6 @@ def _affordable_omissions(
         entry = entry_for({k: v for k, v in winner.recipe.items() if k not in gone}, base)
         if not registry.why_unavailable(entry.recipe, costs.situation):
             options[name] = next((e for e in checked if e.recipe == entry.recipe), entry)
-            options[name].cut_short = False
     chosen = {}
     for name in sorted(options, key=lambda name: costs.reopening(options[name])):
         left -= costs.heat([options[name]])
@@ -111,6 +110,8 @@ def _measure(
     (winner,), unsure = race.anchors, list(without.values())
     for _ in range(PAIRS):
         race.close()
+        for entry in unsure:
+            entry.cut_short = False  # a few unlucky rounds don't settle it
         race.run_heat(RULE, unsure)
         for name, entry in without.items():
             if not entry.stopped and (loss := race.speedup(entry, winner)):
