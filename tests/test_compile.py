@@ -1,6 +1,10 @@
 """torch.compile, for real. Each of these takes seconds, so they are few."""
 
+import os
 import re
+import shutil
+import time
+from pathlib import Path
 
 import pytest
 import tiny
@@ -40,6 +44,32 @@ def test_without_a_compiler_the_cause_is_named(monkeypatch):
     (row,) = tiny.compare(Workload(tiny.mlp(), tiny.vectors()), "compile=on").variants
     assert row.verdict == "unavailable"
     assert "C++ compiler" in row.reason
+
+
+# The first time, it gets as far as a linker that has just opened its output.
+KILLED_LINKER = """#!/bin/sh
+for word; do
+    case $word in
+        *.main.so) [ -e "$0.killed" ] || {{ touch "$0.killed" "$word"; kill -9 0; }};;
+    esac
+done
+exec {compiler} "$@"
+"""
+
+
+def test_a_worker_killed_while_linking_leaves_the_cache_usable(monkeypatch):
+    compiler = Path("bin", "g++").absolute()
+    compiler.parent.mkdir()
+    compiler.write_text(KILLED_LINKER.format(compiler=shutil.which("g++")))
+    compiler.chmod(0o755)
+    monkeypatch.setenv("PATH", str(compiler.parent), prepend=os.pathsep)
+    monkeypatch.delenv("CXX", raising=False)
+    never_compiled_before = nn.LeakyReLU(time.time() % 1)
+    workload = Workload(never_compiled_before, torch.randn(1, 8))
+    tiny.compare(workload, "compile=on", mode="infer")
+    assert Path("bin", "g++.killed").exists()
+    (row,) = tiny.compare(workload, "compile=on", mode="infer").variants
+    assert row.speedup is not None, row.reason
 
 
 class NeverTheSame(nn.Module):

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from hotlap.errors import HotlapError, one_line, user_traceback
 from hotlap.machine.memory import is_out_of_memory
+from hotlap.processes.compile_cache import cache_only_finished_builds
 
 _PR_SET_PDEATHSIG = 1
 # A socket's whole path must fit in about 104 bytes.
@@ -81,6 +82,7 @@ def end_with_parent() -> None:
 
 def _settle_in(surroundings: Surroundings) -> None:
     end_with_parent()
+    cache_only_finished_builds()
     if sys.platform == "linux":
         with suppress(OSError):  # if the kernel must kill something, let it be a trial
             Path("/proc/self/oom_score_adj").write_text("1000")

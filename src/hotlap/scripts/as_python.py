@@ -1,15 +1,12 @@
 """Running a script, or `-m module`, in this process as Python itself would. Needs no torch."""
 
 import builtins
-import importlib.abc
 import importlib.machinery
-import importlib.util
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from hotlap.files import expanded
 from hotlap.targets.spec import MODULE
@@ -38,36 +35,3 @@ def run_as_main(target: str, arguments: Sequence[str]) -> None:
     loader = importlib.machinery.SourceFileLoader("__main__", str(path))
     vars(main).update(__file__=str(path), __cached__=None, __loader__=loader)
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
-
-
-def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Call `action` with the module: now if it is there, or else as soon as it is imported."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action, self._searching = name, action, False
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec and (loader := spec.loader):
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    self._action(module)
-
-            vars(loader)["exec_module"] = exec_module
-        return spec

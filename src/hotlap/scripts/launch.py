@@ -14,10 +14,11 @@ from types import ModuleType
 from typing import Any
 
 from hotlap.errors import HotlapError
+from hotlap.importing import when_imported
 from hotlap.processes.torchrun import rank_and_size
 from hotlap.recipe import Mode, Value, label
 from hotlap.report.text import printable
-from hotlap.scripts.as_python import python_words, run_as_main, when_imported
+from hotlap.scripts.as_python import python_words, run_as_main
 from hotlap.scripts.patches import patch
 
 # Never closed: exit handlers and the script's last lines still run under the recipe.

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hotlap.scripts.as_python import when_imported
+from hotlap.importing import when_imported
 from hotlap.scripts.patches import patch
 
 Original = Callable[..., Any]
