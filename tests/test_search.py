@@ -161,6 +161,14 @@ def test_with_slow_steps_small_gains_are_shown_together():
     )
 
 
+def test_with_very_slow_steps_an_engine_still_gets_a_short_race():
+    truth, situation = gains(engine=2.5), replace(CPU, mode="infer")
+    record, bench = search(lambda r: 60 * truth(r), situation=situation, started=130, exact=True)
+    assert "engine" in record.best.recipe
+    assert record.best.speedup.value == pytest.approx(2.5, rel=0.25)
+    assert bench.clock <= 300
+
+
 def test_on_a_noisy_machine_small_gains_are_shown_together():
     small = {"channels_last": 1.08, "fused_optimizer": 1.08, "allocator": 1.08, "dead_taps": 1.08}
     records = [search(gains(**small), 200, seed, noise=0.15, exact=True)[0] for seed in range(30)]

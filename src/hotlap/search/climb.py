@@ -130,7 +130,9 @@ class Climb:
         recipes = {idea: recipe for idea in self._queue if (recipe := self._recipe_with(idea))}
         picking = Picking(recipes, best, self._costs, self._bench.deadline - self._bench.now())
         group = None if self._has_grouped else picking.group()
-        if group and (recipe := self._recipe_with(group)):
+        if not self._outcomes and (engine := picking.lone_engine()):
+            recipes = {idea: recipes[idea] for idea in engine}
+        elif group and (recipe := self._recipe_with(group)):
             recipes, self._has_grouped = {group: recipe}, True
         else:
             recipes = {idea: recipes[idea] for idea in picking.race()}
