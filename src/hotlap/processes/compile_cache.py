@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 from types import ModuleType
 
+from hotlap.files import replacing
 from hotlap.importing import when_imported
 
 
@@ -26,11 +27,8 @@ def _build_aside(builder: ModuleType) -> None:
             run(cmd_line, cwd)
             return
         place = words.index("-o") + 1
-        target = Path(cwd, words[place])
-        # Inductor holds the target's lock, and the next build overwrites what a killed one left.
-        partial = target.with_name(f"partial-{target.name}")
-        words[place] = str(partial)
-        run(shlex.join(words), cwd)
-        partial.replace(target)
+        with replacing(Path(cwd, words[place])) as partial:
+            words[place] = str(partial)
+            run(shlex.join(words), cwd)
 
     vars(builder)["run_compile_cmd"] = run_then_rename

@@ -33,10 +33,6 @@ class Picking:
         }
         affordable = _varied([idea for idea in recipes if self._cost[idea] <= self._left])
         self._ideas = self._crowded_out(affordable) or affordable
-        # A race ends early when time is short, so these can still get some rounds.
-        self._can_start = [
-            idea for idea in recipes if self._cost[idea] - costs.timing(1) <= self._left
-        ]
 
     def race(self) -> list[Idea]:
         """As many as suit one race and fit in the time left."""
@@ -51,7 +47,11 @@ class Picking:
 
     def lone_engine(self) -> list[Idea]:
         """For a first race that has no time for all its rounds: an engine's gain shows in few."""
-        engines = [idea for idea in self._can_start if idea.stage is Stage.ENGINE]
+        engines = [
+            idea
+            for idea, cost in self._cost.items()
+            if idea.stage is Stage.ENGINE and cost - self._costs.timing(1) <= self._left
+        ]
         return [] if set(engines) & set(self._ideas) else engines[:1]
 
     def group(self) -> Idea | None:
