@@ -1,6 +1,7 @@
 """Running a batch in pieces, and reusing what an earlier run exported."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,10 +32,15 @@ def test_pieces_give_the_whole_batchs_outputs_and_so_do_the_plain_lines(engine):
     suffix = ".onnx" if engine == "onnxruntime" else ".xml"
     fast._runner.settings.backend.sessions[-1].save(Path(f"model{suffix}"))
     code = plain_code(resolve(recipe), Situation(mode="infer", batch_size=8, cores=2, threads=2))
-    names = {"model": tiny.mlp(), "loader": batches}
+    names, threads = {"model": tiny.mlp(), "loader": batches}, set(threading.enumerate())
     exec(code, names)
     assert "x.split(3)" in code
-    torch.testing.assert_close(names["output"], plain(batches[-1][0]))
+    for size in (4, 1, 11):
+        x = torch.randn(size, 8)
+        torch.testing.assert_close(names["model"](x), plain(x))
+    torch.testing.assert_close(names["output"], plain(batches[-1][0]))  # not overwritten since
+    if engine == "openvino":  # whose bindings can fail when Python threads call them at once
+        assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
