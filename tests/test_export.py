@@ -125,6 +125,8 @@ def test_a_pt2_file_as_pytorch_saves_it_is_a_target():
     assert (result["job"]["mode"], result["totals"]["forward_flops"]) == ("infer", 2 * 4 * 8 * 3)
     with pytest.raises(hotlap.BadInput, match="takes only 4×8, 4×8"):
         hotlap.load_workload("own.pt2", batch_size=5)
+    with pytest.raises(hotlap.BadInput, match="--normalize doesn't apply: it needs --data"):
+        hotlap.load_workload("own.pt2", normalize="imagenet")
 
 
 def test_a_pt2_file_with_code_for_a_size_is_refused():

@@ -88,6 +88,8 @@ def _measure(
         ):
             return run_train(request, changes, arguments.resume, arguments.profile)
     if arguments.command == "export":
+        if spec.mode == "train":
+            raise BadInput("export saves a model for inference, so --mode train doesn't apply")
         return run_export(request, arguments.format, arguments.unfused, arguments.tolerance)
     budget, tolerance = arguments.budget, arguments.tolerance
     if arguments.command == "tune":

@@ -35,6 +35,7 @@ def file_workload(spec: TargetSpec) -> Workload:
     except Exception as error:
         raise BadInput(f"{spec.target} is damaged, or is no model: {one_line(error)}") from None
     if spec.data is None:
+        spec.refuse("num_classes", "normalize", "subset", reason="it needs --data")
         return _with_random_inputs(model, inputs, spec)
     if len(inputs) != 1 or len(inputs[0].shape) != 4:
         raise BadInput(f"--data gives images, and {spec.target} takes {_listed(inputs)}")

@@ -60,6 +60,12 @@ class TargetSpec:
     def is_script(self) -> bool:
         return is_script(self.target)
 
+    def refuse(self, *options: str, reason: str) -> None:
+        """For options that would otherwise be ignored."""
+        for option in options:
+            if getattr(self, option) is not None:
+                raise BadInput(f"{flag(option)} doesn't apply: {reason}")
+
 
 def is_script(target: str) -> bool:
     return target.endswith(".py") or target.startswith(MODULE)

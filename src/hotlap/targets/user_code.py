@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from hotlap.data.sources import StandIns
-from hotlap.errors import BadInput, flag, unknown
+from hotlap.errors import BadInput, unknown
 from hotlap.files import expanded
 from hotlap.targets import builtin
 from hotlap.targets.models import Classifier
@@ -27,9 +27,8 @@ def user_workload(spec: TargetSpec) -> Workload:
         raise BadInput("--pretrained is for built-in targets; give your own model --weights")
     made = _call_target(spec.target)
     if isinstance(made, Workload):
-        for option in ("data", "image_size", "num_classes", "normalize", "input_shape", "subset"):
-            if getattr(spec, option) is not None:
-                raise BadInput(f"{flag(option)} doesn't apply: {spec.target} brings its own data")
+        for_data = ("data", "image_size", "num_classes", "normalize", "input_shape", "subset")
+        spec.refuse(*for_data, reason=f"{spec.target} brings its own data")
         made._origin = Origin(spec.target)
         return made
     if not isinstance(made, nn.Module):
@@ -38,12 +37,14 @@ def user_workload(spec: TargetSpec) -> Workload:
             "but must return a hotlap.Workload or a torch.nn.Module"
         )
     if spec.data is not None:
+        spec.refuse("input_shape", reason="with --data, use --image-size and --batch-size")
         return builtin.image_workload(Classifier(made), builtin.read_images(spec), spec)
     if spec.input_shape is None:
         raise BadInput(
             f"{spec.target} returned a bare module, so give its input with --input-shape "
             "(batch first, such as 8,3,32,32) or --data, or return a hotlap.Workload"
         )
+    spec.refuse("image_size", "num_classes", "normalize", "subset", reason="it needs --data")
     return _with_random_inputs(made, spec.input_shape, spec)
 
 
