@@ -1,6 +1,8 @@
 """Running a batch in pieces, and reusing what an earlier run exported."""
 
 import copy
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,7 @@ from torch import nn
 
 import hotlap
 from hotlap import HotlapError, Workload
-from hotlap.engines import onnx_export, shelf
+from hotlap.engines import onnx_export, openvino_runtime, shelf
 from hotlap.engines.fingerprint import fingerprint
 from hotlap.knobs.plain_code import plain_code
 from hotlap.knobs.registry import resolve
@@ -20,7 +22,7 @@ from hotlap.knobs.situation import Situation
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
-def test_pieces_give_the_whole_batchs_outputs_and_so_do_the_plain_lines(engine):
+def test_pieces_give_the_whole_batchs_outputs_and_so_do_the_plain_lines(engine, monkeypatch):
     plain, batches = tiny.mlp().eval(), tiny.batches(tiny.vectors())
     recipe = f"engine={engine},streams=2,split=3"
     fast = hotlap.apply(recipe, Workload(copy.deepcopy(plain), batches))
@@ -33,6 +35,9 @@ def test_pieces_give_the_whole_batchs_outputs_and_so_do_the_plain_lines(engine):
     fast._runner.settings.backend.sessions[-1].save(Path(f"model{suffix}"))
     code = plain_code(resolve(recipe), Situation(mode="infer", batch_size=8, cores=2, threads=2))
     names, threads = {"model": tiny.mlp(), "loader": batches}, set(threading.enumerate())
+    # A Core of their own would be freed during some later test.
+    core = openvino_runtime._core()
+    monkeypatch.setattr("openvino.Core", lambda: core)
     exec(code, names)
     assert "x.split(3)" in code
     for size in (4, 1, 11):
@@ -54,6 +59,21 @@ def test_calls_from_many_threads_keep_their_own_inputs_and_outputs(engine, batch
         outputs = list(pool.map(fast.model, given))
     torch.testing.assert_close(torch.stack(outputs), plain(inputs))
     assert torch.equal(given, inputs)
+
+
+def test_a_signal_is_still_handled_after_openvino_models_are_freed():
+    script = """
+import gc, signal, sys, torch, hotlap
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+models = [hotlap.load(sys.argv[1]) for _ in range(2)]
+outputs = [model(torch.ones(2, 8)) for model in models]
+while models:
+    del models[0]
+    gc.collect()
+signal.raise_signal(signal.SIGINT)
+"""
+    file = Path(__file__).parent / "formats/1/export/model.xml"
+    assert subprocess.check_output([sys.executable, "-c", script, file], text=True) == "handled\n"
 
 
 def test_a_model_that_mixes_its_samples_is_not_split():

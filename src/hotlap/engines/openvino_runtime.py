@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +16,15 @@ from hotlap.engines.shapes import Tensors, require_fit
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
 # Up to this size, copying inputs into a request costs less than pointing it to new ones.
 _MOST_COPIED_BYTES = 2**19
+
+
+@cache
+def _core() -> Any:
+    """One that is never freed. Each Core swaps in a signal stack of its own, and freeing them out
+    of order, or on another thread, leaves an unmapped one: the next signal is then a segfault."""
+    import openvino
+
+    return openvino.Core()
 
 
 class _Request:
@@ -63,11 +72,8 @@ class OpenVino(Session):
         return None if device == "cpu" else "OpenVINO runs on the CPU here: add --device cpu"
 
     def __init__(self, path: Path, setup: Setup, example: Tensors | None = None) -> None:
-        import openvino
-
         super().__init__(path, setup)
-        self._core = openvino.Core()
-        self._model = self._core.read_model(path)
+        self._model = _core().read_model(path)
         self.shapes = [
             [size.get_length() if size.is_static else None for size in given.partial_shape]
             for given in self._model.inputs
@@ -163,4 +169,4 @@ class OpenVino(Session):
         }
         if self.setup.streams > 1:
             settings["NUM_STREAMS"] = self.setup.streams
-        return self._core.compile_model(model, "CPU", settings | more)
+        return _core().compile_model(model, "CPU", settings | more)
