@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo bench test test-gpu lint install
+.PHONY: demo bench bench-gpu test test-gpu lint install
 
 demo: $(INSTALLED)
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -14,6 +14,10 @@ demo: $(INSTALLED)
 # DATA is CIFAR-10's Python folder. docs/benchmarks.md has the options.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/race/main.py "$(DATA)" $(OPTIONS)
+
+# It needs no data and no network. docs/gpus.md has the options.
+bench-gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu/main.py $(OPTIONS)
 
 # Idle OpenMP threads would spin on the core that the other half of the tests is using.
 test: $(INSTALLED)

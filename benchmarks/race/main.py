@@ -6,8 +6,6 @@ Each finished case is kept in --work, so the same command goes on after an inter
 """
 
 import argparse
-import json
-import re
 import shutil
 import subprocess
 import sys
@@ -16,9 +14,12 @@ import venv
 from dataclasses import replace
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parent.parent))  # for what the benchmarks share
+
 import measuring
 import tables
 from cases import Case
+from recording import kept, publish
 
 BENCHMARKS = Path(__file__).resolve().parent.parent
 TRAINING_BATCHES = {"resnet20": 128, "resnet18": 64, "resnet50": 64, "convnext": 8}
@@ -38,14 +39,14 @@ def peers_python(work):
     return python
 
 
-def kept(case, measure):
-    file = Path(case.folder, "measured.json")
-    if not file.exists():
-        print(f"Measuring {file.parent.name}", flush=True)
+def measured(case, measure):
+    def afresh():
+        print(f"Measuring {Path(case.folder).name}", flush=True)
         shutil.rmtree(case.folder, ignore_errors=True)
-        file.parent.mkdir(parents=True)
-        file.write_text(json.dumps(measure(case)))
-    return json.loads(file.read_text())
+        Path(case.folder).mkdir(parents=True)
+        return measure(case)
+
+    return kept(Path(case.folder, "measured.json"), afresh)
 
 
 def printed(file, *command):
@@ -55,12 +56,6 @@ def printed(file, *command):
             subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         )
     return file.read_text()
-
-
-def publish(page, name, text):
-    """Put it between the page's two comments of that name."""
-    pattern = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
-    page.write_text(pattern.sub(lambda _: f"{text}\n", page.read_text("utf-8")), "utf-8")
 
 
 def main():
@@ -89,15 +84,15 @@ def main():
     if "training" in parts:
         for name in args.models:
             case = case_of("train", name, TRAINING_BATCHES[name])
-            trained.append(kept(case, lambda c: measuring.training(c, args.budget, peers)))
+            trained.append(measured(case, lambda c: measuring.training(c, args.budget, peers)))
             publish(page, "training", tables.training(trained, peak))
     if "inference" in parts:
         for name in args.models:
             source = case_of("weights", name, TRAINING_BATCHES[name])
-            weights = kept(source, measuring.train_briefly)
+            weights = measured(source, measuring.train_briefly)
             for batch_size in (1, 64):
                 case = replace(case_of("infer", name, batch_size), weights=weights)
-                inferred.append(kept(case, lambda c: measuring.inference(c, args.budget)))
+                inferred.append(measured(case, lambda c: measuring.inference(c, args.budget)))
                 publish(page, "fp32", tables.inference(inferred, peak, "exact", ""))
                 publish(page, "int8", tables.inference(inferred, peak, "any", " int8"))
                 publish(page, "time to an answer", tables.time_to_answer(inferred))

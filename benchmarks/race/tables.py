@@ -2,16 +2,11 @@
 
 from statistics import geometric_mean, median
 
+from recording import interval, knobs, mean, milliseconds, ratio, table
 from rivals import ENGINES, TRAINING_BY_HAND
-from turns import ratio
 
 _TITLES = {"resnet20": "ResNet-20", "resnet18": "ResNet-18", "resnet50": "ResNet-50"}
 _NEARLY = 0.9
-
-
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def training(cases, peak):
@@ -26,22 +21,22 @@ def training(cases, peak):
         rows.append(
             [
                 _title(case),
-                _milliseconds(usual),
+                milliseconds(usual),
                 f"{ratio(usual, loops['autotune'])[0]:.2f}×",
                 f"{ratio(usual, loops[by_hand])[0]:.2f}× ({by_hand})",
                 f"{ratio(usual, loops['baseline'])[0]:.2f}×",
                 f"**{ratio(usual, ours)[0]:.2f}×**",
-                _interval(ratio(loops[by_hand], ours)),
+                interval(ratio(loops[by_hand], ours)),
                 _share_of_peak(case, ours, peak),
-                _recipe(case["tuned"]["exact"]),
+                knobs(case["tuned"]["exact"]["recipe"]),
             ]
         )
     header = ["Model, batch", "Usual step", "pytorch-autotune", "Best by hand", "hotlap, untuned"]
     header += ["hotlap", "hotlap over by hand", "Of peak", "Recipe"]
     return table(header, rows) + (
-        f"\nIn geometric mean, hotlap is {_mean(gains)} as fast as the usual script on the "
-        f"ResNets. On all models it is\n{_mean(margins)} as fast as the best by hand, and "
-        f"{_mean(leads)} as fast as pytorch-autotune's pick.\n"
+        f"\nIn geometric mean, hotlap is {mean(gains)} as fast as the usual script on the "
+        f"ResNets. On all models it is\n{mean(margins)} as fast as the best by hand, and "
+        f"{mean(leads)} as fast as pytorch-autotune's pick.\n"
     )
 
 
@@ -57,19 +52,19 @@ def inference(cases, peak, run, suffix):
         rows.append(
             [
                 _title(case),
-                " / ".join(scores) if suffix else _milliseconds(eager),
+                " / ".join(scores) if suffix else milliseconds(eager),
                 f"{ratio(eager, loops[by_hand])[0]:.2f}× ({by_hand.removesuffix(suffix)})",
                 f"**{ratio(eager, ours)[0]:.2f}×**",
-                _interval(ratio(loops[by_hand], ours)),
+                interval(ratio(loops[by_hand], ours)),
                 _share_of_peak(case, ours, peak),
-                _recipe(case["tuned"][run]),
+                knobs(case["tuned"][run]["recipe"]),
             ]
         )
     header = ["Model, batch", "Accuracy: eager / by hand / hotlap" if suffix else "Eager"]
     header += ["Best by hand", "hotlap", "hotlap over by hand", "Of peak", "Recipe"]
     return table(header, rows) + (
-        f"\nIn geometric mean, hotlap is {_mean(gains)} as fast as eager on the ResNets, "
-        f"and {_mean(leads)} as fast as the best\nengine by hand on all models.\n"
+        f"\nIn geometric mean, hotlap is {mean(gains)} as fast as eager on the ResNets, "
+        f"and {mean(leads)} as fast as the best\nengine by hand on all models.\n"
     )
 
 
@@ -101,8 +96,8 @@ def agreement(training_cases, inference_cases):
             if said["low"] <= high and low <= said["high"]:
                 overlapping += 1
             else:
-                reported = _interval([said[key] for key in ("value", "low", "high")])
-                rows.append([f"{_title(case)}, {job}", reported, _interval(timed)])
+                reported = interval([said[key] for key in ("value", "low", "high")])
+                rows.append([f"{_title(case)}, {job}", reported, interval(timed)])
     summary = (
         f"The interval that `tune` reported overlaps that of the plain loops in {overlapping} of "
         f"{overlapping + len(rows)} runs.\n"
@@ -120,25 +115,5 @@ def _fastest(case, names):
     return min(names, key=lambda name: geometric_mean(loops[name]["seconds"]))
 
 
-def _milliseconds(loop):
-    value = 1000 * median(loop["seconds"])
-    return f"{value:,.{1 if value < 100 else 0}f} ms"
-
-
 def _share_of_peak(case, loop, peak):
     return f"{case['flops'] / median(loop['seconds']) / peak:.0%}"
-
-
-def _interval(figures):
-    return "{:.2f}× ({:.2f}–{:.2f})".format(*figures)
-
-
-def _mean(figures):
-    return f"**{geometric_mean(figures):.2f}×**" if figures else "not measured"
-
-
-def _recipe(tuned):
-    named = (
-        name if value == "on" else f"{name}={value}" for name, value in tuned["recipe"].items()
-    )
-    return ", ".join(f"`{each}`" for each in named) or "none"

@@ -5,13 +5,10 @@ import math
 import os
 import random
 import signal
-import statistics
 import subprocess
 import sys
 import time
 from contextlib import suppress
-
-from scipy import stats
 
 BLOCK_SECONDS, WAKING_SECONDS = 0.08, 0.01
 FEWEST_ROUNDS, MOST_ROUNDS, PATIENCE_SECONDS = 5, 25, 35
@@ -95,10 +92,3 @@ def take_turns(loops):
         for name in random.sample(list(loops), len(loops)):
             times[name].append(loops[name].block())
     return {name: {**loop.facts, "seconds": times[name]} for name, loop in loops.items()}
-
-
-def ratio(slower, faster):
-    """The geometric mean over rounds of one loop's time over another's, and its 95% interval."""
-    logs = [math.log(a / b) for a, b in zip(slower["seconds"], faster["seconds"], strict=True)]
-    mean, reach = statistics.mean(logs), stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-    return tuple(math.exp(mean + shift) for shift in (0, -reach, reach))
