@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hotlap
 from hotlap import Workload
-from hotlap.engines import onnx_files
+from hotlap.engines import half_precision
 from hotlap.engines.int8 import Quantizer, Scheme
 from hotlap.engines.tensorrt_runtime import shape_range
 
@@ -106,9 +106,9 @@ def test_the_graphs_for_tensorrt_are_right_in_onnx_runtime(tmp_path):
     source, symmetric = tmp_path / "model.onnx", tmp_path / "symmetric.onnx"
     torch.onnx.export(model, (inputs,), source, external_data=False)
     Quantizer(source, [[inputs]], tmp_path).write(Scheme(symmetric=True), symmetric)
-    half = onnx_files.in_half_precision(source)
+    half = half_precision.converted(source)
     for path in (half, symmetric):
-        onnx.checker.check_model(path)
+        onnx.checker.check_model(path, full_check=True)
         outputs = tiny.in_onnx_runtime(path, inputs)
         np.testing.assert_allclose(outputs, model(inputs).detach(), atol=0.02)
 

@@ -1,4 +1,4 @@
-"""Reading, copying and converting ONNX files, whose weights may be in a second file."""
+"""Reading, writing and copying ONNX files, whose weights may be in a second file."""
 
 import shutil
 from collections.abc import Iterator
@@ -65,21 +65,6 @@ def write(model: "onnx.ModelProto", path: Path, large: bool) -> None:
     import onnx
 
     onnx.save(model, path, save_as_external_data=large, location=f"{path.name}.data")
-
-
-def in_half_precision(source: Path) -> Path:
-    """A copy that computes in fp16, and still takes and returns fp32."""
-    import onnx
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    folder = source.parent / "fp16"
-    if not folder.exists():
-        model = convert_float_to_float16(onnx.load(source), keep_io_types=True)
-        OnnxModel.graph_topological_sort(model.graph)  # the casts were added at the end
-        with new_folder(folder) as partial:
-            write(model, partial / FILE, is_large(source))
-    return folder / FILE
 
 
 @contextmanager

@@ -50,7 +50,13 @@ class Layers:
             for path in paths
             if not any(other.startswith(f"{path}.") or (other and not path) for other in paths)
         ]
-        return Node(name=kernel.name, type=kernel.type, layers=innermost, seconds=kernel.seconds)
+        return Node(
+            name=kernel.name,
+            type=kernel.type,
+            layers=innermost,
+            seconds=kernel.seconds,
+            launch_only=kernel.launch_only,
+        )
 
     def _back_to_product(self, last: "NodeProto") -> list["NodeProto"]:
         """The shortest chain of nodes from a product to `last`."""

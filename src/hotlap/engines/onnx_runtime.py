@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +20,15 @@ from hotlap.machine import devices
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
+# The first version whose outputs can become tensors without numpy, which has no GPU and no bf16.
+_WITH_DLPACK = (1, 26)
+_ONNX_BFLOAT16 = 16
+# The first run of a shape allocates piece by piece, and the second one block for all the pieces.
+_ALLOCATING_RUNS = 2
+_GET_CUDA_BUILD = (
+    'pip uninstall onnxruntime onnxruntime-gpu, then pip install ".[onnx-gpu]" in the hotlap folder'
+)
+
 _PRODUCT = re.compile(r"Conv|MatMul|Gemm|LSTM|GRU|Attention")
 _INTEGER = re.compile(r"^Q|Integer|^DynamicQuantize")
 # What the runtime's rewrites add to a node's name.
@@ -34,6 +43,10 @@ def import_runtime() -> ModuleType:
     return runtime
 
 
+def _has_dlpack() -> bool:
+    return tuple(map(int, import_runtime().__version__.split(".")[:2])) >= _WITH_DLPACK
+
+
 def operator_threads(threads: int, streams: int) -> int:
     """Each stream's own thread works too."""
     return max(1, threads - streams + 1)
@@ -44,42 +57,61 @@ class OnnxRuntime(Session):
     kind = "onnx"
     packages = ("onnxruntime",)
     extra = "onnx"
-    takes: ClassVar = ON_THE_CPU
+    takes: ClassVar = ON_THE_CPU | {"tf32": ("on",)}
+
+    @classmethod
+    def extra_for(cls, device: str) -> str:
+        return "onnx-gpu" if device == "cuda" else cls.extra
 
     @classmethod
     def why_not_on(cls, device: str) -> str | None:
         if device not in PROVIDERS:
             return f"ONNX Runtime is not set up for {device}"
         if device == "cuda" and PROVIDERS[device] not in import_runtime().get_available_providers():
-            return "this ONNX Runtime is built without CUDA: pip install onnxruntime-gpu"
+            return f"this ONNX Runtime is built without CUDA: {_GET_CUDA_BUILD}"
+        if device == "cuda" and not _has_dlpack():
+            return f"on CUDA, ONNX Runtime must be 1.26 or newer: {_GET_CUDA_BUILD}"
         return None
 
     def __init__(self, path: Path, setup: Setup, example: Tensors | None = None) -> None:
         super().__init__(path, setup)
         self._provider = PROVIDERS[setup.device.type]
-        self._session = self._open()
+        self._on_cuda = setup.device.type == "cuda"
+        with self.memory.counting():
+            self._session = self._open()
         self._inputs = [given.name for given in self._session.get_inputs()]
         self.shapes = [given.shape for given in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._streams = ThreadPoolExecutor(setup.streams) if setup.streams > 1 else None
+        self._runs: Counter[tuple[torch.Size, ...]] = Counter()
+        ends = [*self._session.get_inputs(), *self._session.get_outputs()]
+        self._binds = self._on_cuda or any(end.type == "tensor(bfloat16)" for end in ends)
+        if self._binds and not _has_dlpack():
+            raise HotlapError("bf16 inputs and outputs need ONNX Runtime 1.26 or newer")
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
-        if self.setup.device.type == "cuda":
-            return self._run_on_cuda(tensors)
-        arrays = self._session.run(self._outputs, self._feed(tensors))
-        return list(map(torch.from_numpy, arrays))
+        if self._on_cuda:
+            shapes = tuple(tensor.shape for tensor in tensors)
+            self._runs[shapes] += 1
+            if self._runs[shapes] <= _ALLOCATING_RUNS:
+                with self.memory.counting():
+                    return self._run_in(self._session, tensors)
+        return self._run_in(self._session, tensors)
 
     def run_pieces(self, pieces: Sequence[Tensors]) -> list[list[torch.Tensor]]:
         return list((self._streams.map if self._streams else map)(self.run, pieces))
 
     def described(self) -> str:
+        if self._on_cuda:
+            used = self._session.get_provider_options()[self._provider].get("use_tf32")
+            return f"{self._provider}, TF32 {'off' if used == '0' else 'on'}"
         return f"{self._provider}, threads: {self.threads}"
 
     def kernels(self, tensors: Tensors, runs: int) -> list[Kernel]:
         with tempfile.TemporaryDirectory(prefix="hotlap-") as folder:
             session = self._open(profile_to=Path(folder, "profile"))
             for _ in range(runs + 1):
-                session.run(self._outputs, self._feed(tensors))
+                self._run_in(session, tensors)
             events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
         warm = min(e["ts"] + e["dur"] for e in events if e["name"] == "model_run")
         seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -95,6 +127,8 @@ class OnnxRuntime(Session):
                 spent,
                 is_product=bool(_PRODUCT.search(type_)),
                 is_integer=bool(_INTEGER.search(type_)),
+                # It times nodes on the host, and its wheels are built without CUDA's profiler.
+                launch_only=self._on_cuda,
             )
             for (name, type_), spent in seconds.items()
         ]
@@ -109,26 +143,41 @@ class OnnxRuntime(Session):
         options.log_severity_level = 4  # errors arrive as exceptions
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
-        settings = {"device_id": device.index or 0} if device.type == "cuda" else {}
+        for_cuda = {"device_id": device.index or 0, "use_tf32": int(self.setup.tf32)}
+        settings = for_cuda if self._on_cuda else {}
         session = runtime.InferenceSession(str(self.path), options, [(self._provider, settings)])
         if session.get_providers()[0] != self._provider:
             raise HotlapError(f"ONNX Runtime could not start {self._provider}, and fell back")
         session.disable_fallback()
         return session
 
-    def _feed(self, tensors: Tensors) -> dict[str, Any]:
-        return dict(zip(self._inputs, map(as_array, tensors), strict=True))
+    def _run_in(self, session: Any, tensors: Tensors) -> list[torch.Tensor]:
+        if self._binds:
+            return self._run_bound(session, tensors)
+        feed = dict(zip(self._inputs, map(as_array, tensors), strict=True))
+        return list(map(torch.from_numpy, session.run(self._outputs, feed)))
 
-    def _run_on_cuda(self, tensors: Tensors) -> list[torch.Tensor]:
-        device = self.setup.device
-        index, binding = device.index or 0, self._session.io_binding()
+    def _run_bound(self, session: Any, tensors: Tensors) -> list[torch.Tensor]:
+        """On the tensors' own memory, with no numpy array in between."""
+        device, binding = self.setup.device, session.io_binding()
+        place = device.type, device.index or 0
         inputs = [tensor.detach().to(device).contiguous() for tensor in tensors]
         for name, tensor in zip(self._inputs, inputs, strict=True):
-            dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
-            binding.bind_input(name, "cuda", index, dtype, list(tensor.shape), tensor.data_ptr())
+            element = _element_type(tensor.dtype)
+            binding.bind_input(name, *place, element, list(tensor.shape), tensor.data_ptr())
         for name in self._outputs:
-            binding.bind_output(name, "cuda", index)
+            binding.bind_output(name, *place)
         devices.synchronize(device)  # the runtime has a stream of its own
-        self._session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return [torch.from_dlpack(output) for output in binding.get_outputs()]
+        return list(map(_as_tensor, binding.get_outputs()))
+
+
+def _element_type(dtype: torch.dtype) -> object:
+    return _ONNX_BFLOAT16 if dtype == torch.bfloat16 else torch.empty(0, dtype=dtype).numpy().dtype
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    tensor = torch.from_dlpack(value)
+    # Version 1.26 hands booleans over as bytes.
+    return tensor.view(torch.bool) if value.data_type() == "tensor(bool)" else tensor

@@ -13,7 +13,8 @@ import torch
 
 from hotlap.engines.shapes import Tensors, fits, require_fit
 from hotlap.errors import HotlapError, not_installed
-from hotlap.machine import limits
+from hotlap.machine import devices, limits
+from hotlap.machine.environment import package_versions
 from hotlap.recipe import Value
 from hotlap.results.models import FileKind, Footprint
 
@@ -23,6 +24,8 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 # What both CPU engines carry out.
 ON_THE_CPU = {"int8": ("static", "dynamic"), "dead_taps": ("on",), "streams": (), "split": ()}
+# These extras install `onnxruntime`, which overwrites the files of `onnxruntime-gpu`.
+_WITH_CPU_BUILD = ("onnx", "openvino")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Setup:
     @property
     def streams(self) -> int:
         return int(self.settings.get("streams", 1))
+
+    @property
+    def tf32(self) -> bool:
+        """Left alone both CUDA engines round to TF32, but an engine by itself counts as exact."""
+        return self.settings.get("tf32") == "on"
 
 
 def piece_size(settings: Mapping[str, Value], batch_size: int) -> int:
@@ -56,6 +64,8 @@ class Kernel(NamedTuple):
     # A convolution or a matrix product.
     is_product: bool
     is_integer: bool
+    # Whether `seconds` is only how long the host took to launch it.
+    launch_only: bool = False
 
 
 class Session:
@@ -78,6 +88,7 @@ class Session:
         self.path, self.setup = path, setup
         # Left alone, the runtimes count the host's cores and ignore container limits.
         self.threads = setup.threads or min(torch.get_num_threads(), limits.usable_cores())
+        self.memory = devices.ForeignMemory(setup.device)
         self.preparations = 1
         # The most pieces that a batch has been run in.
         self.most_pieces = 1
@@ -85,7 +96,11 @@ class Session:
 
     @classmethod
     def why_unavailable(cls, device: str) -> str | None:
-        return why_missing(cls.packages, cls.extra) or cls.why_not_on(device)
+        return why_missing(cls.packages, cls.extra_for(device)) or cls.why_not_on(device)
+
+    @classmethod
+    def extra_for(cls, device: str) -> str:
+        return cls.extra
 
     @classmethod
     def why_not_on(cls, device: str) -> str | None:
@@ -128,8 +143,7 @@ class Session:
         for piece, outputs in zip(pieces, results, strict=True):
             if any(output.shape[:1] != piece[0].shape[:1] for output in outputs):
                 raise HotlapError("the batch can't be split: an output has no row for each sample")
-        # torch.cat would wake PyTorch's threads, which then spin on the engine's cores.
-        return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*results, strict=True)]
+        return list(map(_joined, zip(*results, strict=True)))
 
     def described(self) -> str:
         """What really runs."""
@@ -149,6 +163,13 @@ class Session:
         return Footprint(file_bytes=file_bytes, kernels=len(products), integer_kernels=integer)
 
 
+def _joined(parts: Tensors) -> torch.Tensor:
+    if parts[0].dtype == torch.bfloat16:  # which numpy lacks
+        return torch.cat(list(parts))
+    # torch.cat would wake PyTorch's threads, which then spin on the engine's cores.
+    return torch.from_numpy(np.concatenate(parts))
+
+
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     try:
         return tensor.numpy()
@@ -157,5 +178,9 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def why_missing(packages: Sequence[str], extra: str) -> str | None:
-    missing = ", ".join(name for name in packages if importlib.util.find_spec(name) is None)
-    return not_installed(missing, extra) if missing else None
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    if not missing:
+        return None
+    if extra in _WITH_CPU_BUILD and "onnxruntime-gpu" in package_versions():
+        return f"{', '.join(missing)} not installed: pip install {' '.join(missing)}"
+    return not_installed(", ".join(missing), extra)

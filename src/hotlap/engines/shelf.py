@@ -5,7 +5,6 @@ read-only or full costs only time.
 """
 
 import hashlib
-import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -17,10 +16,10 @@ import torch
 
 from hotlap.engines.onnx_files import new_folder
 from hotlap.files import cache_folder
+from hotlap.machine.environment import package_versions
 from hotlap.version import __version__
 
 MOST_BYTES = 2 * 2**30
-_MAKERS = ("torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt")
 
 
 def provide(folder: Path, key: Callable[[], str | None], make: Callable[[Path], None]) -> None:
@@ -53,12 +52,8 @@ def digest(parts: Iterable[object]) -> str:
     return total.hexdigest()[:32]
 
 
-def _versions() -> list[str]:
-    found = [__version__, digest(sorted(Path(__file__).parent.glob("*.py")))]
-    for package in _MAKERS:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{package} {importlib.metadata.version(package)}")
-    return found
+def _versions() -> list[object]:
+    return [__version__, digest(sorted(Path(__file__).parent.glob("*.py"))), package_versions()]
 
 
 def _content(folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,17 @@ _ROOM = 256
 _PRODUCT = re.compile(r"conv|correlation|gemm|matmul|matrixmultiply", re.IGNORECASE)
 # Of every address that TensorRT is given. PyTorch's allocations have it, but a slice may not.
 _ALIGNMENT = 256
+# By TensorRT's names. Its own `nptype` goes through numpy, which has no bf16.
+_DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+}
 
 
 class TensorRt(Session):
@@ -47,19 +59,19 @@ class TensorRt(Session):
         self._stream = torch.cuda.Stream(setup.device)  # the default one would synchronise
         with torch.cuda.device(setup.device):
             self._plan = path if example is None else self._built(example)
-            self._runtime = trt.Runtime(_logger())
-            self._engine = self._runtime.deserialize_cuda_engine(self._plan.read_bytes())
-            if self._engine is None:
-                raise HotlapError(f"{self._plan.name} was built for another GPU or TensorRT")
-        self._context = self._new_context()
+            with self.memory.counting():
+                self._runtime = trt.Runtime(_logger())
+                self._engine = self._runtime.deserialize_cuda_engine(self._plan.read_bytes())
+                if self._engine is None:
+                    raise HotlapError(f"{self._plan.name} was built for another GPU or TensorRT")
+                self._context = _Context(self._engine)
+        # A context keeps one call's shapes and addresses, and a server may call from many threads.
+        self._in_use = threading.Lock()
         engine = self._engine
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]
-        self._dtypes = {
-            name: getattr(torch, trt.nptype(engine.get_tensor_dtype(name)).__name__.rstrip("_"))
-            for name in names
-        }
+        self._dtypes = {name: _dtype(engine, name) for name in names}
         ranges = (engine.get_tensor_profile_shape(name, 0) for name in self._inputs)
         self._ranges = [(list(smallest), list(largest)) for smallest, _, largest in ranges]
         self.shapes = [
@@ -75,12 +87,14 @@ class TensorRt(Session):
         )
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
-        return self._execute(self._context, tensors)
+        with self._in_use:
+            return self._execute(self._context, tensors)
 
     def described(self) -> str:
         import tensorrt as trt
 
-        return f"TensorRT {trt.__version__}, {self.setup.settings.get('amp', 'fp32')}"
+        precision = self.setup.settings.get("amp", "tf32" if self.setup.tf32 else "fp32")
+        return f"TensorRT {trt.__version__}, {precision}"
 
     def kernels(self, tensors: Tensors, runs: int) -> list[Kernel]:
         import tensorrt as trt
@@ -91,9 +105,10 @@ class TensorRt(Session):
             def report_layer_time(self, layer_name: str, ms: float) -> None:
                 seconds[layer_name] += ms / 1000 / runs
 
-        context, profiler = self._new_context(), Profiler()
+        with torch.cuda.device(self.setup.device):  # its own, as a profiler slows every later call
+            context, profiler = _Context(self._engine), Profiler()
         self._execute(context, tensors)
-        context.profiler = profiler
+        context.inner.profiler = profiler
         for _ in range(runs):
             self._execute(context, tensors)
         self._stream.synchronize()
@@ -105,15 +120,8 @@ class TensorRt(Session):
         path.write_bytes(self._plan.read_bytes())
         return []
 
-    def _new_context(self) -> Any:
-        with torch.cuda.device(self.setup.device):
-            context = self._engine.create_execution_context()
-        if context is None:
-            raise HotlapError("TensorRT could not start the engine: the GPU may be out of memory")
-        return context
-
-    def _execute(self, context: Any, tensors: Tensors) -> list[torch.Tensor]:
-        device, held = self.setup.device, []
+    def _execute(self, prepared: "_Context", tensors: Tensors) -> list[torch.Tensor]:
+        device, context, held = self.setup.device, prepared.inner, []
         for name, tensor in zip(self._inputs, tensors, strict=True):
             dense = tensor.detach().to(device, self._dtypes[name]).contiguous()
             held.append(dense.clone() if dense.data_ptr() % _ALIGNMENT else dense)
@@ -127,6 +135,8 @@ class TensorRt(Session):
                 raise HotlapError(f"the size of the output {name} depends on the inputs' values")
             outputs.append(torch.empty(shape, dtype=self._dtypes[name], device=device))
             context.set_tensor_address(name, outputs[-1].data_ptr())
+        scratch = torch.empty(prepared.scratch_bytes(tensors), dtype=torch.uint8, device=device)
+        context.set_device_memory(scratch.data_ptr(), len(scratch))
         # Waiting both ways also keeps the allocator from reusing these tensors too early.
         ours = torch.cuda.current_stream(device)
         self._stream.wait_stream(ours)
@@ -140,8 +150,8 @@ class TensorRt(Session):
         """The engine's file, beside the ONNX file, so that other processes needn't build it."""
         import tensorrt as trt
 
-        tf32 = "tf32" in self.setup.settings
-        key = shelf.digest([tf32, [tensor.shape for tensor in example], self.setup.shapes_seen])
+        shapes = [tensor.shape for tensor in example]
+        key = shelf.digest([self.setup.tf32, shapes, self.setup.shapes_seen])
         plan = self.path.with_name(f"{key}.engine")
         if plan.exists():
             return plan
@@ -153,8 +163,11 @@ class TensorRt(Session):
             raise HotlapError(f"TensorRT can't read the model: {'; '.join(errors)}")
         config, profile = builder.create_builder_config(), builder.create_optimization_profile()
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        if not tf32:
+        if not self.setup.tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
+        # Without it, an engine may ask for the scratch memory of its largest batch at every size.
+        if hasattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10"):
+            config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
         for index, tensor in enumerate(example):
             given = network.get_input(index)
             seen = [list(tensor.shape), *(list(shapes[index]) for shapes in self.setup.shapes_seen)]
@@ -166,6 +179,29 @@ class TensorRt(Session):
         with replacing(plan) as partial:
             partial.write_bytes(memoryview(built))
         return plan
+
+
+class _Context:
+    """An execution context that reserves no scratch memory: each call borrows PyTorch's."""
+
+    def __init__(self, engine: Any) -> None:
+        import tensorrt as trt
+
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self.inner = engine.create_execution_context(strategy)
+        if self.inner is None:
+            raise HotlapError("TensorRT could not start the engine: the GPU may be out of memory")
+        self._most_bytes = self._bytes = int(engine.device_memory_size_v2)
+        self._shapes: list[torch.Size] | None = None
+
+    def scratch_bytes(self, tensors: Tensors) -> int:
+        """To be asked once the context has the shapes of these inputs."""
+        shapes = [tensor.shape for tensor in tensors]
+        if shapes != self._shapes:
+            # It answers 0 where it can't tell.
+            self._bytes = self.inner.update_device_memory_size_for_shapes() or self._most_bytes
+            self._shapes = shapes
+        return self._bytes
 
 
 def shape_range(
@@ -190,6 +226,13 @@ def _logger() -> Any:
     import tensorrt as trt
 
     return trt.Logger(trt.Logger.ERROR)
+
+
+def _dtype(engine: Any, name: str) -> torch.dtype:
+    kind = engine.get_tensor_dtype(name).name
+    if kind not in _DTYPES:
+        raise HotlapError(f"the engine's tensor {name} is {kind}, which hotlap can't pass")
+    return _DTYPES[kind]
 
 
 def _kernel(layer: dict[str, Any], seconds: float) -> Kernel:

@@ -9,7 +9,7 @@ from torch import nn
 
 from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.engines import int8_search, onnx_export, onnx_files, tiny_maps
+from hotlap.engines import half_precision, int8_search, onnx_export, onnx_files, tiny_maps
 from hotlap.engines.int8 import Scheme
 from hotlap.engines.onnx_layers import Layers
 from hotlap.engines.runtimes import RUNTIMES
@@ -46,16 +46,19 @@ class Engine(Converted):
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        runtime = RUNTIMES[str(value)]
-        return runtime.why_unavailable(situation.device) or why_missing(
-            onnx_export.PACKAGES, "onnx"
+        runtime, device = RUNTIMES[str(value)], situation.device
+        return runtime.why_unavailable(device) or why_missing(
+            onnx_export.PACKAGES, runtime.extra_for(device)
         )
 
     @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
         if situation.device == "cuda":
             half = Candidate("tensorrt", 4.0, along={"amp": "fp16"})
-            return [half, Candidate("tensorrt", 3.0), Candidate("onnxruntime", 2.0)]
+            found = [half, Candidate("tensorrt", 3.0), Candidate("onnxruntime", 2.0)]
+            # PyTorch's convolutions use TF32 by default, so in full fp32 an engine may be behind.
+            rounded = Candidate("onnxruntime", 2.2, along={"tf32": "on"})
+            return [*found, rounded] if situation.is_native("tf32") else found
         found = [] if situation.is_onnx_file else [Candidate("onnxruntime", 3.0)]
         found.append(Candidate("openvino", 2.5))
         # On tiny maps an engine may be no faster than PyTorch until they are rewritten.
@@ -154,7 +157,7 @@ class Engine(Converted):
         if self._samples:
             path = self._quantized(path)
         elif "amp" in context.delegated and self._runtime.is_strongly_typed:
-            path = onnx_files.in_half_precision(path)
+            path = half_precision.converted(path)
         self._file_bytes = onnx_files.size_of(path)
         self.sessions.append(self._open(path))
         return self.sessions[-1]

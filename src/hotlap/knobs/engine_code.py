@@ -5,6 +5,21 @@ from hotlap.engines.runtimes import FILE_NAMES, RUNTIMES
 from hotlap.knobs.base import Code
 from hotlap.knobs.situation import Situation
 
+_THROUGH_NUMPY: tuple[str, ...] = (
+    "model = lambda x: torch.from_numpy(session.run(None, {name: x.numpy(force=True)})[0])",
+)
+_ON_CUDA = (
+    "",
+    "def model(x):",
+    "    binding = session.io_binding()",
+    "    binding.bind_ortvalue_input(name, onnxruntime.OrtValue.from_dlpack(x.contiguous()))",
+    "    binding.bind_output(session.get_outputs()[0].name, x.device.type)",
+    "    torch.cuda.synchronize()",
+    "    session.run_with_iobinding(binding)",
+    "    binding.synchronize_outputs()",
+    "    return torch.from_dlpack(binding.get_outputs()[0])",
+)
+
 
 def lines(engine: str, situation: Situation) -> Code:
     threads = situation.given_threads or min(situation.threads, situation.cores)
@@ -17,13 +32,15 @@ def lines(engine: str, situation: Situation) -> Code:
 
 
 def _onnx_runtime(file: str, threads: int, situation: Situation) -> Code:
+    provider, call = f'"{PROVIDERS[situation.device]}"', _THROUGH_NUMPY
+    if situation.device == "cuda":
+        provider, call = f'({provider}, {{"use_tf32": {int(situation.engine_tf32)}}})', _ON_CUDA
     whole = (
         "options = onnxruntime.SessionOptions()",
         f"options.intra_op_num_threads = {operator_threads(threads, situation.streams)}",
-        f'session = onnxruntime.InferenceSession("{file}", options, '
-        f'["{PROVIDERS[situation.device]}"])',
+        f'session = onnxruntime.InferenceSession("{file}", options, [{provider}])',
         "name = session.get_inputs()[0].name",
-        "model = lambda x: torch.from_numpy(session.run(None, {name: x.numpy(force=True)})[0])",
+        *call,
     )
     if situation.piece_size is None:
         return Code(imports=("onnxruntime",), model=whole)
@@ -68,13 +85,23 @@ def _tensorrt(file: str) -> Code:
     model = (
         "runtime = tensorrt.Runtime(tensorrt.Logger())",
         f'engine = runtime.deserialize_cuda_engine(open("{file}", "rb").read())',
-        "context = engine.create_execution_context()",
+        "strategy = tensorrt.ExecutionContextAllocationStrategy.USER_MANAGED",
+        "context = engine.create_execution_context(strategy)",
+        "names = [engine.get_tensor_name(index) for index in range(2)]",
+        "kinds = [engine.get_tensor_dtype(name).name.lower() for name in names]",
+        'dtypes = [getattr(torch, kind.replace("bf16", "bfloat16")) for kind in kinds]',
         "",
         "def model(x):",
-        "    x = x.contiguous()",
-        "    context.set_input_shape(engine.get_tensor_name(0), x.shape)",
-        "    y = x.new_empty(tuple(context.get_tensor_shape(engine.get_tensor_name(1))))",
-        "    context.execute_v2([x.data_ptr(), y.data_ptr()])",
+        "    x = x.to(dtypes[0], memory_format=torch.contiguous_format, copy=True)",
+        "    if not context.set_input_shape(names[0], tuple(x.shape)):",
+        '        raise ValueError(f"the engine was not built for {x.shape}")',
+        "    y = x.new_empty(tuple(context.get_tensor_shape(names[1])), dtype=dtypes[1])",
+        "    size = context.update_device_memory_size_for_shapes() or engine.device_memory_size_v2",
+        "    scratch = x.new_empty(size, dtype=torch.uint8)",
+        "    context.set_device_memory(scratch.data_ptr(), size)",
+        "    torch.cuda.synchronize()",
+        "    if not context.execute_v2([x.data_ptr(), y.data_ptr()]):",
+        '        raise RuntimeError("TensorRT could not run the engine")',
         "    return y",
     )
     return Code(imports=("tensorrt",), model=model)

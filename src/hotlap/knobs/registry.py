@@ -132,7 +132,9 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
         workers=int(recipe.get("workers", situation.workers)),
         threads=int(recipe.get("threads", situation.threads)),
         engine=str(completed(recipe).get("engine", situation.engine)),
+        compile_mode=str(recipe.get("compile", situation.compile_mode)),
         amp=str(in_engine.get("amp", "")),
+        engine_tf32="tf32" in in_engine,
     )
 
 

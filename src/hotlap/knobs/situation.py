@@ -44,8 +44,10 @@ class Situation:
     # The knobs that the script sets up itself.
     scripts_own: frozenset[str] = frozenset()
     engine: str = "torch"
+    compile_mode: str = "off"
     # The half precision that the engine computes in, if any.
     amp: str = ""
+    engine_tf32: bool = False
     # How many pieces of a batch the engine runs at a time, and their size if there are several.
     streams: int = 1
     piece_size: int | None = None

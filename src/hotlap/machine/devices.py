@@ -3,7 +3,11 @@
 import itertools
 import platform
 import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -102,18 +106,57 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """On CUDA the peak of tensor memory; elsewhere that of the process and its loaders."""
+    """On CUDA that of tensors, plus what engines hold; elsewhere of the process and its loaders."""
     if device.type == "cuda":
         with_graphs = torch.cuda.memory_allocated(device) + _kept_for_graphs(device)
-        return max(torch.cuda.max_memory_allocated(device), with_graphs)
+        tensors = max(torch.cuda.max_memory_allocated(device), with_graphs)
+        return tensors + ForeignMemory.total(device)
     return memory.peak_resident()
+
+
+class ForeignMemory:
+    """What an engine holds on a GPU outside PyTorch's allocator, for as long as this object lives.
+
+    In a container the driver often has no figure for one process, so this goes by how far the
+    whole device's free memory falls while the engine works. Suspended workers don't change that.
+    """
+
+    _live: ClassVar[weakref.WeakSet["ForeignMemory"]] = weakref.WeakSet()
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._bytes = device, 0
+        if device.type == "cuda":
+            self._index = _cuda_index(device)
+            self._live.add(self)
+
+    @classmethod
+    def total(cls, device: torch.device) -> int:
+        return sum(each._bytes for each in cls._live if each._index == _cuda_index(device))
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """For a block in which the engine may allocate. It asks the driver, so it is not free."""
+        before = self._not_foreign()
+        yield
+        # Engines keep what they take, so a rise in free memory is another program's doing.
+        self._bytes += max(before - self._not_foreign(), 0)
+
+    def _not_foreign(self) -> int:
+        if self._device.type != "cuda":
+            return 0
+        free, _ = torch.cuda.mem_get_info(self._index)
+        return free + torch.cuda.memory_reserved(self._index)
+
+
+def _cuda_index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def _kept_for_graphs(device: torch.device) -> int:
     """A CUDA graph's replay allocates nothing: it works in a private pool that counts as free."""
     if torch.cuda.get_allocator_backend() != "native":  # the others give no snapshot
         return 0
-    index = torch.cuda.current_device() if device.index is None else device.index
+    index = _cuda_index(device)
     return sum(
         segment["total_size"] - segment["allocated_size"]
         for segment in torch.cuda.memory_snapshot()

@@ -84,6 +84,8 @@ def node_sections(nodes: Sequence[Node]) -> list[Section]:
         ]
         table = Table(["Layers", "Kernel", "Time", "Share", "Node"], "llrrl", rows)
         about = f"{len(nodes)} nodes take {text.duration(total)} a step in the engine's profiler."
+        if any(node.launch_only for node in nodes):
+            about += " These are the times to launch them: it can't see how long the GPU works."
         return Section("Inside the engine", [table.without_empty_columns(), about], only)
 
     return [section(_TERMINAL_NODES, "terminal"), section(None, "html")] if total else []

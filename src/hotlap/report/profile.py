@@ -69,7 +69,8 @@ def _heaviest_type(profile: Profile) -> str:
         kernels[node.type] += node.seconds
     if total := sum(kernels.values()):
         name = max(kernels, key=kernels.__getitem__)
-        return f"; {name} nodes take {kernels[name] / total:.0%} of the engine's time"
+        whose = "launch time" if profile.nodes[0].launch_only else "time"
+        return f"; {name} nodes take {kernels[name] / total:.0%} of the engine's {whose}"
     for name, seconds, layers in layer_tables.types_by_time(profile)[:1]:
         if any(layer.parent is not None for layer in layers):  # else it is the model as one block
             return f"; {name} layers take {seconds / profile.attributed_seconds:.0%}"

@@ -55,6 +55,8 @@ class Node(Struct, kw_only=True):
     type: str
     layers: list[str]
     seconds: float
+    # Whether `seconds` is only how long the host took to launch it on a GPU.
+    launch_only: bool = False
 
 
 class Inference(Struct, kw_only=True):

@@ -23,7 +23,7 @@ from hotlap.tensors import tensors_in
 
 # Loading is the caller's job once the model is a file.
 _NOT_STORED = ("batch_size", "workers", "prefetch", "pin_memory", "pipeline", "device")
-_IN_THE_FILE = ("int8", "dead_taps", "tf32")
+_IN_THE_FILE = ("int8", "dead_taps")
 
 
 def model_calls(runner: Runner, batches: Sequence[Any]) -> list[Call]:
