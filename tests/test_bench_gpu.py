@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from hotlap.knobs import registry
 
@@ -76,6 +77,7 @@ def test_each_job_prints_its_lines_plain_and_by_hand(bench, monkeypatch, capsys,
     _, settings = bench.main.parse(["--small", "--device", "cpu"])
     case, results = bench.cases.CASES[name], []
     steps = 6 if name == "gpt2" else 3
+    torch.set_num_threads(1)
     for _, job, *arguments in bench.cases.rivals(case, settings).values():
         monkeypatch.setattr(sys, "argv", [job, *arguments, "--steps", str(steps)])
         runpy.run_path(job, run_name="__main__")
@@ -114,6 +116,7 @@ def test_a_case_is_tuned_timed_and_kept_and_its_tables_need_no_gpu(bench, page, 
     # With nothing to try the search ends at once. A short budget would fail on a busy machine.
     nothing = "--skip", ",".join(registry.all_knobs())
     monkeypatch.setattr(bench.searching, "hotlap", lambda *a: bench.cases.hotlap(*a, *nothing))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # side by side, idle threads would spin
     empty, places = page.read_text(), ["--work", "work", "--page", str(page)]
     small = ["--small", "--device", "cpu", "--rounds", "2"]
     assert bench.main.main(["resnet20", "--together", *small, *places]) == 0
