@@ -6,9 +6,11 @@ import torch
 from torch.optim import Optimizer
 
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
-from hotlap.knobs.optimizer_state import keep_state_aligned, laid_out_like
+from hotlap.knobs.closures import Arguments, once_gradients_exist
+from hotlap.knobs.optimizer_state import keep_state_aligned
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.tensors import laid_out_like
 
 _FUSABLE = ("Adam", "AdamW", "SGD")
 
@@ -50,6 +52,9 @@ class FusedOptimizer(Knob):
         if type(optimizer).__name__ not in _FUSABLE:  # one of a script's several
             self._obstacle = f"{type(optimizer).__name__} has no fused form"
             return
+        if self.value == "off":
+            # Or a GradScaler would leave unscaling and skipping to a kernel that doesn't run.
+            vars(optimizer).pop("_step_supports_amp_scaling", None)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(lambda *_: self._restore())
         optimizer.register_state_dict_pre_hook(lambda _: self._restore())  # after a failed step
@@ -59,7 +64,10 @@ class FusedOptimizer(Knob):
             return NO_EFFECT + self._obstacle
         return "fused kernel" if self.value == "on" else "unfused kernels"
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+        return once_gradients_exist(args, kwargs, lambda: self._switch(optimizer), self._restore)
+
+    def _switch(self, optimizer: Optimizer) -> None:
         self._restore()
         fused = self.value == "on"
         for group in optimizer.param_groups:
@@ -67,7 +75,12 @@ class FusedOptimizer(Knob):
                 self._obstacle = f"it was already {self.value}"
             elif fused and (obstacle := _prepare_to_fuse(optimizer, group)):
                 self._obstacle = obstacle
+            elif not fused and getattr(optimizer, "found_inf", None) is not None:
+                # A script's optimizer is first met inside a step, when that is already arranged.
+                self._obstacle = "a GradScaler had left its only step to the fused kernel"
             else:
+                if not fused:
+                    _prepare_to_unfuse(optimizer, group)
                 self._own.append((group, {key: group[key] for key in ("fused", "foreach")}))
                 group.update(fused=fused, foreach=False if fused else None)
                 self._changed_steps += 1
@@ -76,6 +89,16 @@ class FusedOptimizer(Knob):
         while self._own:
             group, own = self._own.pop()
             group.update(own)
+
+
+def _prepare_to_unfuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """The other kernels would wait for each step count that the fused one left on the device."""
+    if group.get("capturable"):
+        return
+    for parameter in group["params"]:
+        state = optimizer.state.get(parameter, {})
+        if "step" in state and not state["step"].is_cpu:
+            state["step"] = state["step"].cpu()
 
 
 def _prepare_to_fuse(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
