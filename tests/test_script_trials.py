@@ -32,10 +32,9 @@ def test_variants_of_a_script_are_checked_against_it():
     variants = [
         "workers=1,channels_last=on,fused_optimizer=on",
         "amp=bf16",
-        "amp=fp16",
         "int8=static",
     ]
-    exact, half, scaled, quantized = tiny.compare(script(IMAGES + LOOP), variants).variants
+    exact, half, quantized = tiny.compare(script(IMAGES + LOOP), variants).variants
     assert "outputs, gradients and updates match" in exact.check
     assert exact.effects == {
         "workers": "1 processes",
@@ -43,7 +42,7 @@ def test_variants_of_a_script_are_checked_against_it():
         "channels_last": "1 weights converted",
     }
     assert "mean loss over 12 steps" in half.check
-    assert (scaled.verdict, quantized.verdict) == ("unavailable", "unavailable")
+    assert quantized.verdict == "unavailable"
 
 
 def test_a_variant_that_computes_something_else_is_rejected():

@@ -1,5 +1,6 @@
 """Knobs that trade precision for speed: automatic mixed precision and TF32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Context, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags
@@ -17,6 +18,8 @@ from hotlap.results.schema import Risk
 from hotlap.tensors import map_tensors, tensors_in
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NOTHING_TO_SKIP = "fp16 must skip updates that overflow, and the script has no optimizer to skip"
+NO_CLOSURE_SCALING = "fp16 needs a GradScaler, which can't run LBFGS's closure"
 
 
 class Amp(Knob):
@@ -28,17 +31,22 @@ class Amp(Knob):
     why_no_candidates = "this hardware only emulates bf16 and fp16"
     tunes_kernels = True
 
+    def __init__(self, value: Any, context: Context) -> None:
+        super().__init__(value, context)
+        # Asked at each call: a script's loss can be scaled only as long as it keeps to some rules.
+        self.only_if: Callable[[], bool] | None = None
+
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
         return "approximate"
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        if value == "fp16" and situation.is_script and situation.mode == "train":
-            return "fp16 needs a GradScaler, which only the script itself can use rightly"
-        if value == "fp16" and situation.optimizer == "LBFGS":
-            return "fp16 needs a GradScaler, which can't run LBFGS's closure"
-        return None
+        if value != "fp16":
+            return None
+        if situation.is_script and situation.mode == "train" and situation.optimizer == "NoneType":
+            return NOTHING_TO_SKIP
+        return NO_CLOSURE_SCALING if situation.optimizer == "LBFGS" else None
 
     @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
@@ -53,7 +61,7 @@ class Amp(Knob):
         )
 
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.value == "fp16":
+        if self.value == "fp16" and not self.context.is_script:  # its optimizers share one
             self.context.scaler = torch.amp.GradScaler(self.context.device.type)
 
     def on_process(self) -> None:
@@ -68,6 +76,8 @@ class Amp(Knob):
             return tensor.float()
 
         def autocast_forward(*args: Any, **kwargs: Any) -> Any:
+            if self.only_if and not self.only_if():
+                return forward(*args, **kwargs)
             self._example = self._example or (model, Call(args, kwargs))
             with self._autocast():
                 # Back to fp32, which the loss and the caller expect.
@@ -124,8 +134,16 @@ class Tf32(Knob):
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
-        flags = ("torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32")
-        return Code(process=tuple(f"{flag} = {value == 'on'}" for flag in flags))
+        if value == "on":
+            flags = ("torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32")
+            return Code(process=tuple(f"{flag} = True" for flag in flags))
+        return Code(
+            process=(
+                'torch.set_float32_matmul_precision("highest")',
+                "torch.backends.cudnn.allow_tf32 = False",
+                'torch.backends.cudnn.fp32_precision = "ieee"',
+            )
+        )
 
     def on_process(self) -> None:
         self._before = TorchFlags.current()
@@ -133,6 +151,8 @@ class Tf32(Knob):
         # which the getter raises, in Inductor and in Lightning too.
         if self.value == "off":
             torch.set_float32_matmul_precision("highest")
+            # `allow_tf32 = False` only makes convolutions and RNNs inherit, perhaps TF32.
+            torch.backends.cudnn.fp32_precision = "ieee"
         elif self._before.matmul_precision != "tf32":
             torch.backends.cuda.matmul.allow_tf32 = True
         torch.backends.cudnn.allow_tf32 = self.value == "on"
@@ -141,7 +161,8 @@ class Tf32(Knob):
         if self.context.device.type != "cuda":
             return f"{NO_EFFECT}the model is not on a CUDA GPU"
         now = TorchFlags.current()
-        before = (self._before.matmul_precision, self._before.conv_precision)
+        was = self._before
+        before = (was.matmul_precision, was.conv_precision, was.rnn_precision)
         if all((precision == "tf32") == (self.value == "on") for precision in before):
             return f"{NO_EFFECT}it was already {self.value}"
         return f"matrix products: {now.matmul_precision}; convolutions: {now.conv_precision}"

@@ -17,6 +17,7 @@ from hotlap.errors import HotlapError
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
 from hotlap.knobs.optimizer_state import align
+from hotlap.knobs.precision import Amp
 from hotlap.knobs.settings import Settings, is_tuned
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
@@ -38,6 +39,7 @@ class Applier:
         self.scripts_own: set[str] = set()
         self.on_left_alone: Callable[[str, str], None] = lambda name, reason: None
         self._applied: set[str] = set()
+        self._withdrawn: dict[str, str] = {}
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -48,6 +50,25 @@ class Applier:
         settings = Settings(self._recipe, self.context)
         settings.on_process()
         return settings
+
+    @property
+    def needs_loss_scaling(self) -> bool:
+        return self.context.mode == "train" and self._recipe.get("amp") == "fp16"
+
+    def is_applied(self, name: str) -> bool:
+        return name in self._applied
+
+    def autocast_only_if(self, condition: Callable[[], bool]) -> None:
+        for knob in self.settings.knobs:
+            if isinstance(knob, Amp):
+                knob.only_if = condition
+
+    def withdraw(self, name: str, reason: str) -> None:
+        """Record, and say once, that a knob which was applied acts no more."""
+        if name in self._applied:
+            self._applied.remove(name)
+            self._withdrawn[name] = self.settings.left_alone[name] = reason
+            self.on_left_alone(name, reason)
 
     def situation(self, model: nn.Module, data: object, optimizer: Optimizer | None) -> Situation:
         machine = Situation.of_machine(self.context.mode, self.context.device)
@@ -60,10 +81,12 @@ class Applier:
             self.context.device = devices.device_of(root)
         own = _set_up_already(root)
         self.scripts_own |= own
-        reasons = dict.fromkeys(own, "the script sets it up itself")
+        reasons = dict.fromkeys(own, "the script sets it up itself") | self._withdrawn
         # Any loader may still come, and any optimizer may be the one that suits.
         situation = self.situation(root, None, optimizers[0] if optimizers else None)
         situation = replace(situation, has_loader=True, workers=1)
+        if not optimizers:
+            situation = replace(situation, optimizer=Situation.optimizer)
         for knob in settings.knobs:
             reason = registry.why_unavailable({knob.name: knob.value}, situation)
             if reason and knob.name != "fused_optimizer":

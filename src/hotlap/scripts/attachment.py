@@ -19,15 +19,18 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from hotlap.calls import Forward, without_wrappers
+from hotlap.places import Place, calling_place, name_of
 from hotlap.scripts.applier import Applier
+from hotlap.scripts.loss_scaling import LossScaling
 from hotlap.scripts.patches import patch, replace
-from hotlap.scripts.places import Place, calling_place, name_of
 
 _CHECKED_UPDATES = 4
 
 
 class Attachment:
     """A *root* is an outermost module that has parameters and is called."""
+
+    watches_backward = False
 
     def __init__(self, applier: Applier) -> None:
         self.applier = applier
@@ -41,6 +44,7 @@ class Attachment:
         self._root_of: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._thread = threading.get_ident()
+        self.scaling = LossScaling(self) if applier.needs_loss_scaling else None
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -62,6 +66,11 @@ class Attachment:
         for kind in (nn.Module, nn.RNNBase):
             patch(stack, kind, "__getstate__", lambda get, module: without_wrappers(get(module)))
         patch(stack, nn.Module, "_replicate_for_data_parallel", _plain_replica)
+        if self.scaling:
+            self.scaling.attach(stack)
+        if self.scaling or self.watches_backward:
+            for owner in (torch.Tensor, torch.autograd):
+                patch(stack, owner, "backward", self.outermost(self.backward))
         for register, hook in (
             (register_optimizer_step_pre_hook, self.before_update),
             (register_optimizer_step_post_hook, self.after_update),
@@ -107,12 +116,20 @@ class Attachment:
     def keep_optimizers(self, is_wanted: Callable[[Optimizer], bool]) -> None:
         self._optimizers = [weakref.ref(each) for each in self.optimizers if is_wanted(each)]
 
+    def backward(self, backward: Forward, /, *args: Any, **kwargs: Any) -> None:
+        if self.scaling:
+            self.busy(self.scaling.backward, backward, *args, **kwargs)
+        else:
+            self.busy(backward, *args, **kwargs)
+
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._updates_so_far += 1
         self.applier.on_optimizer(optimizer)
+        return self.scaling.before_update(optimizer, args, kwargs) if self.scaling else None
 
     def after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        pass
+        if self.scaling:
+            self.scaling.after_update()
 
     def _hook(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arguments: None if self.is_passive() else hook(*arguments)
@@ -153,6 +170,8 @@ class Attachment:
         # One that turns up later only to evaluate, such as a metric's, was in no trial's checks.
         if torch.is_grad_enabled() or self._updates_so_far < _CHECKED_UPDATES:
             self.applier.on_model(root, self.optimizers)
+            if self.scaling:
+                self.scaling.on_model(root)
 
 
 def _plain_replica(replicate: Forward, module: nn.Module) -> Any:

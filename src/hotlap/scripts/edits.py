@@ -1,14 +1,15 @@
 """A recipe as the few lines to change in the user's script."""
 
+import ast
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
+from hotlap.places import Place
 from hotlap.recipe import Value
 from hotlap.scripts.held_loop import HeldLoop
-from hotlap.scripts.places import Place
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Landmarks:
     loader: Place | None
     optimizer: Place | None
     calls: dict[str, Place | None]
+    backwards: tuple[Place | None, ...] = ()
+    updates: tuple[Place | None, ...] = ()
 
 
 def landmarks_of(runner: HeldLoop) -> Landmarks:
@@ -25,7 +28,8 @@ def landmarks_of(runner: HeldLoop) -> Landmarks:
     source = finder.feed.training
     loader = finder.places.get(f"loader {id(source.dataset)}") if source else None
     calls = {name: finder.places.get(f"call {name}") for name in finder.roots}
-    return Landmarks(loader, finder.places.get("optimizer"), calls)
+    backwards, updates = tuple(finder.backward_places), tuple(finder.update_places)
+    return Landmarks(loader, finder.places.get("optimizer"), calls, backwards, updates)
 
 
 def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landmarks) -> str:
@@ -51,7 +55,45 @@ def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landm
             edits.append(
                 [_about(place, "wrap the call, and take .float() of its output")[0], *wrapped]
             )
+    if any(part.scaled for part in parts):
+        edits += _scaler_edits(situation.device, found)
     return "\n\n".join("\n".join(lines) for lines in edits) + "\n" if edits else ""
+
+
+def _scaler_edits(device: str, found: Landmarks) -> list[list[str]]:
+    if not any(found.updates):
+        return [_about(None, "train in fp16 mixed precision, which brings its GradScaler")]
+    edits = [["# Before the loop:", f'scaler = torch.amp.GradScaler("{device}")']]
+    for place in found.backwards:
+        loss, arguments = _method_call(place, "backward") or ("loss", "")
+        edits.append(
+            [*_about(place, "scale the loss"), f"scaler.scale({loss}).backward({arguments})"]
+        )
+    for place in found.updates:
+        optimizer, arguments = _method_call(place, "step") or ("optimizer", "")
+        edits.append(
+            [
+                *_about(place, "step through the scaler"),
+                *(["# It takes no closure: call that yourself first."] if arguments else []),
+                f"# Call scaler.unscale_({optimizer}) before you clip or read its gradients.",
+                f"scaler.step({optimizer})",
+            ]
+        )
+    edits[-1].append("scaler.update()  # once in each iteration, after its last step")
+    return edits
+
+
+def _method_call(place: Place | None, method: str) -> tuple[str, str] | None:
+    """The object and the arguments, if the line is just one call of that method."""
+    try:
+        call = ast.parse(place.text if place else "", mode="eval").body
+    except SyntaxError:
+        return None
+    match call:
+        case ast.Call(ast.Attribute(owner, name), args, keywords) if name == method:
+            if not (text := ast.unparse(owner)).endswith("autograd"):
+                return text, ", ".join(map(ast.unparse, [*args, *keywords]))
+    return None
 
 
 def _about(place: Place | None, change: str) -> list[str]:

@@ -105,7 +105,10 @@ def replaying(runner: HeldLoop, steps: Sequence[RecordedStep], scratch: Path) ->
     if optimizers:
         optimizer = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
     workload = Workload(model, list(steps), optimizer=optimizer, step=_first_order_loss)
-    return Runner(workload, {}, runner.mode, scratch)
+    replay = Runner(workload, {}, runner.mode, scratch)
+    if runner.finder.scaling and (scaler := runner.finder.scaling.scaler):
+        replay.context.scaler = scaler
+    return replay
 
 
 class _Replay(Models):

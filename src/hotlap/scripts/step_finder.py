@@ -19,15 +19,19 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hotlap.calls import Forward
 from hotlap.data.batches import count_samples
+from hotlap.knobs.closures import around_closure
 from hotlap.machine import devices
+from hotlap.places import Place, calling_place
 from hotlap.runners.stepper import LOADING, VALIDATION
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.feed import Feed, Source
 from hotlap.scripts.patches import patch
-from hotlap.scripts.places import calling_place
 from hotlap.scripts.updates import Updates, innermost
 from hotlap.tensors import tensors_in
+
+# An optimizer may have its turn only every few steps.
+_STEPS_WITH_PLACES = 12
 
 
 class Ended(NamedTuple):
@@ -53,6 +57,8 @@ class Listener(Protocol):
 
 
 class StepFinder(Attachment):
+    watches_backward = True
+
     def __init__(self, applier: Applier, listener: Listener) -> None:
         super().__init__(applier)
         self.listener = listener
@@ -62,6 +68,9 @@ class StepFinder(Attachment):
         self.scaler: torch.amp.GradScaler | None = None
         self.around_models: AbstractContextManager[Any] = nullcontext()
         self.backward_passes = 0
+        # The lines of the first steps, each once and in order.
+        self.backward_places: dict[Place | None, None] = {}
+        self.update_places: dict[Place | None, None] = {}
         self._began = False
         self._validating_since: float | None = None
         self._trained: set[int] = set()
@@ -85,8 +94,6 @@ class StepFinder(Attachment):
         patch(stack, DataLoader, "__init__", self._make_loader)
         for owner, name, handle in (
             (_BaseDataLoaderIter, "__next__", self._fetch),
-            (torch.Tensor, "backward", self._backward),
-            (torch.autograd, "backward", self._backward),
             (Optimizer, "zero_grad", self._clear_gradients),
             (torch.amp.GradScaler, "step", self._scaled_update),
         ):
@@ -188,11 +195,12 @@ class StepFinder(Attachment):
 
     # Gradients and updates
 
-    def _backward(self, backward: Forward, /, *args: Any, **kwargs: Any) -> None:
+    def backward(self, backward: Forward, /, *args: Any, **kwargs: Any) -> None:
         self.backward_passes += 1
         if not (self.is_training and self._began):
-            self.busy(backward, *args, **kwargs)
+            super().backward(backward, *args, **kwargs)
             return
+        self._note_place(self.backward_places)
         self._set_validating(False)
         self.feed.trained()
         self._passes += 1
@@ -200,7 +208,7 @@ class StepFinder(Attachment):
         for loss in tensors_in(args[:1] or kwargs.get("tensors")):
             self.busy(self.listener.loss, loss)
         try:
-            self.busy(backward, *args, **kwargs)
+            super().backward(backward, *args, **kwargs)
         finally:
             self._enter("other")
         if not self._update_depth and not self.optimizers:
@@ -230,26 +238,28 @@ class StepFinder(Attachment):
         return result
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        super().before_update(optimizer, args, kwargs)
+        if not self._update_depth:
+            self._note_place(self.update_places)
         self._begin_update()
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            return None
-        self._has_closure = True
 
-        def timed_closure() -> Any:
+        def timed(closure: Callable[[], Any]) -> Any:
             self._enter("other")
             try:
                 return closure()
             finally:
                 self._enter("optimizer")
 
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": timed_closure}
-        return (args[0], timed_closure, *args[2:]), kwargs
+        changed = around_closure(args, kwargs, timed)
+        self._has_closure |= changed is not None
+        return super().before_update(optimizer, *(changed or (args, kwargs))) or changed
 
     def after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        super().after_update(optimizer, args, kwargs)
         self._end_update(optimizer)
+
+    def _note_place(self, places: dict[Place | None, None]) -> None:
+        if self.steps < _STEPS_WITH_PLACES:
+            places.setdefault(calling_place())
 
     def _begin_update(self) -> None:
         self._update_depth += 1
