@@ -18,9 +18,9 @@ from hotlap.calls import Forward
 from hotlap.knobs.closures import Arguments, once_gradients_exist
 from hotlap.knobs.precision import NO_CLOSURE_SCALING, NOTHING_TO_SKIP
 from hotlap.scripts import gradients
-from hotlap.tensors import leaves_of
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.patches import patch
+from hotlap.tensors import leaves_of
 
 # By then the scale is 2**-14 or less if it was at its first value: scaling is not the cure.
 _MOST_OVERFLOWS_IN_A_ROW = 30
