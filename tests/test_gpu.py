@@ -273,6 +273,23 @@ def test_variants_of_a_script_pass_their_checks():
     assert ran_on_the_gpu(result)
 
 
+def test_graphs_and_early_copies_pass_their_checks():
+    variants = ["cuda_graph=on", "copy_ahead=on"]
+    workload = Workload(tiny.convnet(0.2).to(DEVICE), DataLoader(tiny.images(256), 8))
+    for job, effect in ((workload, "the whole step is one"), (script(TRAINING), "a graph each")):
+        graphed, copied = measured(tiny.compare(job, variants).to_dict()).values()
+        assert graphed["effects"]["cuda_graph"].startswith(effect)
+        for row in (graphed, copied):
+            assert row["check"].startswith("outputs, gradients and updates match")
+
+
+def test_a_step_that_is_one_graph_is_profiled():
+    data = DataLoader(tiny.images(256), 8)
+    result = tiny.profile(tiny.convnet().to(DEVICE), data, recipe="cuda_graph=on")
+    assert result["effects"]["cuda_graph"].startswith("the whole step is one graph")
+    assert result["layer"]["0"]["backward_seconds"] > 0
+
+
 def test_two_ranks_match_one_process_with_the_doubled_batch():
     command = f"train jobs:uneven --device {DEVICE} --epochs 2 --optimizer sgd --batch-size"
     assert main(f"{command} 16 --out one".split()) == 0

@@ -276,3 +276,14 @@ def test_counts_respect_the_usable_cores_on_a_big_host():
     settings, _ = proposed(replace(CPU, threads=64, data_share=0.5))
     counts = [(name, value) for name, value in settings if name in ("threads", "workers")]
     assert sorted(counts) == [("threads", 1), ("threads", 2), ("workers", 1), ("workers", 2)]
+
+
+def test_on_a_gpu_it_finds_settings_that_gain_only_together():
+    def seconds(recipe):
+        kernels = 0.01 / (3 if "amp" in recipe else 1) / (1.5 if "compile" in recipe else 1)
+        return max(kernels, 0.001 if "cuda_graph" in recipe else 0.01)
+
+    gpu = replace(CPU, device="cuda", precisions={"cuda": {"bf16", "fp16", "tf32"}})
+    record, _ = search(seconds, situation=gpu, noise=0.02, budget=200)
+    assert {"amp", "cuda_graph", "compile"} <= record.best.recipe.keys()
+    assert record.best.speedup.value == pytest.approx(4.5, rel=0.06)

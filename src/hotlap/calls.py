@@ -13,24 +13,24 @@ from torch import nn
 
 Forward: TypeAlias = Callable[..., Any]
 
-_SLOT = "_compiled_call_impl"
+SLOT = "_compiled_call_impl"
 # On a wrapper in a module's `forward`: the attribute that it took the place of, or None.
 REPLACES = "replaces"
 
 
 def get_call(model: nn.Module) -> Forward:
-    return vars(model).get(_SLOT) or model._call_impl
+    return vars(model).get(SLOT) or model._call_impl
 
 
 def set_call(model: nn.Module, call: Forward | None) -> None:
-    vars(model)[_SLOT] = call
+    vars(model)[SLOT] = call
     if call is None:  # TorchScript fails on the slot even when it is empty
-        del vars(model)[_SLOT]
+        del vars(model)[SLOT]
 
 
 def without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
     """A module's attributes, changed in place to be fit for a copy or a pickle."""
-    state.pop(_SLOT, None)
+    state.pop(SLOT, None)
     if hasattr(wrapper := state.get("forward"), REPLACES):
         del state["forward"]
         if own := getattr(wrapper, REPLACES):
@@ -59,7 +59,7 @@ def has_hooks(module: nn.Module) -> bool:
 @contextmanager
 def calling(model: nn.Module, call: Forward | None) -> Iterator[None]:
     """Within the block `model(...)` runs `call`, or the model's own code for None."""
-    before = vars(model).get(_SLOT)
+    before = vars(model).get(SLOT)
     set_call(model, call)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Walking the tensors in a batch or an output, however they are nested."""
+"""Finding and copying tensors: in a batch or an output, however nested, or in autograd's graph."""
 
 import copy
 import dataclasses
@@ -41,6 +41,12 @@ def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return result
 
 
+def with_tensors(tree: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    """A copy of `tree` with these in place of its own, in the order of `tensors_in`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
 def named_items(tree: Any) -> Mapping[Any, Any] | None:
     """The entries of a mapping or the fields of a dataclass; None for anything else."""
     if isinstance(tree, Mapping):
@@ -58,3 +64,26 @@ def snapshot(tree: Any) -> Any:
 def holds_any(optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
     held = {id(each) for group in optimizer.param_groups for each in group["params"]}
     return not held.isdisjoint(map(id, parameters))
+
+
+def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.shape != parameter.shape or tensor.is_sparse or tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+
+def leaves_of(outputs: Iterable[object]) -> list[torch.Tensor]:
+    """The tensors into whose `grad` a backward pass from these would accumulate."""
+    tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
+    leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
+    seen: set[Any] = {tensor.grad_fn for tensor in tensors if tensor.grad_fn}
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        if type(node).__name__ == "AccumulateGrad":
+            leaves.append(node.variable)
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    return leaves

@@ -1,6 +1,7 @@
 """What a knob is. A new one is a subclass of `Knob` in any file of this package."""
 
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -41,6 +42,13 @@ class Context:
         default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
     )
     tolerance: float = TOLERANCE
+    recipe: Mapping[str, Value] = field(default_factory=dict)
+    # Told a knob's name and a message, when the knob gives way to the original code.
+    on_fall_back: Callable[[str, str], None] = lambda name, message: warnings.warn(
+        f"hotlap: {name} {message}", stacklevel=2
+    )
+    # The step is one piece of work, whose phases can be timed only by taking it apart.
+    hides_phases: bool = False
     # For quantizing: inputs from the training data, flattened as a signature says, and in whole
     # batches if that is asked for.
     training_samples: Callable[[Signature, bool], Samples] = field(init=False)
@@ -175,6 +183,12 @@ class Knob:
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return forward
+
+    def around_step(
+        self, step: Forward, optimizer: torch.optim.Optimizer, parts: Sequence[object]
+    ) -> Forward:
+        """`step(batch)` updates and gives the loss, with these `parts`. A script has no such."""
+        return step
 
     def check(self) -> str:
         """Check what replaying the baseline's batches can't show. Raises Rejected if it fails."""

@@ -17,7 +17,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 from hotlap.tensors import map_tensors
 
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 _SMALL_BATCH = 4
 
 
@@ -25,7 +25,7 @@ class Compile(Knob):
     name = "compile"
     summary = "torch.compile, or one of its modes; weights are frozen for inference"
     suits_scripts = True
-    choices = ("off", "on", *_CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs", "cpp-wrapper")
+    choices = ("off", "on", *CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs", "cpp-wrapper")
     order = 60
     is_backend = True
     fixes_shapes = True
@@ -92,7 +92,7 @@ class Compile(Knob):
         call_model.__code__ = call_model.__code__.replace()
         compiled = torch.compile(call_model, **_arguments(self.value))
         inference = self.context.mode == "infer"
-        graphed = self.value in _CUDA_GRAPH_MODES and self.context.device.type == "cuda"
+        graphed = self.value in CUDA_GRAPH_MODES and self.context.device.type == "cuda"
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             self._called = True

@@ -1,10 +1,12 @@
-"""Knobs on the data loader: batch size, workers, prefetching and pinned memory."""
+"""Knobs on the data loader: batch size, workers, prefetching and copies to the GPU."""
 
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
+from hotlap.data import copying_ahead
 from hotlap.data.sharding import duplicates_samples
 from hotlap.data.sources import StandIns, reconfigured, with_batch_size
 from hotlap.errors import Rejected
@@ -171,3 +173,42 @@ class PinMemory(_LoaderSetting):
         if self.value == "on" and not self.context.is_script:
             return "pinned batches and non-blocking copies"
         return self.described("pinned batches" if self.value == "on" else "pageable batches")
+
+
+class CopyAhead(_LoaderSetting):
+    name = "copy_ahead"
+    summary = "Copy each batch to the GPU on a stream of its own, while earlier steps compute"
+    suits_scripts = True
+    order = 25  # after the pipeline, which has a collate function of its own
+    is_for_cuda = True
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if situation.device != "cuda":
+            return "copy_ahead needs a CUDA GPU to copy to"
+        return super().unavailable(value, situation)
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate("on", 1.15)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        advice = (
+            "# copy_ahead=on has no short form: copy the next batch on a second CUDA stream,",
+            "# and before using it call wait_stream, and record_stream on its tensors.",
+        )
+        return Code(process=advice, loader={"pin_memory": True})
+
+    def on_process(self) -> None:
+        self._used_before = copying_ahead.Copy.used
+
+    def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        if not torch.cuda.is_available():  # a script's loader comes before its device is known
+            return {}
+        return {"pin_memory": True, "collate_fn": copying_ahead.Collating(loader.collate_fn)}
+
+    def read_back(self) -> str:
+        if copying_ahead.Copy.used == self._used_before:
+            return f"{NO_EFFECT}no tensor went straight from a DataLoader to the GPU"
+        return "batches are copied on a stream of their own"

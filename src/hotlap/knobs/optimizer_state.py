@@ -9,18 +9,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from hotlap.tensors import laid_out_like
+
 
 def keep_state_aligned(optimizer: Optimizer) -> None:
     """Align now and after every load, and save state that any plain optimizer can resume from."""
     align(optimizer)
     optimizer.register_load_state_dict_post_hook(align)
     optimizer.register_state_dict_post_hook(_contiguous_state)
-
-
-def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.shape != parameter.shape or tensor.is_sparse or tensor.stride() == parameter.stride():
-        return tensor
-    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
 
 
 def align(optimizer: Optimizer) -> None:

@@ -1,12 +1,12 @@
 """A recipe's knobs, applied together."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotlap.calls import get_call, set_call
+from hotlap.calls import Forward, get_call, set_call
 from hotlap.knobs import registry
 from hotlap.knobs.base import NO_EFFECT, Context, Knob
 from hotlap.recipe import Value, label
@@ -24,7 +24,7 @@ class Settings:
 
     def __init__(self, recipe: Mapping[str, Value], context: Context) -> None:
         recipe = registry.completed(recipe)
-        self.context = context
+        self.context, context.recipe = context, recipe
         context.delegated = registry.delegated(recipe)
         context.exports = context.scratch / f"exports-{label(registry.model_changes(recipe))}"
         self._inert = registry.inert(recipe)
@@ -65,6 +65,13 @@ class Settings:
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         for knob in self.knobs:
             knob.on_optimizer(optimizer)
+
+    def around_step(
+        self, step: Forward, optimizer: torch.optim.Optimizer, parts: Sequence[object]
+    ) -> Forward:
+        for knob in self.knobs:
+            step = knob.around_step(step, optimizer, parts)
+        return step
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
         for knob in self.knobs:

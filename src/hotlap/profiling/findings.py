@@ -155,6 +155,7 @@ class Advisor:
                 f"{limit.compute_share:.0%}",
                 max(0.0, model_share - useful),
                 *(["engine=onnxruntime"] if here.mode == "infer" else []),
+                *(["cuda_graph=on"] if (here.mode, here.device) == ("train", "cuda") else []),
                 "compile=reduce-overhead" if here.device == "cuda" else "compile=on",
             )
         if self.graph_breaks:

@@ -278,6 +278,10 @@ class Profiler:
                 f"Under {block} the model is one block, with the FLOPs of its eager "
                 "form. Profile it eager to see its layers."
             )
+        if self._recipe.get("cuda_graph") == "on":
+            notes.append("The step is timed with its CUDA graphs, but the layers without them.")
         if any(knob.is_foreign for knob in self._runner.settings.knobs):
-            notes.append("The engine's own memory shows only in the figure for the whole process.")
+            on_cpu = self._runner.device.type == "cpu"
+            where = "the figure for the whole process" if on_cpu else "compare's peak memory"
+            notes.append(f"The engine's own memory shows only in {where}.")
         return notes

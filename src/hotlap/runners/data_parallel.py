@@ -34,7 +34,7 @@ def average_gradients(team: Team, runner: Runner) -> None:
     team.share_buffers(runner.model)
 
     _note_waiting(parallel, runner, None)
-    runner.training_loss = parallel
+    runner.train_through(parallel)
 
 
 def note_waiting(runner: Stepper) -> None:

@@ -78,11 +78,19 @@ class Runner(Stepper):
             self.settings.on_optimizer(self.optimizer)
         self.timer = timer_for(self.device)
         # With several ranks: DDP's wrapper, and this rank's share of the step's samples.
-        self.training_loss: Callable[[Any], torch.Tensor] = self.loss
+        self.train_through(self.loss)
         self.loss_weight = 1.0
         self._keeps_losses = False
         self._stream: Iterator[Any] = self._own_batches()
         self.count_samples: Callable[[Any], int] = batches.count_samples
+
+    def train_through(self, loss: Callable[[Any], torch.Tensor]) -> None:
+        """From now on a training step gets its loss from `loss(batch)`."""
+        self._training_loss, workload = loss, self.workload
+        if self.optimizer:
+            step = partial(self._train, optimizer=self.optimizer)
+            parts = [self.model, workload.loss, workload.step]
+            self._tuned_step = self.settings.around_step(step, self.optimizer, parts)
 
     def next_batch(self) -> Any:
         return next(self._stream)
@@ -121,7 +129,9 @@ class Runner(Stepper):
         self._on_phase("transfer")
         batch = self.transfer(batch)
         if self.optimizer:
-            result = self._train(batch, self.optimizer)
+            result = (
+                self._train(batch, self.optimizer) if self.is_observed else self._tuned_step(batch)
+            )
         else:
             self._on_phase("forward")
             with torch.inference_mode():
@@ -159,7 +169,7 @@ class Runner(Stepper):
             self._on_phase("optimizer")
             optimizer.zero_grad()
             self._on_phase("forward")
-            loss = self.training_loss(batch)
+            loss = self._training_loss(batch)
             self._on_phase("backward")
             self._on_loss(loss)
             scaler.scale(loss if self.loss_weight == 1 else loss * self.loss_weight).backward()

@@ -80,6 +80,10 @@ class Stepper:
     def optimizers(self) -> list[torch.optim.Optimizer]:
         raise NotImplementedError
 
+    @property
+    def is_observed(self) -> bool:
+        return self._on_phase is not _unobserved
+
     def begin_phase(self, phase: str) -> None:
         self._on_phase(phase)
 
@@ -102,7 +106,7 @@ class Stepper:
         By default the phases are timed only where that can't change the step's time.
         """
         if phases is None:
-            phases = self.timer.is_free and self._on_phase is _unobserved
+            phases = self.timer.is_free and not self.is_observed
         if not phases:
             return self._advance(count)
         names: list[str] = []

@@ -71,6 +71,13 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
         recipe, mode, Path.cwd(), lambda error: _say(f"a loader is left alone: {error}")
     )
     applier.on_left_alone = lambda name, reason: _say(f"{name} is left alone: {reason}")
+    fallen_back = set()
+
+    def on_fall_back(name: str, message: str) -> None:
+        fallen_back.add(name)
+        _say(f"{name} {message}")
+
+    applier.context.on_fall_back = on_fall_back
     attachment, process = Attachment(applier), os.getpid()
     attachment.attach(_PATCHES)
 
@@ -104,7 +111,10 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
             _say(str(error))
             return
         for name, effect in effects.items():
-            if effect.startswith(NO_EFFECT) and name not in applier.settings.left_alone:
+            if effect.startswith(NO_EFFECT) and name not in (
+                *applier.settings.left_alone,
+                *fallen_back,
+            ):
                 _say(f"{name} had {effect}")
 
 

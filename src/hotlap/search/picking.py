@@ -25,6 +25,7 @@ class Picking:
         seconds_left: float,
     ) -> None:
         self._costs, self._is_first = costs, best == costs.baseline.recipe
+        self._on_gpu = costs.situation.device == "cuda"
         self._left = seconds_left - costs.timing(1 if self._is_first else 2)
         self._preparing = {idea: costs.preparing(recipes[idea], best) for idea in recipes}
         self._cost = {
@@ -55,9 +56,11 @@ class Picking:
         return [] if set(engines) & set(self._ideas) else engines[:1]
 
     def group(self) -> Idea | None:
-        """The likely exact settings as one idea, if there is no time to add them one by one.
+        """The likely settings as one idea, where adding them one by one would fail.
 
         A few slow steps can't show a gain of some percent, but they can show the sum of several.
+        On a GPU, faster kernels gain nothing while the host can't launch them any faster, and
+        fewer launches nothing while the kernels are slow.
         """
         if not (self._ideas and self._ideas[0].stage is Stage.SETTING):
             return None
@@ -65,13 +68,18 @@ class Picking:
         for idea in self._ideas:
             is_likely = idea.stage is Stage.SETTING and idea.expected_gain >= _LIKELY_GAIN
             is_exact = registry.risks(idea.settings, {}, mode) == {"exact"}
-            if is_likely and is_exact and group.settings.keys().isdisjoint(idea.settings):
+            if (
+                is_likely
+                and (is_exact or self._on_gpu)
+                and group.settings.keys().isdisjoint(idea.settings)
+            ):
                 group.settings |= idea.settings
                 seconds += self._cost[idea]
         # Each race takes up one setting, and the others then run again.
         count = len(group.settings)
         is_short = count * (seconds + self._costs.timing(2)) > self._left
-        return group if count > 1 and is_short and self._costs.has_slow_steps else None
+        is_needed = self._on_gpu or (is_short and self._costs.has_slow_steps)
+        return group if count > 1 and is_needed else None
 
     def _crowded_out(self, ideas: list[Idea]) -> list[Idea]:
         """A later idea that goes first, since another race of cheap ones may leave it no time."""
@@ -79,7 +87,9 @@ class Picking:
             return []  # an engine is the surest gain, and int8 needs its export anyway
         likeliest = max(ideas, key=lambda idea: idea.promise)
         large = next((idea for idea in ideas if idea.expected_gain >= _LARGE_GAIN), None)
-        for top, margin in ((likeliest, 2.0), (large, 1.2)):
+        # On a GPU the likely settings went together, and compiling gains more than those left.
+        best = max(ideas, key=lambda idea: idea.expected_gain) if self._on_gpu else None
+        for top, margin in ((likeliest, 2.0), (large, 1.2), (best, 2.0)):
             if top and top.stage > ideas[0].stage:
                 cheap = [idea for idea in ideas[:_RACE_SIZE] if idea.stage < top.stage]
                 if margin * sum(self._cost[idea] for idea in (top, *cheap)) > self._left:

@@ -74,7 +74,7 @@ class Trainer:
         samples, counted, loss_sum, bad_losses = 0, 0, 0.0, 0
         while True:
             with blaming_shape_option(runner.origin):
-                steps = runner.advance(chunk, phases=True)
+                steps = runner.advance(chunk, phases=not runner.context.hides_phases)
             if not steps.each:
                 break
             for number, loss in enumerate(map(float, steps.losses), self.times.count + 1):

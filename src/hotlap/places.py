@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-_PASSING_THROUGH = (str(Path(__file__).parent.parent), str(Path(nn.__file__).parent.parent))
+_PASSING_THROUGH = (str(Path(__file__).parent), str(Path(nn.__file__).parent.parent))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 _FRAMES_SEARCHED = 4
 
@@ -20,14 +20,20 @@ class Place(NamedTuple):
     line: int
     text: str
 
+    @classmethod
+    def at(cls, file: str, line: int) -> "Place":
+        return cls(Path(file).name, line, linecache.getline(file, line).strip())
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}" + (f" (`{self.text}`)" if self.text else "")
+
 
 def calling_place() -> Place | None:
     """None where a library made the call, since the user then has no such line."""
     frame = next(_frames(), None)
     if frame is None or frame.f_code.co_filename.startswith(_LIBRARIES):
         return None
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    return Place(Path(file).name, line, linecache.getline(file, line).strip())
+    return Place.at(frame.f_code.co_filename, frame.f_lineno)
 
 
 def name_of(module: nn.Module) -> str:

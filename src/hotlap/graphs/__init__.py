@@ -1,0 +1,1 @@
+"""Replaying training steps as CUDA graphs, for as long as that gives the same results."""

@@ -1,0 +1,130 @@
+"""The training step as CUDA graphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hotlap.calls import Forward
+from hotlap.errors import HotlapError
+from hotlap.graphs.passes import Passes
+from hotlap.graphs.replayer import Replayer
+from hotlap.graphs.whole_step import WholeStep
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.compilation import CUDA_GRAPH_MODES
+from hotlap.knobs.fused_optimizer import FusedOptimizer
+from hotlap.knobs.situation import Situation
+from hotlap.machine import devices
+from hotlap.recipe import Value
+
+
+class CudaGraph(Knob):
+    """One graph where hotlap takes the step. Otherwise two for each model."""
+
+    name = "cuda_graph"
+    summary = "Launch a training step's kernels all at once, by replaying a CUDA graph"
+    suits_scripts = True
+    modes = ("train",)
+    order = 90  # around all else, so that a replay skips their Python too
+    is_for_cuda = True
+    fixes_shapes = True
+    slow_calls = 8  # watching, compiling, capturing and comparing, after the checked steps
+
+    @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if situation.device != "cuda":
+            return "cuda_graph needs a CUDA GPU"
+        return _conflict(situation.compile_mode)
+
+    @classmethod
+    def candidates(cls, situation: Situation) -> list[Candidate]:
+        return [Candidate("on", 1.5)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        advice = (
+            "# cuda_graph=on has no short form. The nearest is to compile the model with",
+            '# mode="reduce-overhead", which leaves the optimizer outside its graphs.',
+        )
+        return Code(process=advice)
+
+    def on_process(self) -> None:
+        self._whole: WholeStep | None = None
+        self._why_not_whole: str | None = None
+        self._passes: list[Passes] = []
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        passes = Passes(forward, model, devices.device_of(model), self._on_model_blocked)
+        self._passes.append(passes)
+        if conflict := _conflict(self.context.recipe.get("compile")):
+            passes.block(conflict)
+
+        def graphed_forward(*args: Any, **kwargs: Any) -> Any:
+            is_wanted = torch.is_grad_enabled() and not self.context.hides_phases
+            return (passes if is_wanted else forward)(*args, **kwargs)
+
+        return graphed_forward
+
+    def around_step(self, step: Forward, optimizer: Optimizer, parts: Sequence[object]) -> Forward:
+        self._why_not_whole = self._why_unfit(optimizer)
+        if self._why_not_whole:
+            return step
+        if "fused_optimizer" not in self.context.recipe and self._whole is None:
+            fusing = FusedOptimizer("on", self.context)  # the other kernels count steps on the host
+            fusing.on_process()
+            fusing.on_optimizer(optimizer)
+        self._whole = WholeStep(step, optimizer, parts, self.context.device, self._on_step_blocked)
+        self.context.hides_phases = True
+        return self._whole
+
+    def check(self) -> str:
+        return "each graph is compared with the plain code before it is timed"
+
+    def compilations(self) -> int:
+        return sum(each.preparations for each in self._replayers())
+
+    def read_back(self) -> str:
+        if self._whole and not self._whole.blocker:
+            return _described("the whole step is one graph", [self._whole])
+        blockers = [each.blocker for each in self._passes if each.blocker]
+        if not (running := [each for each in self._passes if each.replays and not each.blocker]):
+            if blockers and any(each.replays for each in self._replayers()):
+                raise HotlapError(f"cuda_graph stopped part of the way: {blockers[0]}")
+            return NO_EFFECT + next(iter(blockers), "no training call came often enough to capture")
+        effect = _described("a graph each for the forward and the backward pass", running)
+        if self._why_not_whole:
+            effect += f"; not the whole step, since {self._why_not_whole}"
+        return effect + "".join(f"; none for one model, since {each}" for each in blockers)
+
+    def _replayers(self) -> list[Replayer]:
+        return [*self._passes, *([self._whole] if self._whole else [])]
+
+    def _why_unfit(self, optimizer: Optimizer) -> str | None:
+        if self.context.scaler.is_enabled():
+            return "the GradScaler decides in Python whether to update"
+        if self.context.recipe.get("fused_optimizer") == "off":
+            return "only a fused optimizer can be captured"
+        situation = Situation(mode="train", optimizer=type(optimizer).__name__)
+        return FusedOptimizer.unavailable("on", situation)
+
+    def _on_step_blocked(self, reason: str) -> None:
+        self._why_not_whole, self.context.hides_phases = reason, False
+        self.context.on_fall_back(self.name, f"can't replay the whole step: {reason}")
+
+    def _on_model_blocked(self, reason: str) -> None:
+        self.context.on_fall_back(self.name, f"leaves the model as it is: {reason}")
+
+
+def _conflict(compile_mode: Value | None) -> str | None:
+    if compile_mode in CUDA_GRAPH_MODES:
+        return f"compile={compile_mode} has CUDA graphs of its own: use compile=on with cuda_graph"
+    return None
+
+
+def _described(effect: str, replayers: Sequence[Replayer]) -> str:
+    replays, calls = (sum(getattr(each, key) for each in replayers) for key in ("replays", "calls"))
+    if not replays:
+        return f"{NO_EFFECT}no batch's shape came often enough to capture"
+    return f"{effect}, replayed in {replays:,} of {calls:,} calls"
