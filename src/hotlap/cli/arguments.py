@@ -28,7 +28,12 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--epochs", "--n-epochs", type=int, metavar="N", help="(1, or as in the run to resume)")
     schedule_option(parser)
-    add("--target-accuracy", type=accuracy, metavar="75%", help="report the time to reach it")
+    add(
+        "--target-accuracy",
+        type=accuracy,
+        metavar="FRACTION",
+        help="report the time to reach this accuracy, such as 75%%",
+    )
     add("--dry-run", action="store_true", help="do two steps, and save no checkpoint")
     add(
         "--qat", action="store_true", default=None, help="fine-tune for int8, and save an ONNX file"
@@ -89,7 +94,12 @@ def _compare(parser: argparse.ArgumentParser) -> None:
         help="a variant for each value",
     )
     add("--against", metavar="TARGET", help="a newer version of the code, timed against TARGET")
-    add("--fail-above", type=fraction, metavar="5%", help="exit 1 if a larger slowdown is shown")
+    add(
+        "--fail-above",
+        type=fraction,
+        metavar="FRACTION",
+        help="exit 1 if a slowdown larger than this, such as 5%%, is shown",
+    )
     add("--epochs", "--n-epochs", type=int, metavar="N", help="also train each, and score it")
     schedule_option(parser)
     add(
