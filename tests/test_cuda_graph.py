@@ -71,17 +71,18 @@ def effect_on_steps(make, device, between=lambda applied, index: None, also="", 
     return applied._runner.settings.read_back()["cuda_graph"]
 
 
-def effect_on_loop(loop, device, tmp_path):
+def effect_on_loop(loop, device, tmp_path, also=None):
     """The same for a loop that knows nothing of hotlap, and returns its results."""
-    seed()
-    expected = loop(device)
-    said, applier = [], Applier({"cuda_graph": "on"}, "train", tmp_path, pytest.fail)
-    applier.context.on_fall_back = lambda name, message: said.append(message)
-    with ExitStack() as stack:
-        Attachment(applier).attach(stack)
-        seed()
-        found = loop(device)
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    said, results = [], []
+    for recipe in (also or {}, {"cuda_graph": "on", **(also or {})}):
+        applier = Applier(recipe, "train", tmp_path, pytest.fail)
+        applier.context.on_fall_back = lambda name, message: said.append(message)
+        with ExitStack() as stack:
+            if recipe:
+                Attachment(applier).attach(stack)
+            seed()
+            results.append(loop(device))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     return said[0] if said else applier.settings.read_back()["cuda_graph"]
 
 
@@ -410,6 +411,22 @@ def test_a_scripts_habits_give_the_same_results(device, step, tmp_path):
 
     effect = effect_on_loop(loop, device, tmp_path)
     assert effect.startswith(PASSES) and replays(effect) >= STEPS // 3
+
+
+def test_a_script_that_has_to_leave_fp16_leaves_its_graph_too(device, tmp_path):
+    def loop(device):
+        model, outputs = tiny.mlp().to(device), []
+        optimizer = sgd(model.parameters())
+        for index, (x, y) in enumerate(data(device)):
+            optimizer.zero_grad()
+            outputs.append(model(x))
+            F.cross_entropy(outputs[-1], y).backward()
+            optimizer.step()
+            if index == 10:
+                torch.ones(1, requires_grad=True).retain_grad()
+        return [torch.equal(each, each.half().float()) for each in outputs], outputs
+
+    assert replays(effect_on_loop(loop, device, tmp_path, {"amp": "fp16"})) >= STEPS - 6
 
 
 def test_both_models_of_a_gan_are_replayed(device, tmp_path):

@@ -14,7 +14,7 @@ from hotlap.errors import HotlapError
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.capture import Capture, Results
 from hotlap.graphs.replayer import Attempt, Replayer, autocast_dtype
-from hotlap.machine import cuda_graphs
+from hotlap.machine import cuda_graphs, devices
 from hotlap.tensors import laid_out_like, leaves_of, map_tensors, tensors_in, with_tensors
 
 Gradients = Sequence[torch.Tensor | None]
@@ -27,14 +27,15 @@ class Passes(Replayer):
         self,
         forward: Forward,
         model: nn.Module,
-        device: torch.device,
+        settings: Callable[[], Hashable],
         on_blocked: Callable[[str], None],
     ) -> None:
-        super().__init__(forward, [model], device, on_blocked)
-        self._model = model
+        """`settings` gives those of hotlap's own that can change what `forward` does."""
+        super().__init__(forward, [model], devices.device_of(model), on_blocked)
+        self._model, self._settings = model, settings
 
     def circumstances(self) -> Hashable:
-        return super().circumstances(), self._model.training
+        return super().circumstances(), self._model.training, self._settings()
 
     def warm_up(self, call: Call, attempt: Attempt) -> Any:
         """It is warm once a backward pass has shown which outputs the loss is made of."""

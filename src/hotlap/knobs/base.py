@@ -41,6 +41,8 @@ class Context:
     scaler: torch.amp.GradScaler = field(
         default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
     )
+    # Asked at each call: a script's loss can be scaled only as long as it keeps to some rules.
+    may_autocast: Callable[[], bool] = lambda: True
     tolerance: float = TOLERANCE
     recipe: Mapping[str, Value] = field(default_factory=dict)
     # Told a knob's name and a message, when the knob gives way to the original code.

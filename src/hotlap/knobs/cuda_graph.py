@@ -16,7 +16,6 @@ from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
 from hotlap.knobs.compilation import CUDA_GRAPH_MODES
 from hotlap.knobs.fused_optimizer import FusedOptimizer
 from hotlap.knobs.situation import Situation
-from hotlap.machine import devices
 from hotlap.recipe import Value
 
 
@@ -56,7 +55,7 @@ class CudaGraph(Knob):
         self._passes: list[Passes] = []
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        passes = Passes(forward, model, devices.device_of(model), self._on_model_blocked)
+        passes = Passes(forward, model, lambda: self.context.may_autocast(), self._on_model_blocked)
         self._passes.append(passes)
         if conflict := _conflict(self.context.recipe.get("compile")):
             passes.block(conflict)

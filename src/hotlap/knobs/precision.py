@@ -1,6 +1,5 @@
 """Knobs that trade precision for speed: automatic mixed precision and TF32."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
-from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Context, Knob
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags
@@ -30,11 +29,6 @@ class Amp(Knob):
     order = 80
     why_no_candidates = "this hardware only emulates bf16 and fp16"
     tunes_kernels = True
-
-    def __init__(self, value: Any, context: Context) -> None:
-        super().__init__(value, context)
-        # Asked at each call: a script's loss can be scaled only as long as it keeps to some rules.
-        self.only_if: Callable[[], bool] | None = None
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
@@ -76,7 +70,7 @@ class Amp(Knob):
             return tensor.float()
 
         def autocast_forward(*args: Any, **kwargs: Any) -> Any:
-            if self.only_if and not self.only_if():
+            if not self.context.may_autocast():
                 return forward(*args, **kwargs)
             self._example = self._example or (model, Call(args, kwargs))
             with self._autocast():

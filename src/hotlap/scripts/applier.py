@@ -17,7 +17,6 @@ from hotlap.errors import HotlapError
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
 from hotlap.knobs.optimizer_state import align
-from hotlap.knobs.precision import Amp
 from hotlap.knobs.settings import Settings, is_tuned
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
@@ -57,11 +56,6 @@ class Applier:
 
     def is_applied(self, name: str) -> bool:
         return name in self._applied
-
-    def autocast_only_if(self, condition: Callable[[], bool]) -> None:
-        for knob in self.settings.knobs:
-            if isinstance(knob, Amp):
-                knob.only_if = condition
 
     def withdraw(self, name: str, reason: str) -> None:
         """Record, and say once, that a knob which was applied acts no more."""

@@ -91,7 +91,7 @@ class LossScaling:
 
     def on_model(self, root: nn.Module) -> None:
         """Once the recipe has been applied to it."""
-        self._applier.autocast_only_if(self._may_use_fp16)
+        self._applier.context.may_autocast = self._may_use_fp16
         trained = [parameter for parameter in root.parameters() if parameter.requires_grad]
         if any(parameter.dtype == torch.float16 for parameter in trained):
             self._give_up("the weights are in fp16, so their gradients can't hold a loss scale")
