@@ -37,6 +37,13 @@ def test_moving_a_tensor_hands_over_its_copy_once():
     assert (ahead.taken, type(tensor), vars(tensor)) == (1, torch.Tensor, {})
 
 
+def test_a_change_through_a_view_that_went_unseen_drops_the_copy():
+    tensor = with_copy(torch.ones(2, 3), ahead := CopyOnMeta())
+    tensor.as_subclass(torch.Tensor).mul_(2)
+    tensor.to("meta")
+    assert ahead.taken == 0
+
+
 def saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

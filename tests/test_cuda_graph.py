@@ -1,9 +1,11 @@
 """Training under cuda_graph against the same training without: on a stand-in, and on a GPU."""
 
 import copy
+import gc
 import random
 import sys
 import types
+import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import tiny
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import hotlap
 from hotlap import Workload
@@ -107,7 +110,7 @@ def test_the_whole_step_follows_a_schedule_with_dropout_and_batch_norm(device, o
         group["lr"] *= 0.9
 
     effect = effect_on_steps(make, device, decay, shape=(3, 8, 8))
-    assert effect.startswith(WHOLE) and replays(effect) == STEPS - 2
+    assert effect.startswith(WHOLE) and replays(effect) == STEPS - 3
 
 
 def test_a_replay_runs_none_of_the_steps_python(device):
@@ -135,7 +138,7 @@ def test_short_batches_and_loaded_checkpoints_come_between_replays(device):
             state["state"][0]["exp_avg"].zero_()
             applied.optimizer.load_state_dict(state)
 
-    assert replays(effect_on_steps(make, device, reload)) >= STEPS - 8
+    assert replays(effect_on_steps(make, device, reload)) >= STEPS - 10
 
 
 class Scaled(nn.Module):
@@ -146,6 +149,7 @@ class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.inner, self.drop = tiny.mlp(), nn.Dropout(0.1)
+        self.factor_1 = 1.0
         self.own, self.listed, self.array = 1.0, [1.0], np.ones(1)
         self.config, enclosed = types.SimpleNamespace(factor=1.0), 1.0
 
@@ -156,12 +160,16 @@ class Scaled(nn.Module):
         self.enclosed, self.set_enclosed = lambda: enclosed, set_enclosed
 
     def forward(self, x):
-        factor = self.own * self.listed[0] * self.config.factor * self.by_class * TEMPERATURE
+        computed = getattr(self, f"factor_{len(self.listed)}")
+        factor = (
+            computed * self.own * self.listed[0] * self.config.factor * self.by_class * TEMPERATURE
+        )
         return self.inner(self.drop(x)) * (factor * self.enclosed() * float(self.array[0]))
 
 
 CHANGES = {
     "attribute": lambda model, patch: setattr(model, "own", 3.0),
+    "computed name": lambda model, patch: setattr(model, "factor_1", 3.0),
     "list": lambda model, patch: model.listed.__setitem__(0, 3.0),
     "array": lambda model, patch: model.array.fill(3.0),
     "config": lambda model, patch: setattr(model.config, "factor", 3.0),
@@ -193,7 +201,7 @@ def test_what_changes_in_python_reaches_the_next_step(device, change, tmp_path):
         device,
         lambda applied, index: changing(applied.model, index, patch),
     )
-    assert replays(effect) >= STEPS - 6
+    assert replays(effect) >= STEPS - 8
 
     def loop(device):
         model = Scaled().to(device)
@@ -205,7 +213,7 @@ def test_what_changes_in_python_reaches_the_next_step(device, change, tmp_path):
             changing(model, index, patch)
         return dict(model.state_dict())
 
-    assert replays(effect_on_loop(loop, device, tmp_path)) >= STEPS - 6
+    assert replays(effect_on_loop(loop, device, tmp_path)) >= STEPS - 8
 
 
 def reading_a_value(self, x):
@@ -244,6 +252,17 @@ def hooking(self, x):
     return out
 
 
+def drawing_after_the_first_call(self, x):
+    if not self.count:
+        self.count = 1
+        return self.inner(x)
+    return self.inner(x * random.uniform(0, 2))
+
+
+def recomputing(self, x):
+    return checkpoint(lambda x: self.inner(F.dropout(x)), x, use_reentrant=False)
+
+
 def drawing_in_numpy(self, x):
     return self.inner(x * np.random.rand())
 
@@ -263,6 +282,8 @@ def drawing_privately(self, x):
         (counting, "self.count += 1", "`count`, which keeps changing"),
         (keeping, "self.kept.append", "`kept`, which keeps changing"),
         (hooking, "register_hook(torch.neg)", "runs Python in the backward pass"),
+        (drawing_after_the_first_call, "random.uniform", "draws random numbers in Python"),
+        (recomputing, "return checkpoint(", "recomputes activations"),
         (drawing_in_numpy, None, "draws random numbers from NumPy"),
         (drawing_privately, "self.generator.random", "`generator`, which keeps changing"),
     ],
@@ -300,7 +321,7 @@ def test_an_optimizer_that_cant_be_captured_runs_after_the_graphs(device, optimi
 
 
 def test_a_change_that_no_guard_sees_is_caught_by_comparing(device, monkeypatch):
-    monkeypatch.setattr(replayer, "_SECOND_COMPARISON", 9)
+    monkeypatch.setattr(replayer, "_LATER_COMPARISON", 8)
     large = np.ones(100_000)
 
     def make():
@@ -361,19 +382,29 @@ def calling_twice(model, optimizer, index, x, y, seen):
     optimizer.step()
 
 
-def going_backward_twice(model, optimizer, index, x, y, seen):
+def going_backward_twice_later(model, optimizer, index, x, y, seen):
     optimizer.zero_grad()
     output = model(x)["main"]
     F.cross_entropy(output, y).backward(retain_graph=True)
-    output.square().mean().backward()
+    if index > 12:
+        output.square().mean().backward()
     optimizer.step()
 
 
-def penalizing_gradients(model, optimizer, index, x, y, seen):
+def going_backward_from_each_output_later(model, optimizer, index, x, y, seen):
+    optimizer.zero_grad()
+    output = model(x)
+    for name in ("main", "other")[: 1 + (index > 12)]:
+        F.cross_entropy(output[name], y).backward()
+    optimizer.step()
+
+
+def penalizing_gradients_later(model, optimizer, index, x, y, seen):
     optimizer.zero_grad()
     loss = F.cross_entropy(model(x.requires_grad_())["main"], y)
-    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    (loss + 100 * slope.square().sum()).backward()
+    if index > 12:
+        loss = loss + 100 * torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward()
     optimizer.step()
     seen.append(x.grad)
 
@@ -395,8 +426,9 @@ def validating(model, optimizer, index, x, y, seen):
         clearing_late,
         using_another_output_later,
         calling_twice,
-        going_backward_twice,
-        penalizing_gradients,
+        going_backward_twice_later,
+        going_backward_from_each_output_later,
+        penalizing_gradients_later,
         validating,
     ],
 )
@@ -426,7 +458,7 @@ def test_a_script_that_has_to_leave_fp16_leaves_its_graph_too(device, tmp_path):
                 torch.ones(1, requires_grad=True).retain_grad()
         return [torch.equal(each, each.half().float()) for each in outputs], outputs
 
-    assert replays(effect_on_loop(loop, device, tmp_path, {"amp": "fp16"})) >= STEPS - 6
+    assert replays(effect_on_loop(loop, device, tmp_path, {"amp": "fp16"})) >= STEPS - 8
 
 
 def test_both_models_of_a_gan_are_replayed(device, tmp_path):
@@ -444,36 +476,104 @@ def test_both_models_of_a_gan_are_replayed(device, tmp_path):
             other.step()
         return dict(generator.state_dict()), dict(critic.state_dict())
 
-    assert replays(effect_on_loop(loop, device, tmp_path)) == 4 * STEPS - 6
+    assert replays(effect_on_loop(loop, device, tmp_path)) == 4 * STEPS - 9
 
 
-class ListedWeights(nn.Linear):
-    def __init__(self):
-        super().__init__(8, 3)
-        self.listed = [self.weight]
+class Model(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.second = function, nn.Linear(8, 8), nn.Linear(8, 3)
+        self.again, self.recurrent = self.first, nn.GRU(8, 8)
+        self.listed, self.mean = [self.first.weight], None
 
-    def forward(self, x):
-        return x @ self.listed[0].T
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def averaging_lazily(self, x):
+    if self.mean is None:
+        self.mean = x.mean(0)
+    else:
+        self.mean.lerp_(x.mean(0), 0.3)
+    return self.first(x - self.mean)
+
+
+def with_hidden(self, x):
+    return self.second(hidden := self.first(x)), hidden
+
+
+def plainly(model, x):
+    model(x).square().mean().backward()
+
+
+def collecting(model, x):
+    (model(x, extra := []).square().mean() + sum(extra)).backward()
+
+
+def from_each_output(model, x):
+    for output in model(x):
+        output.square().mean().backward()
+
+
+def hooking_an_output(model, x):
+    output, hidden = model(x)
+    hidden.register_hook(torch.neg)
+    output.square().mean().backward()
+
+
+def hooking_all_weights(model, x):
+    for weight in model.parameters() if not model.first.weight._backward_hooks else ():
+        weight.register_hook(torch.neg)
+    plainly(model, x)
+
+
+def evaluating_in_between(model, x):
+    output = model.train()(x)
+    model.eval()
+    output.square().mean().backward()
 
 
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    ("function", "use", "effect"),
     [
-        (ListedWeights, "trains a tensor that is not among its parameters"),
-        (lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 3)), "changes its input"),
+        (lambda m, x: m.again(m.first(x).tanh()), plainly, PASSES),
+        (lambda m, x: m.second(m.recurrent(x[:, None])[0]), plainly, PASSES),
+        (averaging_lazily, plainly, PASSES),
+        (lambda m, x: x @ m.listed[0], plainly, "not among its parameters"),
+        (lambda m, x: m.first(x.relu_()), plainly, "changes its input"),
+        (lambda m, x, to: to.append(m.second(x).sum()) or m.first(x), collecting, "its input"),
+        (lambda m, x: (m.first(x), m.second(x)), from_each_output, "more than once"),
+        (with_hidden, hooking_an_output, "looks at the gradient"),
+        (lambda m, x: m.first(x), hooking_all_weights, "gets no gradient has a hook"),
+        (lambda m, x: m.first(F.dropout(x, 0.1, m.training)), evaluating_in_between, "between"),
     ],
 )
-def test_a_model_that_its_graphs_would_get_wrong_is_left_alone(device, make, reason, tmp_path):
+def test_an_unusual_model_is_replayed_rightly_or_left_alone(
+    device, function, use, effect, tmp_path
+):
     def loop(device):
-        model, batches = make().to(device), data(device)
+        model, batches = Model(function).to(device), data(device)
         optimizer = sgd(model.parameters())
-        for x, y in batches:
+        for x, _ in batches:
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
+            use(model, x)
             optimizer.step()
         return batches, dict(model.state_dict())
 
-    assert reason in effect_on_loop(loop, device, tmp_path)
+    assert effect in effect_on_loop(loop, device, tmp_path)
+
+
+def test_a_model_that_the_script_drops_is_freed(device, tmp_path):
+    def loop(device):
+        models = []
+        for _ in range(2):
+            models.append(weakref.ref(model := tiny.mlp().to(device)))
+            for x, _ in data(device):
+                plainly(model, x)
+        gc.collect()
+        return [each() is None for each in models]
+
+    assert replays(effect_on_loop(loop, device, tmp_path)) == 2 * (STEPS - 3)
 
 
 def test_a_padded_hugging_face_model_is_replayed(device, tmp_path):
@@ -495,7 +595,7 @@ def test_a_padded_hugging_face_model_is_replayed(device, tmp_path):
         return losses, dict(model.state_dict())
 
     effect = effect_on_loop(loop, device, tmp_path)
-    assert effect.startswith(PASSES) and replays(effect) >= 6
+    assert effect.startswith(PASSES) and replays(effect) >= 5
 
 
 def test_train_gives_the_same_epochs(device):
@@ -508,7 +608,7 @@ def test_train_gives_the_same_epochs(device):
     ours, plain = epochs("cuda_graph=on"), epochs(None)
     losses = ([epoch["loss"] for epoch in run["epochs"]] for run in (ours, plain))
     assert next(losses) == pytest.approx(next(losses), rel=1e-4)
-    assert ours["effects"]["cuda_graph"].startswith(f"{WHOLE}, replayed in {2 * STEPS - 2} of")
+    assert ours["effects"]["cuda_graph"].startswith(f"{WHOLE}, replayed in {2 * STEPS - 3} of")
 
 
 def moving_a_constant(self, x):
@@ -520,7 +620,7 @@ def skipping_layers(self, x):
 
 
 def synchronizing(self, x):
-    torch.cuda.synchronize()
+    torch._C._cuda_synchronize()  # which only CUDA itself notices
     return self.inner(F.dropout(x))
 
 
@@ -530,7 +630,7 @@ def synchronizing(self, x):
     [
         (moving_a_constant, "torch.tensor([1.0, 2.0"),
         (skipping_layers, "torch.rand(()) <"),
-        (synchronizing, "torch.cuda.synchronize()"),
+        (synchronizing, "torch._C._cuda_synchronize()"),
     ],
 )
 def test_training_goes_on_after_a_capture_has_failed(forward, line):
@@ -554,22 +654,5 @@ def test_a_compiled_model_in_half_precision_is_replayed(optimizer):
     also = "amp=bf16,channels_last=on,compile=on"
     (ours, effects), (plain, _) = losses(",cuda_graph=on"), losses("")
     torch.testing.assert_close(ours, plain, rtol=0.02, atol=0)
-    assert replays(effects["cuda_graph"]) >= STEPS - 4
+    assert replays(effects["cuda_graph"]) >= STEPS - 5
     assert effects["compile"].startswith("graphs: 1,")
-
-
-@pytest.mark.gpu
-def test_a_recurrent_model_trains_the_same(tmp_path):
-    def loop(device):
-        parts = {"lstm": nn.LSTM(8, 8, batch_first=True), "head": nn.Linear(8, 3)}
-        model = tiny.Function(lambda m, x: m.head(m.lstm(x)[0][:, -1]), **parts).to(device)
-        optimizer = sgd(model.parameters())
-        for index, (x, y) in enumerate(data(device, (5, 8))):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            optimizer.step()
-            with torch.no_grad():
-                model(x) if index == 12 else None
-        return dict(model.state_dict())
-
-    assert effect_on_loop(loop, "cuda", tmp_path).startswith(PASSES)

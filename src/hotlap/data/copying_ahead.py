@@ -78,27 +78,36 @@ class Copied(torch.Tensor):
     """A CPU tensor that has a copy on the GPU. At its first use it becomes a plain tensor."""
 
     _copy: Copy
+    _copied_version: int
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _QUESTIONS:
-            copy = args[0]._copy if func in _MOVES and type(args[0]) is cls else None
+            copy = args[0]._unchanged_copy() if func in _MOVES and type(args[0]) is cls else None
             torch.utils._pytree.tree_map_only(cls, _made_plain, (args, kwargs))
             if copy and _destination(func, args, kwargs) == copy.device:
                 args = (copy.take(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
+    def _unchanged_copy(self) -> Copy | None:
+        """A few ways to get a view, such as `as_subclass`, pass `__torch_function__` by."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._copy if self._version == self._copied_version else None
+
 
 def with_copy(tensor: torch.Tensor, copy: Copy) -> torch.Tensor:
-    vars(tensor)["_copy"], tensor.__class__ = copy, Copied
+    vars(tensor).update(_copy=copy, _copied_version=tensor._version)
+    tensor.__class__ = Copied
     return tensor
 
 
 def _pinned_and_copied(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu:
         return tensor
+    if tensor.layout != torch.strided or tensor.is_nested or torch.is_inference_mode_enabled():
+        return tensor.pin_memory()
     pinned = tensor.pin_memory()
     # One that was pinned already is the data set's own, and may come again.
     is_ours = pinned is not tensor and type(pinned) is torch.Tensor and not pinned.requires_grad
@@ -116,6 +125,7 @@ def _destination(move: Any, args: Any, kwargs: Any) -> torch.device:
 
 def _made_plain(tensor: torch.Tensor) -> None:
     if copy := vars(tensor).pop("_copy", None):
+        del vars(tensor)["_copied_version"]
         tensor.__class__ = torch.Tensor
         copy.wait()
 

@@ -9,6 +9,7 @@ from hotlap.errors import one_line
 from hotlap.machine.memory import is_out_of_memory
 from hotlap.places import Place
 
+WAITS = "waits for the GPU"
 _TOOLS = frozenset({"torch", "triton", "numpy", *sys.stdlib_module_names})
 # hotlap's wrappers around the work. What they keep is bookkeeping, and changes no result.
 _WRAPPERS = tuple(f"hotlap.{part}" for part in ("graphs", "knobs", "runners", "scripts"))
@@ -47,5 +48,5 @@ def failure(error: Exception) -> str:
         return "the GPU has no room for a graph's memory beside that of an ordinary step"
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     if "synchronizing CUDA operation" in str(error):
-        return blaming(frames, "waits for the GPU, or copies to it from the CPU")
+        return blaming(frames, f"{WAITS}, or copies to it from the CPU")
     return blaming(frames, f"can't be captured: {one_line(error)}")

@@ -1,5 +1,6 @@
 """What captured work has in common: its fixed inputs, and comparing it with the plain code."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,11 +26,13 @@ Results = dict[str, Sequence[torch.Tensor | None]]
 class Capture:
     def __init__(self, call: Call, written: list[torch.Tensor], device: torch.device) -> None:
         """`written` are the tensors that the work changes in place."""
+        gc.collect()  # a model that is gone may still hold its graphs' memory
         self.written, self.device = written, device
         self.call: Call = map_tensors(
             lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), call
         )
         self._inputs = [tensor.data for tensor in tensors_in(self.call)]
+        self.fillings = 0
 
     def run(self, call: Call) -> Any:
         """Replay it for real."""
@@ -47,6 +50,7 @@ class Capture:
         return False
 
     def fill(self, call: Call) -> None:
+        self.fillings += 1
         for fixed, tensor in zip(self._inputs, tensors_in(call), strict=True):
             fixed.copy_(tensor.detach())
 

@@ -1,19 +1,20 @@
 """A model's forward and backward passes as two graphs, with any code running between them."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotlap.calls import Forward, calling
+from hotlap.calls import Forward
 from hotlap.data.batches import Call
 from hotlap.errors import HotlapError
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.capture import Capture, Results
-from hotlap.graphs.replayer import Attempt, Replayer, autocast_dtype
+from hotlap.graphs.replayer import Attempt, Replayer, Tally, autocast_dtype
 from hotlap.machine import cuda_graphs, devices
 from hotlap.tensors import laid_out_like, leaves_of, map_tensors, tensors_in, with_tensors
 
@@ -28,14 +29,17 @@ class Passes(Replayer):
         forward: Forward,
         model: nn.Module,
         settings: Callable[[], Hashable],
-        on_blocked: Callable[[str], None],
+        tally: Tally,
     ) -> None:
         """`settings` gives those of hotlap's own that can change what `forward` does."""
-        super().__init__(forward, [model], devices.device_of(model), on_blocked)
+        super().__init__(forward, [model], devices.device_of(model), tally)
         self._model, self._settings = model, settings
 
     def circumstances(self) -> Hashable:
         return super().circumstances(), self._model.training, self._settings()
+
+    def follow(self, result: Any, attempt: Attempt) -> None:
+        self._on_gradients(result, attempt, lambda position: None)
 
     def warm_up(self, call: Call, attempt: Attempt) -> Any:
         """It is warm once a backward pass has shown which outputs the loss is made of."""
@@ -43,11 +47,39 @@ class Passes(Replayer):
         if attempt.is_warm:
             return output
 
-        def note(gradients: Gradients) -> None:
+        def note(position: int) -> None:
             if attempt.state is state:  # or it has had to start again since
-                attempt.is_warm, attempt.differentiated = True, _positions(gradients)
+                attempt.is_warm = True
+                attempt.differentiated = tuple(sorted({*attempt.differentiated, position}))
 
-        return with_tensors(output, _Noting.apply(note, *tensors_in(output)))
+        # Logits get a gradient through the model's own loss too, which their copy doesn't.
+        output = map_tensors(torch.clone, output)
+        self._on_gradients(output, attempt, note)
+        return output
+
+    def _on_gradients(self, output: Any, attempt: Attempt, note: Callable[[int], None]) -> None:
+        """Stand down if the job goes backward in a way that one captured pass can't serve."""
+        tensors, passes, state = list(tensors_in(output)), set(), attempt.state
+        several = sum(tensor.requires_grad for tensor in tensors) > 1
+
+        hooks: dict[int, Any] = {}
+
+        def on_gradient(position: int, tensor: Callable[[], Any], _: object) -> None:
+            passes.add(torch._C._current_graph_task_id())
+            if len(passes) > 1 or torch.is_grad_enabled():
+                self.block("the job goes backward through one call of the model more than once")
+            elif several and (
+                len(hooks[position]()) > 1 or getattr(tensor(), "retains_grad", False)
+            ):
+                self.block("the job looks at the gradient of one of the model's several outputs")
+            elif state and attempt.state is state and (change := state.change()):
+                self.block(f"{change}, between the forward and the backward pass")
+            note(position)
+
+        for position, tensor in enumerate(tensors):
+            if tensor.grad_fn:
+                hook = partial(on_gradient, position, weakref.ref(tensor))
+                hooks[position] = tensor.register_hook(hook).hooks_dict_ref
 
     def capture(self, call: Call, attempt: Attempt) -> Capture:
         return _PassesCapture(self.plain, self._model, call, attempt, self.device)
@@ -61,9 +93,9 @@ class _PassesCapture(Capture):
         assert attempt.state
         self._forward, self._model, self._state = forward, model, attempt.state
         self._differentiated, self._autocast = attempt.differentiated, autocast_dtype(device)
-        self._weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         # The weights' own nodes in autograd belong to another stream, and carry the job's hooks.
-        self._aliases = list(map(_alias, self._weights.values()))
+        self._aliases = list(map(_alias, self._weights))
         self._leaves = [*tensors_in(self.call), *self._aliases]
         self._given: list[torch.Tensor] = []
         # The autograd node of the replay whose backward pass is still to come.
@@ -76,6 +108,12 @@ class _PassesCapture(Capture):
         self._backward_graph = cuda_graphs.Graph(
             lambda: self._fixed_gradients(output), device, after=self._forward_graph
         )
+        gradients = self._backward_graph.result[len(self._leaves) - len(self._weights) :]
+        for weight, alias, gradient in zip(self._weights, self._aliases, gradients, strict=True):
+            if alias.data_ptr() != weight.data_ptr():
+                raise Blocked("the model moves its weights during a call")
+            if gradient is None and (weight._backward_hooks or weight._post_accumulate_grad_hooks):
+                raise Blocked("a weight that gets no gradient has a hook")
         self._differentiable = [tensor.requires_grad for tensor in tensors_in(output)]
         self._output = self._forward_graph.result = map_tensors(torch.Tensor.detach, output)
         self._outputs = list(tensors_in(self._output))
@@ -85,7 +123,7 @@ class _PassesCapture(Capture):
 
     def run(self, call: Call) -> Any:
         self.fill(call)
-        outputs = _Replayed.apply(self, *tensors_in(call), *self._weights.values())
+        outputs = _Replayed.apply(self, *tensors_in(call), *self._weights)
         return with_tensors(self._output, outputs)
 
     def plain_results(self) -> Results:
@@ -105,9 +143,14 @@ class _PassesCapture(Capture):
 
     def forward(self, node: Any) -> tuple[torch.Tensor, ...]:
         node.random_state, node.has_run = cuda_graphs.generator(self.device).get_state(), False
-        self._awaited = weakref.ref(node)
+        self._awaited, node.number = weakref.ref(node), self.fillings
         self._forward_graph.replay()
-        return _as_outputs(node, self._outputs, self._differentiable)
+        # Copies, which the job may keep or change in place.
+        copies = tuple(tensor.clone() for tensor in self._outputs)
+        pairs = zip(copies, self._differentiable, strict=True)
+        node.mark_non_differentiable(*(copy for copy, has_gradient in pairs if not has_gradient))
+        node.set_materialize_grads(False)
+        return copies
 
     def backward(self, node: Any, given: Gradients) -> Gradients:
         is_captured = _positions(given) == self._differentiated and not torch.is_grad_enabled()
@@ -121,22 +164,24 @@ class _PassesCapture(Capture):
             found = with_tensors(fixed_ones, torch._foreach_mul(list(tensors_in(fixed_ones)), 1))
         else:
             found = self._recomputed(node, given)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+        if node.number == self.fillings and not is_kept:
             self._awaited = lambda: None
         return found
 
     def _recomputed(self, node: Any, given: Gradients) -> Gradients:
         """Any other backward pass, as activation checkpointing does it: by running the model."""
-        saved, has_second_order = node.saved_tensors, torch.is_grad_enabled()
-        if change := self._state.change():
+        has_second_order = torch.is_grad_enabled()
+        later = "the model has been called again" if node.number != self.fillings else None
+        if change := later or self._state.change():
             raise HotlapError(f"cuda_graph can't repeat a forward pass, since {change}")
         with self.undone(), torch.enable_grad():
             _copy_all(self.written, self._before)
             cuda_graphs.generator(self.device).set_state(node.random_state)
-            inputs = [tensor.view_as(tensor) for tensor in saved]
+            inputs = (
+                [each.view_as(each) for each in node.tensors] if has_second_order else self._leaves
+            )
             with torch.compiler.set_stance("force_eager") if has_second_order else nullcontext():
-                if not has_second_order:
-                    inputs[len(inputs) - len(self._aliases) :] = self._aliases
                 output = self._call_with(inputs)
             return self._gradients(output, given, inputs, has_second_order)
 
@@ -148,12 +193,12 @@ class _PassesCapture(Capture):
         """With these in place of the inputs, and then of the weights."""
         count = len(tensors) - len(self._weights)
         call = with_tensors(self.call, tensors[:count])
-        weights = dict(zip(self._weights, tensors[count:], strict=True))
+        substitutes = dict(zip(map(id, self._weights), tensors[count:], strict=True))
         with (
-            calling(self._model, self._forward),
+            _with_weights(self._model, substitutes),
             torch.autocast(self.device.type, self._autocast, enabled=bool(self._autocast)),
         ):
-            return torch.func.functional_call(self._model, weights, call.args, call.kwargs)
+            return self._forward(*call.args, **call.kwargs)
 
     def _fixed_gradients(self, output: Any) -> Gradients:
         by_position = dict(zip(self._differentiated, self._given, strict=True))
@@ -185,8 +230,7 @@ class _PassesCapture(Capture):
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, capture: _PassesCapture, *tensors: torch.Tensor) -> Any:
-        ctx.capture = capture
-        ctx.save_for_backward(*tensors)
+        ctx.capture, ctx.tensors = capture, tensors
         return capture.forward(ctx)
 
     @staticmethod
@@ -194,27 +238,26 @@ class _Replayed(torch.autograd.Function):
         return None, *ctx.capture.backward(ctx, gradients)
 
 
-class _Noting(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, note: Callable[[Gradients], None], *outputs: torch.Tensor) -> Any:
-        ctx.note = note
-        return _as_outputs(ctx, outputs, ctx.needs_input_grad[1:])
+@contextmanager
+def _with_weights(model: nn.Module, substitutes: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Not `functional_call`, which leaves the substitutes in a module that has two names."""
+    with ExitStack() as stack:
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        ctx.note(gradients)
-        return None, *gradients
+        def put(place: dict[str, Any], name: str, value: object) -> None:
+            stack.callback(place.__setitem__, name, place[name])
+            place[name] = value
 
-
-def _as_outputs(
-    node: Any, tensors: Sequence[torch.Tensor], differentiable: Sequence[bool]
-) -> tuple[torch.Tensor, ...]:
-    """Copies, which the job may keep or change in place."""
-    copies = tuple(tensor.clone() for tensor in tensors)
-    node.set_materialize_grads(False)
-    pairs = zip(copies, differentiable, strict=True)
-    node.mark_non_differentiable(*(copy for copy, has_gradient in pairs if not has_gradient))
-    return copies
+        for module in model.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise Blocked("the model is TorchScript")
+            for name, weight in module._parameters.items():
+                put(module._parameters, name, substitutes.get(id(weight), weight))
+            if isinstance(module, nn.RNNBase):  # or it would notice, and move them
+                flat = [substitutes.get(id(weight), weight) for weight in module._flat_weights]
+                put(vars(module), "_flat_weights", flat)
+                references = [None if each is None else weakref.ref(each) for each in flat]
+                put(vars(module), "_flat_weight_refs", references)
+        yield
 
 
 def _alias(weight: torch.Tensor) -> torch.Tensor:

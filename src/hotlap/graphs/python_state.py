@@ -79,9 +79,13 @@ class PythonState:
     def __init__(self, code: Mapping[CodeType, dict[str, Any]], roots: Iterable[object]) -> None:
         # Aliases, which also keep each address from being given to another tensor.
         self.tensors: list[torch.Tensor] = []
-        self.trainable: list[torch.Tensor] = []
         self._code = code
         self._names = {name for each in code for name in _mentions(each).attributes} - {SLOT}
+        self._computes_names = any(
+            {"getattr", "setattr", "vars"} & _mentions(each).variables
+            for each, variables in code.items()
+            if not is_tool(variables.get("__name__"))
+        )
         self._items = _Readings(operator.getitem, operator.is_)
         self._attributes = _Readings(getattr, operator.is_)
         self._lengths = _Readings(len, operator.eq)
@@ -142,7 +146,6 @@ class PythonState:
         self._addresses.add(name, tensor)
         self._attributes.add("requires_grad", tensor, "requires_grad", None)
         if tensor.requires_grad and tensor.is_leaf:
-            self.trainable.append(tensor)
             for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
                 self._attributes.add(name, tensor, hooks, None)
         if _is_read_by_host(tensor) and tensor.nbytes <= _MOST_COMPARED_BYTES:
@@ -178,7 +181,9 @@ class PythonState:
         kind = type(found)
         self._pending.append((name, kind))
         if isinstance(own := getattr(found, "__dict__", None), dict):
-            self._entries(own, self._names & own.keys())
+            values = (*PLAIN_VALUES, torch.Tensor) if self._computes_names else ()
+            unnamed = {key for key, value in own.items() if isinstance(value, values)} - {SLOT}
+            self._entries(own, self._names & own.keys() | unnamed)
             self._lengths.add(name or kind.__name__, own)
         for slot in self._names.intersection(getattr(kind, "__slots__", ())):
             if isinstance(getattr(kind, slot, None), MemberDescriptorType):

@@ -23,12 +23,24 @@ from hotlap.tensors import named_items, tensors_in
 
 # Each graph keeps a step's memory, so only the usual shapes get one.
 _MOST_GRAPHS, _USUAL_SHARE, _MOST_SHAPES = 4, 0.1, 1000
-# A first call may fill caches and print warnings.
-_WATCHES = 2
+# The first calls may fill caches and print warnings.
+_MOST_WATCHES = 4
 # Capturing costs some tens of steps. A graph that lasts fewer replays than this was a loss.
 _WORTHWHILE_REPLAYS, _MOST_LOSSES = 200, 4
-# The second replay is compared with the plain code, then this one, and then ever more rarely.
-_SECOND_COMPARISON, _RARER = 2000, 4
+# The first two replays are compared with the plain code, then this one, and then ever more rarely.
+_LATER_COMPARISON, _RARER = 2000, 4
+
+
+@dataclass
+class Tally:
+    """What came of a replayer. It may outlive the model, so it holds on to nothing."""
+
+    on_blocked: Callable[[str], None]
+    blocker: str | None = None
+    calls: int = 0
+    replays: int = 0
+    # The calls that took long because they watched, captured or compared.
+    preparations: int = 0
 
 
 @dataclass
@@ -36,6 +48,8 @@ class Attempt:
     """How far the calls with one outline have come."""
 
     watches: int = 0
+    # What the last watched call left, and that again once a further call has changed none of it.
+    draft: PythonState | None = None
     state: PythonState | None = None
     # What the calls change in place.
     written: list[torch.Tensor] = field(default_factory=list)
@@ -44,24 +58,15 @@ class Attempt:
     differentiated: tuple[int, ...] = ()
     capture: Capture | None = None
     replays: int = 0
-    next_comparison: int = 1
+    next_comparison: int = 0
 
 
 class Replayer:
     def __init__(
-        self,
-        plain: Forward,
-        roots: Sequence[object],
-        device: torch.device,
-        on_blocked: Callable[[str], None],
+        self, plain: Forward, roots: Sequence[object], device: torch.device, tally: Tally
     ) -> None:
         """`roots` are the objects that `plain` works with."""
-        self.plain, self.device = plain, device
-        self.blocker: str | None = None
-        self.calls = self.replays = 0
-        # The calls that took long because they watched, captured or compared.
-        self.preparations = 0
-        self._roots, self._on_blocked = roots, on_blocked
+        self.plain, self.device, self.tally, self._roots = plain, device, tally, roots
         self._attempts: dict[Hashable, Attempt] = {}
         self._seen: Counter[Hashable] = Counter()
         self._losses = 0
@@ -74,20 +79,23 @@ class Replayer:
         attempt.is_warm = True
         return self.plain(*call.args, **call.kwargs)
 
+    def follow(self, result: Any, attempt: Attempt) -> None:
+        """Keep an eye on what is done with the result of a watched call."""
+
     def circumstances(self) -> Hashable:
         """What a graph depends on besides its inputs, and that may well go back and forth."""
         return autocast_dtype(self.device)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, attempt, capture = Call(args, kwargs), None, None
-        if not (self.blocker or _is_observed()):
+        if not (self.tally.blocker or _is_observed()):
             with self._standing_down():
                 attempt = self._attempt_for(call)
                 capture = attempt and self._ready(call, attempt)
-        if self.blocker or attempt is None:
+        if self.tally.blocker or attempt is None:
             return self.plain(*args, **kwargs)
         if capture:
-            self.replays, attempt.replays = self.replays + 1, attempt.replays + 1
+            self.tally.replays, attempt.replays = self.tally.replays + 1, attempt.replays + 1
             return capture.run(call)
         if attempt.state is None:
             return self._watch(call, attempt)
@@ -97,9 +105,10 @@ class Replayer:
         return result
 
     def block(self, reason: str) -> None:
-        self.blocker = reason
         self._attempts.clear()
-        self._on_blocked(reason)
+        if not self.tally.blocker:
+            self.tally.blocker = reason
+            self.tally.on_blocked(reason)
 
     @contextmanager
     def _standing_down(self) -> Iterator[None]:
@@ -109,7 +118,7 @@ class Replayer:
             self.block(failure(error))
 
     def _attempt_for(self, call: Call) -> Attempt | None:
-        self.calls += 1
+        self.tally.calls += 1
         key = (outline(call, self.device), self.circumstances())
         self._seen[key] += 1
         if len(self._seen) > _MOST_SHAPES:
@@ -118,20 +127,21 @@ class Replayer:
         if attempt and attempt.capture:
             return attempt
         has_room = sum(bool(each.capture) for each in self._attempts.values()) < _MOST_GRAPHS
-        if has_room and self._seen[key] >= _USUAL_SHARE * self.calls:
+        if has_room and self._seen[key] >= _USUAL_SHARE * self.tally.calls:
             return self._attempts.setdefault(key, Attempt())
         return None
 
     def _ready(self, call: Call, attempt: Attempt) -> Capture | None:
         self._hold_to_state(attempt)
         if attempt.is_warm and not attempt.capture:
-            self.preparations += 1
+            self.tally.preparations += 1
             attempt.capture = self.capture(call, attempt)
         if not (capture := attempt.capture) or capture.is_in_use():
             return None
         if attempt.replays == attempt.next_comparison:
-            self.preparations += 1
-            attempt.next_comparison = max(_SECOND_COMPARISON, _RARER * attempt.replays)
+            self.tally.preparations += 1
+            later = max(_LATER_COMPARISON, _RARER * attempt.replays)
+            attempt.next_comparison = later if attempt.replays else 1
             capture.compare(call)
         return capture
 
@@ -144,25 +154,38 @@ class Replayer:
             vars(attempt).update(vars(Attempt()))
 
     def _watch(self, call: Call, attempt: Attempt) -> Any:
-        watch, given = Watch(self.device), set(map(address, tensors_in(call)))
-        self.preparations, attempt.watches = self.preparations + 1, attempt.watches + 1
+        watch, given = Watch(self.device), (outline(call, self.device), list(tensors_in(call)))
+        self.tally.preparations, attempt.watches = self.tally.preparations + 1, attempt.watches + 1
         with watch.watching():
             result = self.plain(*call.args, **call.kwargs)
         with self._standing_down():
-            blockers = watch.blockers
-            if given & watch.written - {0}:
-                blockers.append("the model changes its input in place")
-            if not blockers:
-                outline(result, self.device)
-                state = PythonState(watch.code, self._roots)
-                found = given | set(map(address, state.tensors))
-                blockers = [line for each, line in watch.borrowed.items() if each not in found]
-            if not blockers:
-                attempt.state = state
-                attempt.written = [each for each in state.tensors if address(each) in watch.written]
-            elif attempt.watches >= _WATCHES:
-                raise Blocked(first_few(list(dict.fromkeys(blockers))))
+            if blockers := watch.blockers or self._study(watch, call, given, result, attempt):
+                if attempt.watches >= _MOST_WATCHES:
+                    raise Blocked(first_few(list(dict.fromkeys(blockers))))
+            else:
+                self.follow(result, attempt)
         return result
+
+    def _study(
+        self, watch: Watch, call: Call, given: Any, result: Any, attempt: Attempt
+    ) -> list[str]:
+        """Learn what the call depends on, or else return why that can't be held fixed."""
+        (form, tensors), addresses = given, set(map(address, given[1]))
+        is_replaced = list(map(id, tensors)) != list(map(id, tensors_in(call)))
+        if is_replaced or form != outline(call, self.device) or addresses & watch.written - {0}:
+            return ["the model changes its input in place"]
+        outline(result, self.device)
+        before, state = attempt.draft, PythonState(watch.code, self._roots)
+        attempt.draft = state
+        if before and (change := before.change()):
+            return [change]
+        found = addresses | set(map(address, state.tensors))
+        if lost := [line for each, line in watch.borrowed.items() if each not in found]:
+            return lost
+        if before:  # a first call often takes another branch
+            attempt.state = state
+            attempt.written = [each for each in state.tensors if address(each) in watch.written]
+        return []
 
 
 def outline(tree: Any, device: torch.device) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotlap.graphs.blame import blaming, is_tool, is_wrapper
+from hotlap.graphs.blame import WAITS, blaming, is_tool, is_wrapper
 from hotlap.machine import cuda_graphs
 from hotlap.tensors import tensors_in
 
@@ -28,9 +28,11 @@ _DEEDS_OF_FUNCTIONS = {
     "BackwardHook.__init__": _RUNS_IN_BACKWARD,
     "DistributedDataParallel.forward": "runs on several GPUs",
     "DataParallel.forward": "runs on several GPUs",
+    **dict.fromkeys(("synchronize", "Stream.synchronize", "Event.synchronize"), WAITS),
 }
 _DEEDS_OF_BUILTINS = {
     "print": "prints",
+    "urandom": "seeds a new random generator",
     "TextIOWrapper.write": "writes to a file",
     "Tensor.tolist": _READS_VALUES,
     "Tensor.numpy": _READS_VALUES,
@@ -60,10 +62,15 @@ class Watch(TorchDispatchMode):
         self.borrowed: dict[int, str] = {}
         self.written: set[int] = set()
         self._device, self._made = device, {0}
+        self._recomputes: str | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        numpy_state = pickle.dumps(np.random.get_state())
+        numpy_state, generator = (
+            pickle.dumps(np.random.get_state()),
+            cuda_graphs.generator(self._device),
+        )
+        random_state = generator.get_state()
         with (
             torch.compiler.set_stance("force_eager"),
             torch.autograd.set_multithreading_enabled(False),
@@ -77,6 +84,9 @@ class Watch(TorchDispatchMode):
                 sys.setprofile(None)
         if numpy_state != pickle.dumps(np.random.get_state()):
             self.blockers.append("the step draws random numbers from NumPy")
+        # Checkpointing winds the generator back to draw the same again, which a replay can't do.
+        if self._recomputes and not torch.equal(random_state, generator.get_state()):
+            self.blockers.append(self._recomputes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -125,8 +135,10 @@ class Watch(TorchDispatchMode):
                 _READING_SETTINGS
             ):
                 self.code[frame.f_code] = frame.f_globals
-            if name in _DEEDS_OF_FUNCTIONS:
+            if name in _DEEDS_OF_FUNCTIONS and is_tool(module):
                 self._block(_DEEDS_OF_FUNCTIONS[name])
+            elif (module, name) == ("torch.utils.checkpoint", "checkpoint"):
+                self._recomputes = _here("recomputes activations, in a model that has dropout")
             elif name == "Function.apply":  # its backward may run only after this call
                 backward = inspect.unwrap(frame.f_locals["cls"].backward)
                 if inspect.isfunction(backward):

@@ -1,6 +1,6 @@
 """A whole training step as one graph: forward, loss, backward and the optimizer's update."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,8 @@ from torch.optim import Optimizer
 
 from hotlap.calls import Forward
 from hotlap.data.batches import Call
-from hotlap.graphs.blame import Blocked
 from hotlap.graphs.capture import Capture, Results
-from hotlap.graphs.replayer import Attempt, Replayer
+from hotlap.graphs.replayer import Attempt, Replayer, Tally
 from hotlap.machine import cuda_graphs
 
 
@@ -24,26 +23,22 @@ class WholeStep(Replayer):
         optimizer: Optimizer,
         roots: Sequence[object],
         device: torch.device,
-        on_blocked: Callable[[str], None],
+        tally: Tally,
     ) -> None:
-        super().__init__(step, [optimizer, *roots], device, on_blocked)
+        super().__init__(step, [optimizer, *roots], device, tally)
         self._optimizer = optimizer
         # For each group: its learning rate on the device, and the number that is in it.
         self._rates: dict[int, tuple[torch.Tensor, float]] = {}
         vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.blocker:
+        if self.tally.blocker:
             return self.plain(*args, **kwargs)
         with self._capturable():
             return super().__call__(*args, **kwargs)
 
     def capture(self, call: Call, attempt: Attempt) -> Capture:
         weights = [each for group in self._optimizer.param_groups for each in group["params"]]
-        assert attempt.state
-        with_gradients = (each for each in attempt.state.trainable if each.grad is not None)
-        if not set(map(id, with_gradients)) <= set(map(id, weights)):
-            raise Blocked("some weights get gradients, but are not in the optimizer")
         return _StepCapture(self.plain, weights, call, attempt.written, self.device)
 
     @contextmanager

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from hotlap.calls import Forward
 from hotlap.errors import HotlapError
 from hotlap.graphs.passes import Passes
-from hotlap.graphs.replayer import Replayer
+from hotlap.graphs.replayer import Tally
 from hotlap.graphs.whole_step import WholeStep
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
 from hotlap.knobs.compilation import CUDA_GRAPH_MODES
@@ -29,7 +29,7 @@ class CudaGraph(Knob):
     order = 90  # around all else, so that a replay skips their Python too
     is_for_cuda = True
     fixes_shapes = True
-    slow_calls = 8  # watching, compiling, capturing and comparing, after the checked steps
+    slow_calls = 9  # watching, compiling, capturing and comparing, after the checked steps
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -50,13 +50,13 @@ class CudaGraph(Knob):
         return Code(process=advice)
 
     def on_process(self) -> None:
-        self._whole: WholeStep | None = None
+        self._whole: Tally | None = None
         self._why_not_whole: str | None = None
-        self._passes: list[Passes] = []
+        self._passes: list[Tally] = []
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        passes = Passes(forward, model, lambda: self.context.may_autocast(), self._on_model_blocked)
-        self._passes.append(passes)
+        self._passes.append(Tally(self._on_model_blocked))
+        passes = Passes(forward, model, lambda: self.context.may_autocast(), self._passes[-1])
         if conflict := _conflict(self.context.recipe.get("compile")):
             passes.block(conflict)
 
@@ -67,29 +67,28 @@ class CudaGraph(Knob):
         return graphed_forward
 
     def around_step(self, step: Forward, optimizer: Optimizer, parts: Sequence[object]) -> Forward:
-        self._why_not_whole = self._why_unfit(optimizer)
+        self._why_not_whole = self._why_unfit(optimizer, parts)
         if self._why_not_whole:
             return step
         if "fused_optimizer" not in self.context.recipe and self._whole is None:
             fusing = FusedOptimizer("on", self.context)  # the other kernels count steps on the host
             fusing.on_process()
             fusing.on_optimizer(optimizer)
-        self._whole = WholeStep(step, optimizer, parts, self.context.device, self._on_step_blocked)
-        self.context.hides_phases = True
-        return self._whole
+        self._whole, self.context.hides_phases = Tally(self._on_step_blocked), True
+        return WholeStep(step, optimizer, parts, self.context.device, self._whole)
 
     def check(self) -> str:
         return "each graph is compared with the plain code before it is timed"
 
     def compilations(self) -> int:
-        return sum(each.preparations for each in self._replayers())
+        return sum(each.preparations for each in self._tallies())
 
     def read_back(self) -> str:
         if self._whole and not self._whole.blocker:
             return _described("the whole step is one graph", [self._whole])
         blockers = [each.blocker for each in self._passes if each.blocker]
         if not (running := [each for each in self._passes if each.replays and not each.blocker]):
-            if blockers and any(each.replays for each in self._replayers()):
+            if blockers and any(each.replays for each in self._tallies()):
                 raise HotlapError(f"cuda_graph stopped part of the way: {blockers[0]}")
             return NO_EFFECT + next(iter(blockers), "no training call came often enough to capture")
         effect = _described("a graph each for the forward and the backward pass", running)
@@ -97,10 +96,14 @@ class CudaGraph(Knob):
             effect += f"; not the whole step, since {self._why_not_whole}"
         return effect + "".join(f"; none for one model, since {each}" for each in blockers)
 
-    def _replayers(self) -> list[Replayer]:
+    def _tallies(self) -> list[Tally]:
         return [*self._passes, *([self._whole] if self._whole else [])]
 
-    def _why_unfit(self, optimizer: Optimizer) -> str | None:
+    def _why_unfit(self, optimizer: Optimizer, parts: Sequence[object]) -> str | None:
+        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        for module in (part for part in parts if isinstance(part, nn.Module)):
+            if any(each.requires_grad and id(each) not in held for each in module.parameters()):
+                return "some weights get gradients, but are not in the optimizer"
         if self.context.scaler.is_enabled():
             return "the GradScaler decides in Python whether to update"
         if self.context.recipe.get("fused_optimizer") == "off":
@@ -122,8 +125,8 @@ def _conflict(compile_mode: Value | None) -> str | None:
     return None
 
 
-def _described(effect: str, replayers: Sequence[Replayer]) -> str:
-    replays, calls = (sum(getattr(each, key) for each in replayers) for key in ("replays", "calls"))
+def _described(effect: str, tallies: Sequence[Tally]) -> str:
+    replays, calls = (sum(getattr(each, key) for each in tallies) for key in ("replays", "calls"))
     if not replays:
         return f"{NO_EFFECT}no batch's shape came often enough to capture"
     return f"{effect}, replayed in {replays:,} of {calls:,} calls"

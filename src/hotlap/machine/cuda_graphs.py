@@ -10,6 +10,9 @@ from unittest import mock
 
 import torch
 
+# The allocator of pinned memory goes on referring to a graph whose capture CUDA gave up.
+_VOIDED: list[torch.cuda.CUDAGraph] = []
+
 
 class Graph:
     """The kernels that `work` launches. They don't run until they are replayed."""
@@ -20,7 +23,7 @@ class Graph:
         """A graph that always runs `after` another shares its memory."""
         self._pool: Any = after._pool if after else torch.cuda.graph_pool_handle()
         self._graph, self._device = torch.cuda.CUDAGraph(), device
-        with on_capture_stream(device), _without_collection():
+        with on_capture_stream(device), _without_collection(), _own_workspace():
             # A loader's thread may pin memory meanwhile, which the default mode forbids.
             self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -41,9 +44,10 @@ class Graph:
             except RuntimeError:
                 # CUDA gave the capture up. Until they are told, the allocator goes on serving its
                 # pool, and the random generator refuses to draw.
+                _VOIDED.append(self._graph)
                 with suppress(RuntimeError):
                     torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
-                empty = torch.cuda.CUDAGraph()
+                _VOIDED.append(empty := torch.cuda.CUDAGraph())
                 empty.capture_begin(capture_error_mode="thread_local")
                 empty.capture_end()
 
@@ -104,3 +108,13 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """cuBLAS's must be in the graph's own memory: freeing any graph frees that of its stream."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
