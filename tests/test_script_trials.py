@@ -1,6 +1,7 @@
 """Comparing, tuning and running unmodified scripts, without harm; and `--against`."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -13,7 +14,9 @@ from safetensors.torch import load_file
 from script_texts import EXAMPLES, script
 
 from hotlap.cli import main
+from hotlap.cli.parser import parse_arguments
 from hotlap.processes.workers import Workers
+from hotlap.recipe import to_toml
 from hotlap.scripts import containment
 
 IMAGES = """
@@ -276,3 +279,52 @@ def test_two_scripts_are_compared_and_one_that_fails_trips_the_gate():
     assert tiny.compare(old, against=new).variants[0].verdict == "faster"
     broken = tiny.compare(old, against=script("1 / 0", "broken.py"), fail_above=0.05)
     assert (broken.variants[0].verdict, broken.gate.tripped) == ("failed", True)
+
+
+FUSED_OR_NOT = """
+for x, y in DataLoader(first(64), 8): update(x, y)
+print("fused" if optimizer._optimizer_step_pre_hooks else "plain")
+"""
+
+
+def test_one_line_applies_a_recipe_as_run_does():
+    body = """
+import hotlap
+try:
+    hotlap.use("fused_optimiser=on")
+except hotlap.BadInput as error:
+    print("Did you mean" in str(error))
+for recipe in ("fused_optimizer=on", "fused_optimizer=on", "threads=1"):
+    hotlap.use(recipe)
+"""
+    command = [sys.executable, script(body + FUSED_OR_NOT)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "fused"], done.stderr
+    assert done.stderr.splitlines() == [
+        "hotlap: running with fused_optimizer=on",
+        "hotlap: threads=1 is not applied: this process already has fused_optimizer=on",
+    ]
+
+
+def test_run_tunes_once_for_each_job(monkeypatch):
+    """`tune` and the script are stood in for: what is tested is which gets started, and how."""
+    searches, runs = [], []
+
+    def tune(command, **_):
+        searches.append(command)
+        (out := Path(command[command.index("--out") + 1])).mkdir(parents=True)
+        (out / "recipe.toml").write_text(to_toml({"threads": len(searches)}, "infer"))
+        return popen([sys.executable, "-c", ""])
+
+    popen = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", tune)
+    monkeypatch.setattr(os, "execv", lambda _, command: runs.append(json.loads(command[3])[1:]))
+    Path("layers.py").write_text("WIDTH = 1")
+    words = ["run", script("import layers"), "--tune", "--exact", "--", "--lr"]
+    for rate, width in (("1", 1), ("1", 1), ("2", 1), ("1", 2), ("1", 1)):
+        Path("layers.py").write_text(f"WIDTH = {width}")
+        assert main([*words, rate]) == 0
+    assert runs == [[{"threads": count}, "infer"] for count in (1, 1, 2, 3, 1)]
+    assert parse_arguments(searches[1][3:]).arguments == ("--lr", "2")
+    assert parse_arguments(searches[1][3:]).exact
+    assert main(["run", "train.py", "--exact"]) == main([*words[:3], "--nproc", "2"]) == 2

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         profile,
         train,
         tune,
+        use,
         watch,
     )
     from hotlap.workload import Workload
@@ -42,6 +43,7 @@ __all__ = [
     "profile",
     "train",
     "tune",
+    "use",
     "watch",
 ]
 

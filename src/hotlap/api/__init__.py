@@ -4,6 +4,7 @@ from hotlap.api.measuring import compare, export, profile, train, tune
 from hotlap.api.result import Result
 from hotlap.api.using import Applied, apply, load, load_workload
 from hotlap.api.watching import watch
+from hotlap.scripts.launch import use
 
 __all__ = [
     "Applied",
@@ -16,5 +17,6 @@ __all__ = [
     "profile",
     "train",
     "tune",
+    "use",
     "watch",
 ]

@@ -56,6 +56,9 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--recipe", metavar="FILE", help="a recipe file, or the folder of a tune")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a setting on top of it")
     add("--mode", metavar="train|infer", help="infer freezes compiled weights (the recipe's mode)")
+    add("--tune", action="store_true", help="tune first, unless that was done for this job before")
+    add("--budget", type=seconds, metavar="SECONDS", help="for --tune, as in hotlap tune")
+    add("--exact", action="store_true", help="for --tune: leave out approximate knobs")
     nproc_option(parser)
 
 

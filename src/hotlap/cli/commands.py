@@ -46,6 +46,8 @@ def run(arguments: Namespace, began: float) -> None:
 def _start_ranks(arguments: Namespace) -> None:
     if arguments.nproc < 1:
         raise BadInput(f"--nproc must be at least 1, not {arguments.nproc}")
+    if getattr(arguments, "tune", False):
+        raise BadInput("tune measures one process, so --tune can't go with --nproc")
     out = ["--out", str(folder)] if (folder := run_folder(arguments)) else []
     own = ["--", *arguments.arguments] if arguments.arguments else []
     run_ranks(arguments.nproc, [*arguments.argv, *out, *own])

@@ -4,13 +4,19 @@ import os
 import subprocess
 import sys
 from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hotlap import recipe as recipes
-from hotlap.errors import BadInput, missing_file, unknown
-from hotlap.files import expanded
-from hotlap.scripts import launch
+from hotlap.errors import BadInput, HotlapError, missing_file, unknown
+from hotlap.files import expanded, write_text
+from hotlap.processes.torchrun import is_a_rank
+from hotlap.recipe import Mode, Recipe, Value
+from hotlap.results import folder as folders
+from hotlap.scripts import launch, remembered
+from hotlap.scripts.as_python import python_words
 from hotlap.targets.spec import MODULE, is_script
 
 
@@ -26,7 +32,43 @@ def run_script(arguments: Namespace) -> None:
     mode: Any = arguments.mode or next((layer.mode for layer in layers if layer.mode), "train")
     if mode not in recipes.MODES:
         raise unknown("mode", mode, recipes.MODES)
+    if arguments.tune:
+        recipe = tuned = _tuned(arguments, recipe, mode)
+        mode = tuned.mode or mode
+    elif arguments.budget is not None or arguments.exact:
+        raise BadInput("--budget and --exact are for run --tune")
     command = launch.command(target, list(arguments.arguments), recipe, mode)
     if sys.platform == "win32":  # where exec leaves the console before the script is done
         sys.exit(subprocess.call(command))
     os.execv(sys.executable, command)
+
+
+def _tuned(arguments: Namespace, base: Mapping[str, Value], mode: Mode) -> Recipe:
+    """The recipe that was found for this job before, or else one that is found now."""
+    if is_a_rank():
+        raise BadInput("tune measures one process, so --tune can't run under torchrun")
+    words = ["tune", *python_words(arguments.target), "--mode", mode, "--set", recipes.label(base)]
+    words += ["--exact"] * arguments.exact
+    words += [] if arguments.budget is None else ["--budget", str(arguments.budget)]
+    own = ["--", *arguments.arguments]
+    kept = remembered.recipe_file(arguments.target, words + own)
+    if kept.is_file():
+        launch.say(f"this job was tuned before. To tune it again, delete {kept}")
+        return recipes.parse(kept)
+    out = folders.fresh_name("tune", arguments.target)
+    # In a process of its own, and not on stdout or stdin, which are the script's.
+    command = [sys.executable, "-m", "hotlap", *words, "--out", str(out), *own]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as tuning:
+        try:
+            tuning.wait()
+        finally:  # after Ctrl-C or SIGTERM it keeps what it has measured, and ends its workers
+            tuning.terminate()
+            tuning.wait()
+    if tuning.returncode:
+        kind = BadInput if tuning.returncode == BadInput.exit_code else HotlapError
+        raise kind("tuning failed, so the script was not run")
+    found = recipes.parse(out)
+    with suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        write_text(kept, recipes.to_toml(found, found.mode or mode))
+    return found

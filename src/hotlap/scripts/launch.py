@@ -1,6 +1,7 @@
-"""`hotlap run`: the script for real, in a fresh interpreter that has nothing loaded yet.
+"""`hotlap run` and `hotlap.use`: the user's code for real, under a recipe.
 
-The recipe is applied when the script imports torch, so that the variables it sets first count.
+`run` starts a fresh interpreter, and applies the recipe when the script imports torch, so that the
+variables it sets first count.
 """
 
 import atexit
@@ -13,16 +14,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hotlap.errors import HotlapError
+from hotlap.errors import HotlapError, unknown
 from hotlap.importing import when_imported
 from hotlap.processes.torchrun import rank_and_size
-from hotlap.recipe import Mode, Value, label
+from hotlap.recipe import MODES, Mode, RecipeLike, Value, label, parse
 from hotlap.report.text import printable
 from hotlap.scripts.as_python import python_words, run_as_main
 from hotlap.scripts.patches import patch
 
 # Never closed: exit handlers and the script's last lines still run under the recipe.
 _PATCHES = ExitStack()
+# The recipe of this process, with its mode, once it has one.
+_IN_USE: list[tuple[dict[str, Value], Mode]] = []
 
 
 def command(
@@ -33,9 +36,36 @@ def command(
     return [sys.executable, "-m", __name__, json.dumps([target, recipe, mode]), *arguments]
 
 
+def use(recipe: RecipeLike, *, mode: Mode | None = None) -> None:
+    """Apply a recipe to the rest of this process, as `hotlap run` does to a script.
+
+    Put it at the top of a notebook, or of a script that another launcher starts. `mode` defaults
+    to the one that the recipe was tuned for, and otherwise to "train".
+    """
+    parsed = parse(recipe)
+    if (mode := mode or parsed.mode or "train") not in MODES:
+        raise unknown("mode", mode, MODES)
+    if os.environ.get("HOTLAP_TRIAL") or [(parsed, mode)] == _IN_USE:
+        return  # a trial has a recipe of its own, and a notebook's cell may be run again
+    if _IN_USE:
+        say(f"{label(parsed)} is not applied: this process already has {label(_IN_USE[0][0])}")
+    elif parsed:
+        _attach(parsed, mode)
+        _IN_USE.append((parsed, mode))
+
+
 def _main() -> None:
     target, recipe, mode = json.loads(sys.argv[1])
-    when_imported("torch", lambda _: _attach(recipe, mode))
+
+    def attach(_: ModuleType) -> None:
+        try:
+            _attach(recipe, mode)
+        except HotlapError as error:
+            say(f"error: {error}")
+            raise SystemExit(error.exit_code) from None
+
+    when_imported("torch", attach)
+    _IN_USE.append((recipe, mode))
     try:
         run_as_main(target, sys.argv[2:])
     except (SystemExit, KeyboardInterrupt):
@@ -58,24 +88,20 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
     from hotlap.scripts.applier import Applier
     from hotlap.scripts.attachment import Attachment
 
-    try:
-        recipe = registry.resolve(recipe)
-    except HotlapError as error:
-        _say(f"error: {error}")
-        raise SystemExit(error.exit_code) from None
+    recipe = registry.resolve(recipe)
     for name in [k.name for k in map(registry.find_knob, recipe) if not k.suits_scripts]:
-        _say(f"{name} is left out: it can't be applied to a script from outside")
+        say(f"{name} is left out: it can't be applied to a script from outside")
         del recipe[name]
-    _say(f"running with {label(recipe)}")
+    say(f"running with {label(recipe)}")
     applier = Applier(
-        recipe, mode, Path.cwd(), lambda error: _say(f"a loader is left alone: {error}")
+        recipe, mode, Path.cwd(), lambda error: say(f"a loader is left alone: {error}")
     )
-    applier.on_left_alone = lambda name, reason: _say(f"{name} is left alone: {reason}")
+    applier.on_left_alone = lambda name, reason: say(f"{name} is left alone: {reason}")
     fallen_back = set()
 
     def on_fall_back(name: str, message: str) -> None:
         fallen_back.add(name)
-        _say(f"{name} {message}")
+        say(f"{name} {message}")
 
     applier.context.on_fall_back = on_fall_back
     attachment, process = Attachment(applier), os.getpid()
@@ -103,19 +129,19 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
         if os.getpid() != process:
             return
         if not attachment.calls:
-            _say("the script never called a model, so most of the recipe did nothing")
+            say("the script never called a model, so most of the recipe did nothing")
             return
         try:
             effects = attachment.busy(applier.settings.read_back)
         except HotlapError as error:
-            _say(str(error))
+            say(str(error))
             return
         for name, effect in effects.items():
             if effect.startswith(NO_EFFECT) and name not in (
                 *applier.settings.left_alone,
                 *fallen_back,
             ):
-                _say(f"{name} had {effect}")
+                say(f"{name} had {effect}")
 
 
 def _save_contiguous(module: ModuleType) -> None:
@@ -128,7 +154,7 @@ def _save_contiguous(module: ModuleType) -> None:
         patch(_PATCHES, module, name, around)
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     if rank_and_size()[0] == 0:
         print(f"hotlap: {printable(message)}", file=sys.stderr, flush=True)
 
