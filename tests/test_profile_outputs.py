@@ -26,10 +26,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotlap
+from hotlap import Workload
 from hotlap.cli import main
 from hotlap.cli.parser import parse_arguments
 from hotlap.knobs.situation import Situation
 from hotlap.machine.peaks import machine_peaks
+from hotlap.profiling import profiler
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.profiler import Profiler
 from hotlap.profiling.roofline import limit_of
@@ -230,3 +232,30 @@ def test_viewers_serve_the_file_on_loopback_only(name):
                 assert get(port, "/other.txt")[0] == get(port, path, "elsewhere.test")[0] == 404
         finally:
             viewer.kill()
+
+
+@pytest.mark.parametrize(("drift", "margins"), [(0, [0.1]), (1, [0.1, 2.0]), (9, [0.1, 2.0])])
+def test_kernels_that_a_drifting_gpu_clock_loses_are_captured_again(
+    drift, margins, monkeypatch, tmp_path
+):
+    """The trace gets a launch, and also its kernel if the window's margin covers the drift."""
+    tried, plain_capture = [], profiler.capture
+
+    def capture(*arguments, margin):
+        tried.append(margin)
+        found = plain_capture(*arguments)
+        event = {"ph": "X", "ts": found.start + 1, "dur": 1, "args": {"correlation": 7}}
+        launch = event | {"cat": "cuda_runtime", "name": "cudaLaunchKernel"}
+        kernel = event | {"cat": "kernel", "name": "gemm"}
+        found.trace["traceEvents"] += [launch, kernel] if margin > drift else [launch]
+        return found
+
+    monkeypatch.setattr(profiler, "capture", capture)
+    runner = Runner(Workload(tiny.mlp(), tiny.vectors()), {}, "train", tmp_path)
+    passes = profiler.Profiler(runner, {}, 0, tmp_path)
+    passes.warm_up()
+    passes.count()
+    passes.capture_operators(tmp_path)
+    assert tried == margins
+    assert [row.name for row in passes._operators if row.kernel] == ["gemm"] * (drift < 2)
+    assert ("lost some GPU kernels" in "".join(passes._notes())) == (drift > 2)

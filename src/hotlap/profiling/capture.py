@@ -3,6 +3,7 @@
 import bisect
 import json
 import os
+import time
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,11 @@ TraceEvent: TypeAlias = dict[str, Any]
 
 # Each stamp leaves one of these in the trace, which gives its time on the profiler's own clock.
 _MARK = "hotlap::mark"
+DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+LAUNCHES = ("cuda_runtime", "cuda_driver")
+# The profiler drops each kernel that the GPU's clock, which drifts, puts outside its window. So
+# the window is this many seconds wider at both ends, and wider still if kernels were lost.
+MARGINS = (0.1, 2.0)
 
 
 @dataclass
@@ -48,6 +54,16 @@ class Capture:
         timed = (event for event in self.trace["traceEvents"] if "ts" in event)
         return sorted(timed, key=lambda event: (event["ts"], -event.get("dur", 0)))
 
+    def has_lost_kernels(self) -> bool:
+        """Whether the trace has a launch, in a step that counts, without its kernel."""
+        ran = {e["args"].get("correlation") for e in self.events if e.get("cat") in DEVICE_WORK}
+        return any(
+            event["args"].get("correlation") not in ran
+            for event in self.events
+            if event.get("cat") in LAUNCHES and "LaunchKernel" in event["name"]
+            if event["ts"] >= self.start
+        )
+
     def position_at(self, time: float) -> int:
         """The stretch of the log that holds this moment."""
         return max(0, bisect.bisect_right(self.times, time) - 1)
@@ -68,6 +84,7 @@ def capture(
     steps: int,
     scratch: Path,
     memory: bool = True,
+    margin: float = MARGINS[0],
 ) -> Capture:
     def mark() -> None:
         with _RecordFunctionFast(_MARK):
@@ -75,16 +92,19 @@ def capture(
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [ProfilerActivity.CPU]
-    if runner.device.type == "cuda":
+    if on_gpu := runner.device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
     recorder, file = Recorder(runner, sites, mark), scratch / f"capture-{os.getpid()}.json"
     profiler = torch.profiler.profile(activities=activities, profile_memory=memory)
     with warnings.catch_warnings(action="ignore"):
-        with profiler, recorder.recording():
-            if not steps:  # a script of one step has none to spare
-                runner.begin_phase(STEP_START)
-            runner.advance(steps + 1)
-            devices.synchronize(runner.device)
+        with profiler:
+            time.sleep(margin * on_gpu)
+            with recorder.recording():
+                if not steps:  # a script of one step has none to spare
+                    runner.begin_phase(STEP_START)
+                runner.advance(steps + 1)
+                devices.synchronize(runner.device)
+            time.sleep(margin * on_gpu)
         profiler.export_chrome_trace(str(file))
     trace = json.loads(file.read_bytes().decode(errors="replace"), strict=False)
     file.unlink()

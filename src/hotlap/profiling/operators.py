@@ -4,12 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from hotlap.profiling.capture import Capture, TraceEvent
+from hotlap.profiling.capture import DEVICE_WORK, LAUNCHES, Capture, TraceEvent
 from hotlap.results.profile import Operator
 from hotlap.runners.stepper import VALIDATION
 
-_DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
-_LAUNCHES = ("cuda_runtime", "cuda_driver")
 _LAYERS_LISTED = 10
 # The autograd engine's frame around each node, which would repeat the node's row.
 _ENGINE_FRAME = "autograd::engine::evaluate_function"
@@ -28,10 +26,10 @@ def operator_table(capture: Capture) -> list[Operator]:
     launched = {
         event["args"].get("correlation"): event["ts"]
         for event in capture.events
-        if event.get("cat") in _LAUNCHES
+        if event.get("cat") in LAUNCHES
     }
     for event in capture.events:
-        kernel = event.get("cat") in _DEVICE_WORK
+        kernel = event.get("cat") in DEVICE_WORK
         if not (kernel or event.get("cat") == "cpu_op") or event["name"].startswith(_ENGINE_FRAME):
             continue
         # A kernel runs later than its launch, and it is the launch that says whose it is.

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import TypeVar
@@ -20,7 +21,7 @@ from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import counting
 from hotlap.profiling.allocations import memory_profile
 from hotlap.profiling.call_tree import CallTree
-from hotlap.profiling.capture import capture
+from hotlap.profiling.capture import MARGINS, Capture, capture
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.layer_times import LayerTimes, padded
 from hotlap.profiling.layers import call_rows, layer_rows
@@ -115,10 +116,16 @@ class Profiler:
         by_time = _CAPTURED_SECONDS / self._plan.step_seconds
         by_size = _CAPTURED_OPERATORS / max(self._counts.whole_step[counting.CALLS], 1)
         most = min(_CAPTURED_STEPS, by_time, by_size, runner.longest_block())
-        captured = self._unbroken(
-            1 + max(1 + self._has_short_batch(), int(most)),
-            lambda steps: capture(runner, self._sites, self._tree, steps - 1, self._scratch),
-        )
+
+        def capturing(margin: float, steps: int) -> Capture:
+            return capture(runner, self._sites, self._tree, steps - 1, self._scratch, margin=margin)
+
+        count = 1 + max(1 + self._has_short_batch(), int(most))
+        for margin in MARGINS:
+            captured = self._unbroken(count, partial(capturing, margin))
+            self._has_lost_kernels = captured.has_lost_kernels()
+            if not self._has_lost_kernels:
+                break
         self._operators = operator_table(captured)
         self._memory = memory_profile(captured, runner, self._process_bytes)
         write_trace(captured, folder / TRACE, self._description.job.data)
@@ -272,6 +279,8 @@ class Profiler:
             notes.append(f"The script ends after {length} step(s), so it was run several times.")
         if self._runner.device.type == "cuda" and not any(row.kernel for row in self._operators):
             notes.append("torch.profiler recorded no GPU kernel, so only operators are listed.")
+        elif self._has_lost_kernels:
+            notes.append("torch.profiler lost some GPU kernels, so their table is incomplete.")
         block = next((site.block for site in self._sites if site.by_recipe), self._sites[0].block)
         if block and not self._description.situation.is_onnx_file:
             notes.append(
