@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from hotlap.api import run
 from hotlap.machine.flags import flags_kept
 from hotlap.processes import launchers
+from hotlap.processes.workers import WORKER_MODULES
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Importing these takes seconds, in each worker that exports or compiles.
@@ -48,7 +48,7 @@ class SharedServer:
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
     server = launchers.new_launcher(
-        [*run._PRELOADED, *PRELOADED], tmp_path_factory.mktemp("server")
+        [*WORKER_MODULES, *PRELOADED], tmp_path_factory.mktemp("server")
     )
     yield server
     server.close()

@@ -53,6 +53,13 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "scipy", "rich", "jinja2"}
 
 
+def test_a_missing_file_is_reported_before_torch_is_imported():
+    command = [sys.executable, "-X", "importtime", "-m", "hotlap", "tune", "missing.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "script not found: missing.py" in done.stderr) == (2, True)
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
 def test_json_is_alone_on_stdout_and_has_the_fixed_keys(capfd):
     Path("mine.toml").write_text("fused_optimizer = true")
     command = "compare job:workload threads=2 --set threads=1 --pairs 1 mine.toml --json --out run"

@@ -15,7 +15,7 @@ from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput, flag, unknown
 from hotlap.files import expanded, replacing
 from hotlap.knobs.registry import resolve
-from hotlap.processes.workers import Workers
+from hotlap.processes.workers import WORKER_MODULES, Workers
 from hotlap.recipe import Recipe, RecipeLike, label
 from hotlap.report.progress import Progress
 from hotlap.results.schema import AnyRecord
@@ -30,12 +30,6 @@ from hotlap.workload import Workload
 
 _FIRST_STEP_SECONDS = 900.0
 _PROFILERS = ("torch", "cprofile")
-_PRELOADED = [
-    "hotlap.trials.trial",
-    "hotlap.profiling.profiler",
-    "hotlap.api.exporting",
-    "hotlap.scripts.probe",
-]
 
 
 @dataclass
@@ -50,6 +44,8 @@ class Request:
     max_memory: int | None = None
     progress: Progress = field(default_factory=lambda: Progress(enabled=False))
     began: float = field(default_factory=time.monotonic)
+    # Where the caller has started them already. The run closes them.
+    workers: Workers | None = None
 
     def base_recipe(self) -> Recipe:
         return resolve(self.recipe or {})
@@ -138,7 +134,7 @@ def running(request: Request, budget: float = math.inf) -> Iterator[Run]:
     out = expanded(request.out).absolute() if request.out is not None and leads else None
     with (
         keeping(out, request.began, request.progress) as keeper,
-        Workers(_PRELOADED, request.max_memory) as workers,
+        request.workers or Workers(WORKER_MODULES, request.max_memory) as workers,
     ):
         workers.deadline = request.began + budget
         yield Run(workers, request, keeper)

@@ -5,7 +5,7 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from hotlap.errors import BadInput, HotlapError, one_line, user_traceback
 from hotlap.files import expanded
 from hotlap.processes.child import end_with_parent
 from hotlap.processes.torchrun import is_a_rank, rank_and_size
+from hotlap.processes.workers import WORKER_MODULES, Workers
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
@@ -38,13 +39,18 @@ def run_and_show(arguments: Namespace, began: float) -> None:
     spec = TargetSpec(
         **{field.name: getattr(arguments, field.name) for field in fields(TargetSpec)}
     )
+    if not getattr(arguments, "resume", False):  # its checkpoint's options count too
+        spec.require_files()
     out = run_folder(arguments)
     if is_a_rank():
         end_with_parent()
     budget = arguments.budget if arguments.command == "tune" else None
     try:
-        with Progress(rank_and_size()[0] == 0, budget) as progress:
-            result = _measure(arguments, spec, out, progress, began)
+        with Progress(rank_and_size()[0] == 0, budget) as progress, ExitStack() as stack:
+            workers = None
+            if arguments.command != "train":  # their server imports torch while this process does
+                workers = stack.enter_context(Workers(WORKER_MODULES, arguments.max_memory))
+            result = _measure(arguments, spec, out, progress, began, workers)
     except (KeyboardInterrupt, HotlapError) as error:
         if out and not isinstance(error, BadInput) and Path(out, folders.RESULT).exists():
             console(stderr=True).print(terminal.plain(f"What was measured is in {out}"))
@@ -61,7 +67,12 @@ def run_and_show(arguments: Namespace, began: float) -> None:
 
 
 def _measure(
-    arguments: Namespace, spec: TargetSpec, out: Path | None, progress: Progress, began: float
+    arguments: Namespace,
+    spec: TargetSpec,
+    out: Path | None,
+    progress: Progress,
+    began: float,
+    workers: Workers | None,
 ) -> "Result | None":
     # These import torch, which takes seconds: by now the progress display is up.
     from hotlap.api.commands import run_compare, run_profile, run_tune
@@ -77,6 +88,7 @@ def _measure(
         max_memory=arguments.max_memory,
         progress=progress,
         began=began,
+        workers=workers,
     )
     if arguments.command == "profile":
         return run_profile(request, arguments.steps, arguments.profile)

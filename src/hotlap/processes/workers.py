@@ -27,6 +27,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
+# What the commands run in workers, for the fork server to import once.
+WORKER_MODULES = [
+    "hotlap.trials.trial",
+    "hotlap.profiling.profiler",
+    "hotlap.api.exporting",
+    "hotlap.scripts.probe",
+]
 _POLL_SECONDS = 0.05
 # Left free for the rest of the machine, and for what a worker allocates between two polls.
 _MEMORY_RESERVE = 512 * 2**20

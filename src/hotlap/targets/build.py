@@ -1,19 +1,18 @@
 """Building the workload that a TARGET names."""
 
 from dataclasses import fields
-from pathlib import Path
 
 import torch
 
 from hotlap.data.sources import as_batches
-from hotlap.errors import BadInput, Unavailable, flag, missing_file, unknown
+from hotlap.errors import BadInput, Unavailable, flag, unknown
 from hotlap.files import expanded
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.targets import builtin, models
 from hotlap.targets.model_files import file_workload
 from hotlap.targets.optimizers import set_optimizer
-from hotlap.targets.spec import MODULE, TargetSpec
+from hotlap.targets.spec import TargetSpec
 from hotlap.targets.user_code import user_workload
 from hotlap.targets.weights import load_weights
 from hotlap.workload import Workload, move_to
@@ -24,29 +23,18 @@ def check_target(spec: TargetSpec) -> None:
     target = spec.target
     if spec.device:
         devices.parse_device(spec.device)
-    if spec.weights and not expanded(spec.weights).is_file():
-        raise missing_file("weights file", Path(spec.weights))
-    if models.is_builtin(target):
-        return
-    if spec.is_model_file:
-        if not expanded(target).is_file():
-            raise missing_file("model file", Path(target))
+    spec.require_files()
+    if models.is_builtin(target) or spec.is_model_file:
         return
     if spec.is_script:
         _check_script(spec)
-        return
-    file = target.rpartition(":")[0]
-    if file.endswith(".py") and not expanded(file).is_file():
-        raise missing_file("target file", Path(file))
-    if ":" not in target:
+    elif ":" not in target:
         raise unknown(
             "target", target, [*models.NAMES, "torchvision:NAME", "timm:NAME", "file.py:function"]
         )
 
 
 def _check_script(spec: TargetSpec) -> None:
-    if not spec.target.startswith(MODULE) and not expanded(spec.target).is_file():
-        raise missing_file("script", Path(spec.target))
     for option in fields(spec):
         given = getattr(spec, option.name) != option.default
         if given and option.name not in ("target", "mode", "seed", "arguments"):

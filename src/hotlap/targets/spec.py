@@ -4,8 +4,10 @@ import math
 import os
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
-from hotlap.errors import BadInput, flag, unknown
+from hotlap.errors import BadInput, flag, missing_file, unknown
+from hotlap.files import expanded
 from hotlap.recipe import MODES, Mode
 
 # A script that is run as `python -m NAME` has this before its name.
@@ -59,6 +61,18 @@ class TargetSpec:
     @property
     def is_script(self) -> bool:
         return is_script(self.target)
+
+    def require_files(self) -> None:
+        """It needs no torch, so a mistyped name is reported at once."""
+        function_file = self.target.rpartition(":")[0]
+        for what, file, is_named in (
+            ("weights file", self.weights or "", self.weights),
+            ("model file", self.target, self.is_model_file),
+            ("script", self.target, self.is_script and not self.target.startswith(MODULE)),
+            ("target file", function_file, function_file.endswith(".py")),
+        ):
+            if is_named and not expanded(file).is_file():
+                raise missing_file(what, Path(file))
 
     def refuse(self, *options: str, reason: str) -> None:
         """For options that would otherwise be ignored."""
