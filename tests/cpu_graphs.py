@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotlap.graphs import python_state
-from hotlap.knobs.cuda_graph import CudaGraph
+from hotlap.knobs.execution.cuda_graph import CudaGraph
 from hotlap.machine import cuda_graphs
 
 AS_IF_CAPTURING = cuda_graphs.as_if_capturing

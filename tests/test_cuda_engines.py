@@ -31,7 +31,7 @@ from hotlap.engines.session import Setup
 from hotlap.engines.tensorrt_runtime import TensorRt
 from hotlap.errors import HotlapError
 from hotlap.knobs import registry
-from hotlap.knobs.engine import Engine
+from hotlap.knobs.execution.engine import Engine
 from hotlap.knobs.plain_code import plain_code
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices

@@ -20,10 +20,10 @@ from test_workloads import Touches
 
 import hotlap
 from hotlap import BadInput, HotlapError
+from hotlap.basics.files import cache_folder
 from hotlap.data import batched, downloads
 from hotlap.data.recognize import locate, read_data
 from hotlap.errors import Rejected
-from hotlap.files import cache_folder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 3072), dtype=np.uint8)
 

@@ -13,9 +13,9 @@ from torch import nn
 import hotlap
 from hotlap import Workload
 from hotlap.engines.tiny_maps import with_matrix_products
-from hotlap.knobs.dead_taps import DeadTaps
+from hotlap.knobs.layers.dead_taps import DeadTaps
+from hotlap.knobs.layers.tiny_convolutions import cheaper_conv2d, live_conv2d
 from hotlap.knobs.situation import Situation
-from hotlap.knobs.tiny_convolutions import cheaper_conv2d, live_conv2d
 
 
 def test_outputs_and_gradients_match_for_every_small_geometry():

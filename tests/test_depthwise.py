@@ -10,7 +10,7 @@ from torch import nn
 
 import hotlap
 from hotlap import Workload
-from hotlap.knobs.depthwise import DepthwiseConv2d
+from hotlap.knobs.layers.depthwise import DepthwiseConv2d
 from hotlap.knobs.plain_code import plain_code
 from hotlap.knobs.situation import Situation
 from hotlap.search.ideas import Limits, gather_ideas

@@ -10,10 +10,11 @@ import tiny
 from fake_bench import FakeBench
 
 import hotlap
-from hotlap import BadInput, Workload, size_limits
+from hotlap import BadInput, Workload
+from hotlap.basics import size_limits
+from hotlap.basics.size_limits import Limit
 from hotlap.cli import main
 from hotlap.results.schema import Measured
-from hotlap.size_limits import Limit
 from hotlap.trials.entry import Entry
 from hotlap.trials.race import run_pairs
 from hotlap.trials.session import Session
@@ -85,7 +86,7 @@ def test_modules_are_counted_here_or_else_in_the_worker(monkeypatch, capsys):
     Path("job.py").write_text(
         "import hotlap, tiny\n"
         "def make():\n"
-        "    hotlap.size_limits.MODULES = hotlap.size_limits.Limit(3, 'modules')\n"
+        "    hotlap.basics.size_limits.MODULES = hotlap.basics.size_limits.Limit(3, 'modules')\n"
         "    return hotlap.Workload(tiny.mlp(), tiny.vectors())"
     )
     assert "limit of 3 modules" in refused(capsys, "profile", "job.py:make")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hotlap.knobs.situation import Situation
-from hotlap.places import Place
+from hotlap.pytorch.places import Place
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.edits import Landmarks, script_edits

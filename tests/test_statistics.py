@@ -101,13 +101,13 @@ def test_variants_that_run_out_of_memory_in_company_are_tried_again_alone(room, 
     run_pairs(race, 5)
     values = [race.speedup(entry, bench.baseline).value for entry in entries]
     assert values == pytest.approx([2, 3, 4], rel=0.1)
-    assert {heat.in_turns for heat in race.heats} == {in_turns}
+    assert {replicate.in_turns for replicate in race.replicates} == {in_turns}
 
 
 def test_a_hopeless_variant_is_dropped_after_three_rounds():
     bench = FakeBench(lambda recipe: 1.25 if recipe else 0.05, seed=0)
     slow = Entry("slow", {"threads": 1})
     race = Race(bench, [bench.baseline], [slow], random.Random(0))
-    race.run_heat(Rule())
-    assert len(race.heats[0].blocks[slow]) == 3
+    race.replicate(Rule())
+    assert len(race.replicates[0].blocks[slow]) == 3
     assert race.speedup(slow, bench.baseline).verdict() == "slower"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hotlap.knobs.base import Context
-from hotlap.knobs.precision import Tf32
+from hotlap.knobs.layers.precision import Tf32
 from hotlap.knobs.situation import Situation
 from hotlap.machine.flags import TorchFlags, flags_kept
 

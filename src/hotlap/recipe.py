@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, TypeAlias, cast
 
-from hotlap import size_limits
+from hotlap.basics import size_limits
+from hotlap.basics.files import exists, expanded, read_text
 from hotlap.errors import BadInput, missing_file
-from hotlap.files import exists, expanded, read_text
 
 Value: TypeAlias = str | int
 Mode: TypeAlias = Literal["train", "infer"]

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from hotlap import size_limits
 from hotlap.api.result import Result
 from hotlap.api.run import Request, Run, check_profiler, check_tolerance, prepare_target, running
 from hotlap.api.training import check_plan
+from hotlap.basics import size_limits
 from hotlap.errors import BadInput, HotlapError
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
@@ -47,7 +47,7 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         raise BadInput("several ranks can only profile training")
     with running(request) as run:
         say("Starting and warming up")
-        worker = run.workers.start(limit, start_profiler, run.parcel, recipe, run.workers.scratch)
+        worker = run.workers.start(limit, start_profiler, run.packed, recipe, run.workers.scratch)
         if not team.leads:
             worker.call(limit, Profiler.time_with_ranks, request.timeout)
             return None
@@ -124,7 +124,7 @@ def run_compare(
         other = None
         if against:
             against.spec = replace(against.spec, mode=request.spec.mode)
-            other = run.parcel_of(against, finding_mode=False)
+            other = run.packed_job_of(against, finding_mode=False)
         bench = _begin(run, request, base, tolerance, approximate, max(budget, 60) / 2)
         record = Comparison(**opening_fields(bench), against=other.spec.target if other else None)
         record.gate = None if fail_above is None else Gate(fail_above=fail_above)
@@ -174,7 +174,7 @@ def _begin(
 ) -> ProcessBench:
     baseline = Entry("baseline", dict(base))
     bench = ProcessBench(
-        run.workers, run.parcel, baseline, tolerance, request.timeout, request.progress
+        run.workers, run.packed, baseline, tolerance, request.timeout, request.progress
     )
     try:
         bench.begin(approximate, scoring)

@@ -19,7 +19,7 @@ from hotlap.runners.exporting import Exporter
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import Description, blaming_shape_option, describe
 from hotlap.targets.build import refuse_script
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 
 _KINDS: tuple[FileKind, ...] = get_args(FileKind)
 _SPELLINGS = {"onnxruntime": "onnx", "jit": "torchscript", "xml": "openvino", "ir": "openvino"}
@@ -38,7 +38,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
     if request.out and Path(request.out).suffix in {Path(n).suffix for n in FILE_NAMES.values()}:
         raise BadInput(f"--out is the folder that will hold {FILE_NAMES[kinds[0]]}, not a file")
     with running(replace(request, spec=replace(request.spec, mode="infer"))) as run:
-        about = run.workers.once(limit, _described, run.parcel, run.workers.scratch)
+        about = run.workers.once(limit, _described, run.packed, run.workers.scratch)
         record = Export(
             started=timestamp(),
             environment=about.environment,
@@ -51,7 +51,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
             if record.made_files():
                 run.keep(record)
             request.progress(f"Exporting and checking {kind}")
-            job = _Job(run.parcel, recipe, kind, run.workers.scratch, tolerance, unfused)
+            job = _Job(run.packed, recipe, kind, run.workers.scratch, tolerance, unfused)
             try:
                 record = run.workers.once(limit, job.add_to, record, run.staging)
             except HotlapError as error:
@@ -75,17 +75,17 @@ def _kinds(formats: Sequence[str], recipe: Mapping[str, Value]) -> list[FileKind
     return cast(list[FileKind], list(dict.fromkeys(names))) or [runtime.kind]
 
 
-def _described(parcel: Parcel, scratch: Path) -> Description:
-    runner = Runner(parcel.open(), {}, "infer", scratch)
+def _described(packed: PackedJob, scratch: Path) -> Description:
+    runner = Runner(packed.open(), {}, "infer", scratch)
     with blaming_shape_option(runner.origin):
-        return describe(runner, runner.advance(1).samples, parcel.spec.seed)
+        return describe(runner, runner.advance(1).samples, packed.spec.seed)
 
 
 @dataclass
 class _Job:
     """One format, in a worker of its own."""
 
-    parcel: Parcel
+    packed: PackedJob
     recipe: Mapping[str, Value]
     kind: FileKind
     scratch: Path
@@ -93,7 +93,7 @@ class _Job:
     unfused: bool
 
     def add_to(self, record: Export, folder: Path) -> Export:
-        workload = self.parcel.open()
+        workload = self.packed.open()
         exporter = Exporter(workload, self.recipe, self.kind, self.scratch, self.tolerance)
         if self.unfused:
             exporter.engine.unfused = True

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hotlap.api import neighbours
 from hotlap.api.result import Result
+from hotlap.basics.pacing import Pacer
 from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import HotlapError
-from hotlap.pacing import Pacer
 from hotlap.processes.signals import interrupts_held
 from hotlap.profiling.profiler import CPROFILE, TRACE
 from hotlap.report import outputs

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from hotlap import defaults, size_limits
 from hotlap.api.commands import run_compare, run_profile, run_tune
 from hotlap.api.exporting import run_export
 from hotlap.api.result import Result
 from hotlap.api.run import Request
 from hotlap.api.training import run_train
+from hotlap.basics import defaults, size_limits
 from hotlap.errors import BadInput
 from hotlap.recipe import Mode, RecipeLike
 from hotlap.report.progress import Progress

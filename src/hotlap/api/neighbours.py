@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from hotlap.files import cache_folder
+from hotlap.basics.files import cache_folder
 from hotlap.results.marks import marked
 
 NOTE = "Another hotlap run used this machine at the same time, which can disturb both timings."

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap.files import expanded, replacing
+from hotlap.basics.files import expanded, replacing
 from hotlap.recipe import Recipe
 from hotlap.report import outputs, terminal
 from hotlap.report.html import to_html

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, fields, replace
 
 from hotlap.api.keeping import Keeper, keeping, writing_to
 from hotlap.api.result import Result
+from hotlap.basics.files import expanded, replacing
 from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput, flag, unknown
-from hotlap.files import expanded, replacing
 from hotlap.knobs.registry import resolve
 from hotlap.processes.workers import WORKER_MODULES, Workers
 from hotlap.recipe import Recipe, RecipeLike, label
@@ -24,7 +24,7 @@ from hotlap.scripts.as_python import python_words
 from hotlap.scripts.containment import WARNINGS, best_level
 from hotlap.scripts.probe import find_mode
 from hotlap.targets.build import check_target
-from hotlap.targets.parcel import Parcel, pack
+from hotlap.targets.packing import PackedJob, pack
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
 
@@ -70,23 +70,23 @@ class Run:
         # Where workers write models and traces, so that a half-written one is never in the run.
         self.staging = workers.scratch / "made"
         self.staging.mkdir()
-        self.parcel = self.parcel_of(request)
+        self.packed = self.packed_job_of(request)
 
-    def parcel_of(self, request: Request, finding_mode: bool = True) -> Parcel:
+    def packed_job_of(self, request: Request, finding_mode: bool = True) -> PackedJob:
         """For a script, this finds out how it can be contained, and whether it trains."""
         scratch, limit = self.workers.scratch, request.timeout or _FIRST_STEP_SECONDS
-        parcel = pack(request.spec, request.workload, scratch)
+        packed = pack(request.spec, request.workload, scratch)
         if request.workload or not request.spec.is_script:
-            return parcel
+            return packed
         level = best_level(self.workers, limit)
         if warning := WARNINGS.get(level):
             self._keeper.warn(warning)
-        parcel = replace(parcel, containment=level)
+        packed = replace(packed, containment=level)
         if request.spec.mode == "train" and finding_mode and Team.of_this_process().size == 1:
             request.progress("Looking at what the script does")
-            mode = self.workers.once(limit, find_mode, parcel, scratch)
+            mode = self.workers.once(limit, find_mode, packed, scratch)
             request.spec = replace(request.spec, mode=mode)
-        return replace(parcel, spec=request.spec)
+        return replace(packed, spec=request.spec)
 
     def keep(self, record: AnyRecord) -> None:
         self._collect(record)

@@ -10,8 +10,8 @@ from typing import Any
 from hotlap.api.keeping import keeping
 from hotlap.api.result import Result
 from hotlap.api.run import Request, check_profiler, prepare_target
+from hotlap.basics.files import expanded
 from hotlap.errors import BadInput, HotlapError, flag, missing_file, unknown
-from hotlap.files import expanded
 from hotlap.knobs import registry
 from hotlap.machine.devices import device_of
 from hotlap.recipe import Recipe

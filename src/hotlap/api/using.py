@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.basics.files import expanded
 from hotlap.engines.runtimes import FILE_NAMES
 from hotlap.errors import BadInput, unknown
-from hotlap.files import expanded
 from hotlap.knobs import registry
 from hotlap.recipe import MODES, Mode, Recipe, RecipeLike
 from hotlap.results.folder import RESULT, read_record

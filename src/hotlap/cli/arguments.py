@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from hotlap import defaults
+from hotlap.basics import defaults
 from hotlap.cli.options import (
     accuracy,
     fraction,

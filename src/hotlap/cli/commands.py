@@ -5,13 +5,13 @@ from argparse import Namespace
 
 import msgspec
 
+from hotlap.basics.files import expanded
 from hotlap.cli.consoles import console
 from hotlap.cli.measuring import run_and_show, run_folder
 from hotlap.cli.scripts import run_script
 from hotlap.cli.torchrun import run_ranks
 from hotlap.cli.viewers import view
 from hotlap.errors import BadInput
-from hotlap.files import expanded
 from hotlap.machine.disk import drop_unwritable_compile_cache
 from hotlap.processes.torchrun import is_a_rank
 from hotlap.report import terminal

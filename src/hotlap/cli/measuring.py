@@ -10,10 +10,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hotlap.basics.files import expanded
 from hotlap.cli.consoles import console
 from hotlap.cli.options import KNOB_FLAGS
 from hotlap.errors import BadInput, HotlapError, one_line, user_traceback
-from hotlap.files import expanded
 from hotlap.processes.child import end_with_parent
 from hotlap.processes.torchrun import is_a_rank, rank_and_size
 from hotlap.processes.workers import WORKER_MODULES, Workers

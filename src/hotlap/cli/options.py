@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from hotlap import defaults
+from hotlap.basics import defaults
 
 _TARGET_HELP = (
     "a script (train.py or -m module, with its own arguments after --), "

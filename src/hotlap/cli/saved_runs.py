@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
+from hotlap.basics.files import expanded, replacing, write_text
 from hotlap.cli.consoles import console
 from hotlap.errors import BadInput, HotlapError, missing_file, one_line
-from hotlap.files import expanded, replacing, write_text
 from hotlap.report import csv_tables, outputs, study, terminal
 from hotlap.report.diff import diff_document
 from hotlap.report.document import Document

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hotlap import recipe as recipes
+from hotlap.basics.files import expanded, write_text
 from hotlap.errors import BadInput, HotlapError, missing_file, unknown
-from hotlap.files import expanded, write_text
 from hotlap.processes.torchrun import is_a_rank
 from hotlap.recipe import Mode, Recipe, Value
 from hotlap.results import folder as folders

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
+from hotlap.basics.files import expanded
 from hotlap.cli.consoles import console
 from hotlap.errors import HotlapError
-from hotlap.files import expanded
 from hotlap.report import outputs, terminal
 from hotlap.report.progress import Progress
 from hotlap.report.study import study_document

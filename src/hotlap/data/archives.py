@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
+from hotlap.basics.files import cache_folder
 from hotlap.errors import BadInput, HotlapError, one_line
-from hotlap.files import cache_folder
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 

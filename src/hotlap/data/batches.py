@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hotlap.errors import Unavailable
-from hotlap.tensors import map_tensors, tensors_in
+from hotlap.pytorch.tensors import map_tensors, tensors_in
 
 LABELS = "labels"
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from hotlap.tensors import map_tensors
+from hotlap.pytorch.tensors import map_tensors
 
 # Of the GPU's memory, what the batches that workers have loaded ahead may take.
 _MOST_MEMORY_SHARE = 0.03

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from hotlap.basics.files import cache_folder, replacing
 from hotlap.errors import HotlapError
-from hotlap.files import cache_folder, replacing
 
 # Told what is going on, how much of it is done, and the whole if that is known.
 OnProgress = Callable[[str, int, int | None], None]

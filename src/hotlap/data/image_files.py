@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from hotlap.basics.files import cache_folder, replacing
 from hotlap.errors import BadInput, one_line
-from hotlap.files import cache_folder, replacing
 
 _SAMPLED = 16
 

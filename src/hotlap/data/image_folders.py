@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hotlap.basics.files import exists, read_text
 from hotlap.data.image_files import ImageFiles, usual_side
 from hotlap.data.images import ImageData, Split, split_by_seed
 from hotlap.errors import BadInput
-from hotlap.files import exists, read_text
 
 _EXTENSIONS = (
     ".jpg",

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
+from hotlap.basics.files import expanded
 from hotlap.data import archives, downloads, image_folders
 from hotlap.data.cifar import find_cifar
 from hotlap.data.images import ImageData
 from hotlap.data.npz import read_npz
 from hotlap.errors import BadInput, missing_file, unknown
-from hotlap.files import expanded
 
 GENERATED = "generated"
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from hotlap.data.batches import count_samples
 from hotlap.data.sources import reconfigured
 from hotlap.machine.flags import seed_everything, seeded
-from hotlap.tensors import tensors_in
+from hotlap.pytorch.tensors import tensors_in
 
 _COUNTING_SECONDS = 1.0
 

@@ -13,13 +13,13 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
 from hotlap.engines import onnx_files, shelf
 from hotlap.engines.int8 import Quantizer, Scheme
 from hotlap.engines.onnx_layers import Layers
 from hotlap.engines.session import Session
 from hotlap.engines.shapes import Tensors
 from hotlap.errors import HotlapError, Rejected, one_line
+from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
 from hotlap.results.models import Footprint
 
 Outputs = list[list[torch.Tensor]]  # for each batch

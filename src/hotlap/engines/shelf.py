@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
+from hotlap.basics.files import cache_folder
 from hotlap.engines.onnx_files import new_folder
-from hotlap.files import cache_folder
 from hotlap.machine.environment import package_versions
 from hotlap.version import __version__
 

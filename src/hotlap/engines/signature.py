@@ -10,7 +10,7 @@ from torch import nn
 
 from hotlap.data.batches import Call
 from hotlap.errors import BadInput, HotlapError
-from hotlap.tensors import map_tensors, named_items, tensors_in
+from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in
 
 
 class WrongCall(BadInput):

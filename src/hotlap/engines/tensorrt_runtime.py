@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 
 import torch
 
+from hotlap.basics.files import replacing
 from hotlap.engines import shelf
 from hotlap.engines.session import Kernel, Session, Setup
 from hotlap.engines.shapes import Tensors
 from hotlap.engines.signature import WrongCall
 from hotlap.errors import HotlapError
-from hotlap.files import replacing
 
 # An engine is built for batches from 1 to this, or to twice the example's.
 _ROOM = 256

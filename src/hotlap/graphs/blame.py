@@ -7,7 +7,7 @@ from types import FrameType
 
 from hotlap.errors import one_line
 from hotlap.machine.memory import is_out_of_memory
-from hotlap.places import Place
+from hotlap.pytorch.places import Place
 
 WAITS = "waits for the GPU"
 _TOOLS = frozenset({"torch", "triton", "numpy", *sys.stdlib_module_names})

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from hotlap.closeness import distance, size
 from hotlap.data.batches import Call
 from hotlap.graphs.blame import Blocked
 from hotlap.machine import cuda_graphs
-from hotlap.tensors import map_tensors, tensors_in
+from hotlap.pytorch.closeness import distance, size
+from hotlap.pytorch.tensors import map_tensors, tensors_in
 
 # Of each tensor, this many elements are compared, and its norm.
 _SAMPLED = 4096

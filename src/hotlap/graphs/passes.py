@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.calls import Forward
 from hotlap.data.batches import Call
 from hotlap.errors import HotlapError
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.capture import Capture, Results
 from hotlap.graphs.replayer import Attempt, Replayer, Tally, autocast_dtype
 from hotlap.machine import cuda_graphs, devices
-from hotlap.tensors import laid_out_like, leaves_of, map_tensors, tensors_in, with_tensors
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import laid_out_like, leaves_of, map_tensors, tensors_in, with_tensors
 
 Gradients = Sequence[torch.Tensor | None]
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hotlap.calls import SLOT
 from hotlap.graphs.blame import Blocked, is_tool, is_wrapper
-from hotlap.places import Place
+from hotlap.pytorch.calls import SLOT
+from hotlap.pytorch.places import Place
 
 PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _MOST_OBJECTS = 100_000

@@ -12,14 +12,14 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from hotlap.calls import Forward
 from hotlap.data.batches import Call
 from hotlap.errors import first_few
 from hotlap.graphs.blame import Blocked, failure
 from hotlap.graphs.capture import Capture
 from hotlap.graphs.python_state import PLAIN_VALUES, PythonState
 from hotlap.graphs.watching import Watch, address
-from hotlap.tensors import named_items, tensors_in
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import named_items, tensors_in
 
 # Each graph keeps a step's memory, so only the usual shapes get one.
 _MOST_GRAPHS, _USUAL_SHARE, _MOST_SHAPES = 4, 0.1, 1000

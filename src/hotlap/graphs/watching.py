@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotlap.graphs.blame import WAITS, blaming, is_tool, is_wrapper
 from hotlap.machine import cuda_graphs
-from hotlap.tensors import tensors_in
+from hotlap.pytorch.tensors import tensors_in
 
 _READS_VALUES = "reads a tensor's values into Python"
 _RUNS_IN_BACKWARD = "adds a hook that runs Python in the backward pass"

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hotlap.calls import Forward
 from hotlap.data.batches import Call
 from hotlap.graphs.capture import Capture, Results
 from hotlap.graphs.replayer import Attempt, Replayer, Tally
 from hotlap.machine import cuda_graphs
+from hotlap.pytorch.calls import Forward
 
 
 class WholeStep(Replayer):

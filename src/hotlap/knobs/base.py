@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import nn
 
-from hotlap.calls import Forward
-from hotlap.defaults import TOLERANCE
+from hotlap.basics.defaults import TOLERANCE
 from hotlap.engines.int8_search import Samples
 from hotlap.engines.signature import Signature
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward
 from hotlap.recipe import MODES, Mode, Value
 from hotlap.results.models import Footprint, Node
 from hotlap.results.schema import Risk
@@ -110,8 +110,6 @@ class Knob:
     is_wasted_on_engines: ClassVar[bool] = False
     # Makes another model of it, whose outputs are not the baseline's.
     changes_outputs: ClassVar[bool] = False
-    # Can be applied to a script from outside.
-    suits_scripts: ClassVar[bool] = False
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False

@@ -20,8 +20,8 @@ from hotlap.results.schema import Risk
 @cache
 def all_knobs() -> dict[str, type[Knob]]:
     """Every knob by name, in the order in which they are applied."""
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        importlib.import_module(module.name)
 
     def descendants(parent: type[Knob]) -> Iterator[type[Knob]]:
         for child in parent.__subclasses__():
@@ -103,8 +103,6 @@ def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | 
         if situation.mode not in knob.modes:
             return f"{knob.name} is for --mode {knob.modes[0]} only"
     for knob in knobs:
-        if situation.is_script and not knob.suits_scripts:
-            return f"{knob.name} can't be applied to a script from outside"
         if knob.name in situation.scripts_own:
             return f"the script sets up {knob.name} itself, so it is left alone"
         value, in_engine = recipe[knob.name], knob.name in delegated(recipe)

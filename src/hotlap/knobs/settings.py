@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.calls import Forward, get_call, set_call
 from hotlap.knobs import registry
 from hotlap.knobs.base import NO_EFFECT, Context, Knob
+from hotlap.pytorch.calls import Forward, get_call, set_call
 from hotlap.recipe import Value, label
 
 # The call that a model had before its first recipe, so that a second one replaces the first.

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from hotlap.files import cache_folder, write_text
+from hotlap.basics.files import cache_folder, write_text
 from hotlap.machine import devices, limits
 from hotlap.machine.flags import seeded
 from hotlap.results.profile import Peaks

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from hotlap.files import cache_folder
+from hotlap.basics.files import cache_folder
 
 _SOURCE = Path(__file__).with_name("kernel.c")
 _FLAGS = ("-O3", "-shared", "-fPIC", "-fopenmp-simd", "-fno-trapping-math")

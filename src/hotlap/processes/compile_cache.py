@@ -8,8 +8,8 @@ import shlex
 from pathlib import Path
 from types import ModuleType
 
-from hotlap.files import replacing
-from hotlap.importing import when_imported
+from hotlap.basics.files import replacing
+from hotlap.basics.importing import when_imported
 
 
 def cache_only_finished_builds() -> None:

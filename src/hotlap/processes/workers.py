@@ -29,7 +29,7 @@ P = ParamSpec("P")
 
 # What the commands run in workers, for the fork server to import once.
 WORKER_MODULES = [
-    "hotlap.trials.trial",
+    "hotlap.trials.verification",
     "hotlap.profiling.profiler",
     "hotlap.api.exporting",
     "hotlap.scripts.probe",

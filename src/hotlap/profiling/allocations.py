@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from hotlap.profiling.capture import Capture
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.results.profile import Memory
 from hotlap.runners.stepper import LOADING, VALIDATION, Stepper
-from hotlap.tensors import tensors_in
 
 _TIMELINE_POINTS = 400
 

@@ -13,13 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotlap.calls import calling
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.flops import FORMULAS
 from hotlap.profiling.recorder import Recorder, Shapes
 from hotlap.profiling.sites import Site
+from hotlap.pytorch.calls import calling
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.stepper import VALIDATION, Stepper
-from hotlap.tensors import tensors_in
 
 FLOPS, MOVED, CALLS, SAVED, SUBNORMAL = range(5)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hotlap.errors import first_few
-from hotlap.knobs.registry import find_knob
+from hotlap.knobs.registry import why_unavailable
 from hotlap.knobs.situation import Situation
 from hotlap.profiling.recorder import CONVERSIONS
 from hotlap.recipe import parse
@@ -38,8 +38,7 @@ class Advisor:
         self, code: str, message: str, evidence: str, share: float | None, *variants: str
     ) -> Finding:
         """`share` is the part of the step that a perfect fix would remove."""
-        if self.situation.is_script:
-            variants = tuple(v for v in variants if v == "baseline" or _suits_scripts(v))
+        variants = tuple(v for v in variants if not why_unavailable(parse(v), self.situation))
         target, dashes, own = self.target.partition(" -- ")
         command = " ".join(["compare" if variants else "profile", target, *variants]) + dashes + own
         settings = [setting for variant in variants for setting in variant.split(",")]
@@ -176,10 +175,6 @@ class Advisor:
                 "amp=bf16",
                 f"batch_size={max(1, here.batch_size // 2)}",
             )
-
-
-def _suits_scripts(variant: str) -> bool:
-    return all(find_knob(name).suits_scripts for name in parse(variant))
 
 
 def _ranked(findings: Iterator[Finding] | list[Finding]) -> list[Finding]:

@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from hotlap import size_limits
+from hotlap.basics import size_limits
 from hotlap.knobs import registry
-from hotlap.knobs.compilation import graph_break_reasons
+from hotlap.knobs.execution.compilation import graph_break_reasons
 from hotlap.machine import devices, memory
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import counting
@@ -42,7 +42,7 @@ from hotlap.runners.startup import blaming_shape_option, describe
 from hotlap.runners.stepper import OutOfSteps, Stepper
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.scripts.starting import start_runner
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 
 TRACE = "trace.json"
 CPROFILE = "profile.prof"
@@ -63,8 +63,8 @@ def run_cprofile(runner: Stepper, steps: int, folder: Path) -> None:
     profile.dump_stats(folder / CPROFILE)
 
 
-def start_profiler(parcel: Parcel, recipe: Mapping[str, Value], scratch: Path) -> "Profiler":
-    return Profiler(start_runner(parcel, recipe, scratch), recipe, parcel.spec.seed, scratch)
+def start_profiler(packed: PackedJob, recipe: Mapping[str, Value], scratch: Path) -> "Profiler":
+    return Profiler(start_runner(packed, recipe, scratch), recipe, packed.spec.seed, scratch)
 
 
 class Profiler:

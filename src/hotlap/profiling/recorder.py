@@ -20,10 +20,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from hotlap.calls import REPLACES, Forward, calling, get_call, has_hooks
 from hotlap.profiling.sites import Site
+from hotlap.pytorch.calls import REPLACES, Forward, calling, get_call, has_hooks
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.stepper import STEP_START, Stepper
-from hotlap.tensors import tensors_in
 
 # Each event is (kind, who, stamp, the number of the next autograd node).
 PHASE, ENTER, EXIT, NODE, PAUSE = range(5)

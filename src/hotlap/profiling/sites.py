@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from hotlap.calls import is_compiled_module
 from hotlap.knobs.settings import is_tuned
+from hotlap.pytorch.calls import is_compiled_module
 from hotlap.runners.stepper import Stepper
 
 

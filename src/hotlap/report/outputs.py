@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from hotlap import recipe
-from hotlap.files import replacing, write_text
+from hotlap.basics.files import replacing, write_text
 from hotlap.report import comparison, csv_tables, models, profile, training, tuning
 from hotlap.report.document import Chart, Document, Section
 from hotlap.report.html import to_html

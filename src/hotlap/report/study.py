@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from hotlap.files import write_text
+from hotlap.basics.files import write_text
 from hotlap.report import csv_tables, outputs, text
 from hotlap.report.document import Block, Cell, Chart, Document, Facts, Section, Table
 from hotlap.report.study_tables import MARK, columns_table, csv_rows, rows_table, winners

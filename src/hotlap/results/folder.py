@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from hotlap import size_limits
+from hotlap.basics import size_limits
+from hotlap.basics.files import write_text
 from hotlap.errors import BadInput, missing_file
-from hotlap.files import write_text
 from hotlap.results.marks import marked
 from hotlap.results.schema import FORMAT, AnyRecord, Record
 from hotlap.results.study import Study

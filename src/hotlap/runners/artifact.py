@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from hotlap.calls import calling, get_call, rehearsing
 from hotlap.data.batches import Call
 from hotlap.engines import torch_files
 from hotlap.engines.runtimes import FILE_NAMES
@@ -15,11 +14,12 @@ from hotlap.engines.shapes import Axes, open_axes
 from hotlap.engines.signature import Signature, flat_form
 from hotlap.engines.trace_limits import safe_shapes
 from hotlap.errors import HotlapError, one_line
-from hotlap.knobs.converted import Converted
-from hotlap.knobs.engine import Engine
+from hotlap.knobs.execution.converted import Converted
+from hotlap.knobs.execution.engine import Engine
+from hotlap.pytorch.calls import calling, get_call, rehearsing
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.results.models import Artifact, FileKind
 from hotlap.runners.runner import Runner
-from hotlap.tensors import tensors_in
 
 # Loading is the caller's job once the model is a file.
 _NOT_STORED = ("batch_size", "workers", "prefetch", "pin_memory", "pipeline", "device")

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hotlap.calls import calling
 from hotlap.data import batches, sources
 from hotlap.engines.int8_search import Outputs, Samples
 from hotlap.engines.shapes import Tensors
 from hotlap.engines.signature import Signature, WrongCall
 from hotlap.errors import HotlapError
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.calls import calling
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.evaluation import Evaluation, evaluate, paired_error
-from hotlap.tensors import tensors_in
 
 if TYPE_CHECKING:
     from hotlap.runners.runner import Runner

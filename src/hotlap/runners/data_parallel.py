@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from hotlap.calls import rehearsing
+from hotlap.pytorch.calls import rehearsing
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.runners.stepper import WAITING, Stepper

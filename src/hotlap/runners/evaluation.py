@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hotlap.calls import evaluating
 from hotlap.data import batches, sources
 from hotlap.errors import Rejected
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.calls import evaluating
 from hotlap.results.training import Score
 from hotlap.runners.objective import predictions
 

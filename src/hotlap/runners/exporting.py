@@ -10,15 +10,16 @@ from typing import Any
 import msgspec
 import torch
 
-from hotlap.calls import Forward, calling, rehearsing
-from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
 from hotlap.data import batches, sources
 from hotlap.engines.runtimes import BY_KIND, RUNTIMES
 from hotlap.engines.signature import WrongCall
 from hotlap.errors import Rejected
 from hotlap.knobs import registry
-from hotlap.knobs.engine import Engine
+from hotlap.knobs.execution.engine import Engine
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.calls import Forward, calling, rehearsing
+from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
+from hotlap.pytorch.tensors import snapshot, tensors_in
 from hotlap.recipe import Value
 from hotlap.results.models import Artifact, FileKind, Footprint, SavedModel
 from hotlap.runners.artifact import model_calls, save_artifact
@@ -26,7 +27,6 @@ from hotlap.runners.evaluation import Evaluation, check_metric, evaluate
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import blaming_shape_option
-from hotlap.tensors import snapshot, tensors_in
 from hotlap.workload import Workload, move_to
 
 _BATCH_SIZES = (1, 2, 7)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from hotlap.errors import BadInput
-from hotlap.tensors import tensors_in
+from hotlap.pytorch.tensors import tensors_in
 
 
 def predictions(output: Any) -> torch.Tensor | None:

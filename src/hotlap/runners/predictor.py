@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from hotlap.calls import Forward
 from hotlap.data.batches import LABELS, to_device
 from hotlap.engines import torch_files
 from hotlap.engines.runtimes import BY_KIND
@@ -20,6 +19,7 @@ from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags, flags_kept
+from hotlap.pytorch.calls import Forward
 from hotlap.results.models import Artifact
 
 

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from hotlap.calls import evaluating
+from hotlap.basics.defaults import TOLERANCE
 from hotlap.data import batches, sources
-from hotlap.defaults import TOLERANCE
 from hotlap.errors import BadInput, Unavailable
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
@@ -22,11 +21,12 @@ from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.timers import timer_for
+from hotlap.pytorch.calls import evaluating
+from hotlap.pytorch.tensors import holds_any
 from hotlap.recipe import Mode, Value
 from hotlap.runners.calibration import training_samples
 from hotlap.runners.objective import default_loss
 from hotlap.runners.stepper import Stepper, Steps
-from hotlap.tensors import holds_any
 from hotlap.workload import Workload, move_to
 
 

@@ -12,14 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from hotlap.calls import is_compiled_module, set_call
 from hotlap.errors import HotlapError
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
-from hotlap.knobs.optimizer_state import align
+from hotlap.knobs.optimizer.optimizer_state import align
 from hotlap.knobs.settings import Settings, is_tuned
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
+from hotlap.pytorch.calls import is_compiled_module, set_call
 from hotlap.recipe import Mode, Value
 
 

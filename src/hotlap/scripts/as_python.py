@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from hotlap.files import expanded
+from hotlap.basics.files import expanded
 from hotlap.targets.spec import MODULE
 
 

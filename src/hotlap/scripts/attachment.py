@@ -18,8 +18,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from hotlap.calls import Forward, without_wrappers
-from hotlap.places import Place, calling_place, name_of
+from hotlap.pytorch.calls import Forward, without_wrappers
+from hotlap.pytorch.places import Place, calling_place, name_of
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.loss_scaling import LossScaling
 from hotlap.scripts.patches import patch, replace

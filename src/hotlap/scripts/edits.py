@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
-from hotlap.places import Place
+from hotlap.pytorch.places import Place
 from hotlap.recipe import Value
 from hotlap.scripts.held_loop import HeldLoop
 

@@ -10,10 +10,10 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
 
-from hotlap.calls import Forward
 from hotlap.data import sources
 from hotlap.knobs.situation import Situation
 from hotlap.machine.timers import timer_for
+from hotlap.pytorch.calls import Forward
 from hotlap.runners.stepper import OutOfSteps, Stepper, Steps
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.step_finder import Ended, StepFinder

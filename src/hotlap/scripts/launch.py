@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hotlap.basics.importing import when_imported
 from hotlap.errors import HotlapError, unknown
-from hotlap.importing import when_imported
 from hotlap.processes.torchrun import rank_and_size
 from hotlap.recipe import MODES, Mode, RecipeLike, Value, label, parse
 from hotlap.report.text import printable
@@ -81,17 +81,14 @@ def _main() -> None:
 def _attach(recipe: dict[str, Value], mode: Mode) -> None:
     import torch
 
-    from hotlap.calls import calling
     from hotlap.knobs import registry
     from hotlap.knobs.base import NO_EFFECT
     from hotlap.knobs.settings import is_tuned
+    from hotlap.pytorch.calls import calling
     from hotlap.scripts.applier import Applier
     from hotlap.scripts.attachment import Attachment
 
     recipe = registry.resolve(recipe)
-    for name in [k.name for k in map(registry.find_knob, recipe) if not k.suits_scripts]:
-        say(f"{name} is left out: it can't be applied to a script from outside")
-        del recipe[name]
     say(f"running with {label(recipe)}")
     applier = Applier(
         recipe, mode, Path.cwd(), lambda error: say(f"a loader is left alone: {error}")

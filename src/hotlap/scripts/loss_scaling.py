@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hotlap.calls import Forward
-from hotlap.knobs.closures import Arguments, once_gradients_exist
-from hotlap.knobs.precision import NO_CLOSURE_SCALING, NOTHING_TO_SKIP
+from hotlap.knobs.layers.precision import NO_CLOSURE_SCALING, NOTHING_TO_SKIP
+from hotlap.knobs.optimizer.closures import Arguments, once_gradients_exist
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import leaves_of
 from hotlap.scripts import gradients
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.patches import patch
-from hotlap.tensors import leaves_of
 
 # By then the scale is 2**-14 or less if it was at its first value: scaling is not the cure.
 _MOST_OVERFLOWS_IN_A_ROW = 30

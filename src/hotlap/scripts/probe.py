@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hotlap.files import expanded
+from hotlap.basics.files import expanded
 from hotlap.recipe import Mode
 from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 
 # A script that only calls its models for this long, or this often, is taken for inference.
 _CALLS, _SECONDS = 20, 3.0
@@ -20,10 +20,10 @@ _TRAINING_WORDS = re.compile(r"backward|\boptim|Trainer|\.fit\(")
 _PATIENCE = 20
 
 
-def find_mode(parcel: Parcel, scratch: Path) -> Mode:
-    runner = ScriptRunner(replace(parcel, spec=replace(parcel.spec, mode="infer")), {}, scratch)
+def find_mode(packed: PackedJob, scratch: Path) -> Mode:
+    runner = ScriptRunner(replace(packed, spec=replace(packed.spec, mode="infer")), {}, scratch)
     runner.start()
-    source = expanded(parcel.spec.target)
+    source = expanded(packed.spec.target)
     speaks_of_training = not source.is_file() or _TRAINING_WORDS.search(
         source.read_text(errors="replace")
     )

@@ -10,7 +10,7 @@ from contextlib import suppress
 from modulefinder import ModuleFinder
 from pathlib import Path
 
-from hotlap.files import cache_folder
+from hotlap.basics.files import cache_folder
 from hotlap.machine.limits import usable_cores
 from hotlap.scripts.as_python import python_words
 from hotlap.version import __version__

@@ -16,12 +16,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hotlap.calls import Forward
 from hotlap.errors import Rejected
 from hotlap.machine import devices
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import holds_any, map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
 from hotlap.scripts.held_loop import HeldLoop, Models
-from hotlap.tensors import holds_any, map_tensors, snapshot, tensors_in
 from hotlap.workload import Workload
 
 # Of a step that calls its models in a loop.

@@ -23,7 +23,7 @@ from hotlap.scripts.containment import contain
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.patches import replace
 from hotlap.scripts.step_finder import StepFinder
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 from hotlap.workload import Origin
 
 _MOST_RUNS = 500
@@ -40,15 +40,15 @@ class ScriptRunner(HeldLoop):
 
     def __init__(
         self,
-        parcel: Parcel,
+        packed: PackedJob,
         recipe: Mapping[str, Value],
         scratch: Path,
         matching_draws: bool = False,
     ) -> None:
-        self._spec, self._folder = parcel.spec, Path.cwd()
+        self._spec, self._folder = packed.spec, Path.cwd()
         self._team = Team.of_this_process()
-        contain(parcel.containment, scratch, Path(python_words(self._spec.target)[0]).parent)
-        parcel.flags.install()
+        contain(packed.containment, scratch, Path(python_words(self._spec.target)[0]).parent)
+        packed.flags.install()
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
         self.origin = Origin(self._spec.target, "the script's own data")
         self.runs = 0

@@ -1,4 +1,4 @@
-"""The runner that a parcel stands for."""
+"""The runner that a packed job stands for."""
 
 import time
 from collections.abc import Mapping
@@ -8,18 +8,18 @@ from hotlap.recipe import Value
 from hotlap.runners.ranks import Team
 from hotlap.runners.runner import Runner
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 
 
 def start_runner(
-    parcel: Parcel, recipe: Mapping[str, Value], scratch: Path, matching_draws: bool = False
+    packed: PackedJob, recipe: Mapping[str, Value], scratch: Path, matching_draws: bool = False
 ) -> Runner | ScriptRunner:
-    if parcel.spec.is_script:
-        script = ScriptRunner(parcel, recipe, scratch, matching_draws)
+    if packed.spec.is_script:
+        script = ScriptRunner(packed, recipe, scratch, matching_draws)
         script.start()
         return script
     Team.of_this_process().choose_gpu()
-    workload, began = parcel.open(), time.perf_counter()
-    runner = Runner(workload, recipe, parcel.spec.mode, scratch, matching_draws, parcel.tolerance)
+    workload, began = packed.open(), time.perf_counter()
+    runner = Runner(workload, recipe, packed.spec.mode, scratch, matching_draws, packed.tolerance)
     runner.setup_seconds = time.perf_counter() - began
     return runner

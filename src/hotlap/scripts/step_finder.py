@@ -17,18 +17,18 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from hotlap.calls import Forward
 from hotlap.data.batches import count_samples
-from hotlap.knobs.closures import around_closure
+from hotlap.knobs.optimizer.closures import around_closure
 from hotlap.machine import devices
-from hotlap.places import Place, calling_place
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.places import Place, calling_place
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.stepper import LOADING, VALIDATION
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.feed import Feed, Source
 from hotlap.scripts.patches import patch
 from hotlap.scripts.updates import Updates, innermost
-from hotlap.tensors import tensors_in
 
 # An optimizer may have its turn only every few steps.
 _STEPS_WITH_PLACES = 12

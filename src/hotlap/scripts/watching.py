@@ -11,12 +11,12 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 from torch.optim import Optimizer
 
-from hotlap.calls import Forward
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import holds_any
 from hotlap.recipe import Mode
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.step_finder import StepFinder
-from hotlap.tensors import holds_any
 from hotlap.workload import Origin
 
 # The loop may end at any step, so a block is at most this share of the steps so far.

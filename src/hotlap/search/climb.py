@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hotlap.defaults import PAIRS
+from hotlap.basics.defaults import PAIRS
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.recipe import Mode, Value, label
@@ -103,7 +103,7 @@ class Climb:
         race = self._session.new_race([self.best.entry], [other.entry], listed=False)
         self._bench.deadline, self._thorough = self._deadline_for(self.best), False
         with suppress(OutOfTime, Stopped):
-            race.run_heat(RULE)
+            race.replicate(RULE)
             self._settle_close_calls(race, self.best.entry, {other.entry: Idea(other.entry.recipe)})
         if not other.entry.stopped and is_shown(race.speedup(other.entry, self.best.entry)):
             self.champions.append(other)
@@ -160,8 +160,8 @@ class Climb:
         gains: dict[Entry, Speedup] = {}
         try:
             with suppress(OutOfTime):
-                if not race.heats:
-                    race.run_heat(RULE)
+                if not race.replicates:
+                    race.replicate(RULE)
                 self._settle_close_calls(race, holder.entry, picked)
             gains = _gains(race, holder.entry, picked)
             with suppress(OutOfTime):
@@ -190,10 +190,13 @@ class Climb:
             close = [entry for entry, gain in gains.items() if is_close(gain)]
             if not close or any(map(is_shown, gains.values())):
                 return
-            if self._bench.now() + self._costs.heat(race.anchors + close) > self._bench.deadline:
+            if (
+                self._bench.now() + self._costs.replicate(race.anchors + close)
+                > self._bench.deadline
+            ):
                 return
             race.close()
-            race.run_heat(RULE, close)
+            race.replicate(RULE, close)
 
     def _crown(self, entry: Entry, picked: dict[Entry, Idea], gains: dict[Entry, Speedup]) -> None:
         idea, before = picked[entry], self.best

@@ -53,7 +53,7 @@ class Costs:
         rounds = _SLOW_ROUNDS if self.has_slow_steps else _ROUNDS
         return workers * rounds * (max(BLOCK_SECONDS, self.step_seconds) + 0.02)
 
-    def heat(self, entries: Sequence[Entry]) -> float:
+    def replicate(self, entries: Sequence[Entry]) -> float:
         return sum(map(self.reopening, entries)) + self.timing(len(entries))
 
     def saving(self) -> float:

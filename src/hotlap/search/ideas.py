@@ -57,8 +57,6 @@ def gather_ideas(
     for name, knob in registry.all_knobs().items():
         if situation.mode not in knob.modes or name == "device":
             continue
-        if situation.is_script and not knob.suits_scripts:
-            continue
         reasons = []
         candidates = knob.candidates(situation)
         for value, gain, along in candidates:

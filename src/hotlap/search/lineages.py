@@ -60,7 +60,7 @@ def _climb_in_torch(
 ) -> Climb:
     bench, leader = session.bench, first.best
     bench.close(leader.entry)
-    meeting = costs.heat([leader.entry, bench.baseline])
+    meeting = costs.replicate([leader.entry, bench.baseline])
     second = Climb(
         session, costs, ideas, lambda _: deadline_for(leader) - meeting, "Best without an engine"
     )

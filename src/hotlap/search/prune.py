@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from hotlap.defaults import PAIRS
+from hotlap.basics.defaults import PAIRS
 from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.results.schema import Contribution, Tuning
@@ -57,7 +57,7 @@ def prune(
                 _measure(session, costs, race, without, gains)
             # Only one goes at a time: two settings may each be able to stand in for the other.
             for name in sorted(gains, key=lambda name: gains[name].value):
-                pairs = sum(without[name] in heat.blocks for heat in race.heats)
+                pairs = sum(without[name] in replicate.blocks for replicate in race.replicates)
                 # Its gain was shown when it was added, so one noisy pair can't undo that.
                 enough = pairs >= PAIRS_TO_TRUST and not is_promising(gains[name])
                 settled = enough or not is_open_question(gains[name])
@@ -82,7 +82,7 @@ def _affordable_omissions(
     session: Session[Tuning], costs: Costs, winner: Entry, names: list[str]
 ) -> dict[str, Entry]:
     base, left = session.bench.baseline.recipe, session.bench.deadline - session.bench.now()
-    left -= costs.heat([winner])
+    left -= costs.replicate([winner])
     checked = [e for race in session.races for e in race.entries if e.check and not e.stopped]
     options = {}
     for name in names:
@@ -93,7 +93,7 @@ def _affordable_omissions(
             options[name] = next((e for e in checked if e.recipe == entry.recipe), entry)
     chosen = {}
     for name in sorted(options, key=lambda name: costs.reopening(options[name])):
-        left -= costs.heat([options[name]])
+        left -= costs.replicate([options[name]])
         if left >= 0:
             chosen[name] = options[name]
     return chosen
@@ -112,13 +112,13 @@ def _measure(
         race.close()
         for entry in unsure:
             entry.cut_short = False  # a few unlucky rounds don't settle it
-        race.run_heat(RULE, unsure)
+        race.replicate(RULE, unsure)
         for name, entry in without.items():
             if not entry.stopped and (loss := race.speedup(entry, winner)):
                 gains[name] = loss.inverse()
         unsure = [without[name] for name, gain in gains.items() if is_open_question(gain)]
         if (
             not unsure
-            or session.bench.now() + costs.heat([winner, *unsure]) > session.bench.deadline
+            or session.bench.now() + costs.replicate([winner, *unsure]) > session.bench.deadline
         ):
             return

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from hotlap.defaults import PAIRS
+from hotlap.basics.defaults import PAIRS
 from hotlap.errors import HotlapError
 from hotlap.knobs.plain_code import plain_code
 from hotlap.processes.workers import OutOfTime
@@ -38,10 +38,10 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     most_reserved = _MOST_RESERVED * max(0.0, end - saving - bench.now())
 
     def confirming(winner: Entry) -> float:
-        return PAIRS * costs.heat([baseline, winner]) + _scoring_seconds(session)
+        return PAIRS * costs.replicate([baseline, winner]) + _scoring_seconds(session)
 
     def search_deadline(best: Champion) -> float:
-        pruning = costs.heat([best.entry] * (len(best.evidence) + 1))
+        pruning = costs.replicate([best.entry] * (len(best.evidence) + 1))
         return end - saving - min(confirming(best.entry) + pruning, most_reserved)
 
     ideas, record.untried = gather_ideas(baseline.recipe, situation, limits, record.findings)
@@ -68,7 +68,7 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     bench.close(baseline)
 
     if row and race and row.verdict == "faster":
-        record.baseline = rows.baseline_row(baseline, race.heats, session.mode)
+        record.baseline = rows.baseline_row(baseline, race.replicates, session.mode)
         record.best = _best(session, row, contributions)
     else:
         record.best = _nothing_gained(record, winner if winner is not baseline else None, row)

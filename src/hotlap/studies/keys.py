@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from hotlap import recipe as recipes
+from hotlap.basics.files import exists, expanded
 from hotlap.data import downloads
 from hotlap.data.images import parse_normalization
 from hotlap.data.recognize import GENERATED
 from hotlap.errors import BadInput, missing_file, unknown
-from hotlap.files import exists, expanded
 from hotlap.knobs import registry
 from hotlap.machine import devices, limits
 from hotlap.recipe import MODES, Value

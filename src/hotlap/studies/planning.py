@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from hotlap import size_limits
+from hotlap.basics import size_limits
+from hotlap.basics.files import expanded
 from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput
-from hotlap.files import expanded
 from hotlap.machine import devices
 from hotlap.machine.environment import describe_environment
 from hotlap.recipe import parse_sweep

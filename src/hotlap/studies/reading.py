@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotlap import size_limits
+from hotlap.basics import size_limits
+from hotlap.basics.files import expanded, read_text
 from hotlap.errors import BadInput, missing_file, unknown
-from hotlap.files import expanded, read_text
 from hotlap.knobs import registry
 from hotlap.recipe import TOML_ERRORS, knob_name
 from hotlap.results.study import Summary

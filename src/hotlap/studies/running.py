@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from hotlap.basics.pacing import Pacer
 from hotlap.errors import HotlapError, Unavailable, one_line
-from hotlap.pacing import Pacer
 from hotlap.report import outputs
 from hotlap.report.progress import Progress
 from hotlap.report.study import TABLES, write_study

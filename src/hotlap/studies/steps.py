@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from hotlap import defaults
 from hotlap.api.commands import run_compare, run_profile
 from hotlap.api.exporting import run_export
 from hotlap.api.run import Request
+from hotlap.basics import defaults
 from hotlap.knobs import registry
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices

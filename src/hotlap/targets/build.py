@@ -4,9 +4,9 @@ from dataclasses import fields
 
 import torch
 
+from hotlap.basics.files import expanded
 from hotlap.data.sources import as_batches
 from hotlap.errors import BadInput, Unavailable, flag, unknown
-from hotlap.files import expanded
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.targets import builtin, models

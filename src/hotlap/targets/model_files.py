@@ -9,13 +9,13 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
+from hotlap.basics.files import expanded
 from hotlap.data.sources import StandIns
 from hotlap.engines import onnx_export, onnx_files, torch_files
 from hotlap.engines.onnx_files import Input
 from hotlap.engines.onnx_model import OnnxModel
 from hotlap.engines.session import why_missing
 from hotlap.errors import BadInput, HotlapError, one_line
-from hotlap.files import expanded
 from hotlap.targets import builtin
 from hotlap.targets.models import Classifier
 from hotlap.targets.spec import TargetSpec

@@ -6,8 +6,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from hotlap.basics.files import expanded
 from hotlap.errors import BadInput, flag, missing_file, unknown
-from hotlap.files import expanded
 from hotlap.recipe import MODES, Mode
 
 # A script that is run as `python -m NAME` has this before its name.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.basics.files import expanded
 from hotlap.data.sources import StandIns
 from hotlap.errors import BadInput, unknown
-from hotlap.files import expanded
 from hotlap.targets import builtin
 from hotlap.targets.models import Classifier
 from hotlap.targets.spec import TargetSpec

@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from hotlap.defaults import TOLERANCE
+from hotlap.basics.defaults import TOLERANCE
+from hotlap.basics.files import replacing
 from hotlap.engines.int8 import Scheme
 from hotlap.engines.int8_search import Learned
 from hotlap.engines.onnx_export import PACKAGES
 from hotlap.engines.session import why_missing
 from hotlap.errors import BadInput
-from hotlap.files import replacing
 from hotlap.knobs import registry
 from hotlap.recipe import Value
 from hotlap.results.models import SavedModel

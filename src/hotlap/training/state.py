@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from safetensors.torch import save as safetensors_bytes
 
+from hotlap.basics.files import replacing
 from hotlap.errors import BadInput, HotlapError, one_line
-from hotlap.files import replacing
+from hotlap.pytorch.tensors import map_tensors
 from hotlap.runners.runner import Runner
-from hotlap.tensors import map_tensors
 
 CHECKPOINT = "checkpoint.pt"
 WEIGHTS = "model.safetensors"

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from hotlap.calls import calling
 from hotlap.data import sources
 from hotlap.errors import BadInput, HotlapError
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.profiling.step_times import StepTimes
+from hotlap.pytorch.calls import calling
 from hotlap.results.training import Epoch, Plan, Score
 from hotlap.runners.evaluation import evaluate
 from hotlap.runners.ranks import Team

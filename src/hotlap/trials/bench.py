@@ -19,10 +19,12 @@ from hotlap.runners.evaluation import Evaluation, check_metric
 from hotlap.runners.startup import Description
 from hotlap.runners.stepper import Steps
 from hotlap.scripts.edits import Landmarks
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
+from hotlap.trials import verification
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.full_training import FullTraining
-from hotlap.trials.trial import Check, TooSlow, Trial
+from hotlap.trials.trial import TooSlow, Trial
+from hotlap.trials.verification import Check
 
 # Limits for calling a worker hung.
 _BASELINE_SECONDS = 900.0
@@ -45,7 +47,7 @@ class ProcessBench:
     def __init__(
         self,
         workers: Workers,
-        parcel: Parcel,
+        packed: PackedJob,
         baseline: Entry,
         tolerance: float,
         timeout: float | None,
@@ -53,7 +55,7 @@ class ProcessBench:
     ) -> None:
         self.baseline, self.tolerance = baseline, tolerance
         self._workers, self._timeout, self._say = workers, timeout, say
-        self._parcel = replace(parcel, tolerance=tolerance)
+        self._packed = replace(packed, tolerance=tolerance)
         self._lanes: dict[Entry, _Lane] = {}
         self._largest_bytes = 0
 
@@ -79,7 +81,7 @@ class ProcessBench:
                 raise
             worker = self._record_reference(approximate, float64=False)
         self._pace = worker.call(limit, Trial.find_pace)
-        self.landmarks = worker.call(limit, Trial.landmarks)
+        self.landmarks = worker.call(limit, verification.landmarks)
         self._warm_up(self.baseline, worker, limit)
         self.baseline.lone_blocks = [self.run_block(self.baseline) for _ in range(2)]
         self.first_times = StepTimes(self.baseline.lone_blocks)
@@ -95,7 +97,7 @@ class ProcessBench:
         self.description = replace(self.description, situation=situation)
         self._say("Scoring the baseline on held-out data")
         self.evaluation = worker.call(
-            limit, Trial.evaluate, self.reference, None, evaluation_seconds
+            limit, verification.score, self.reference, None, evaluation_seconds
         )
         self.baseline.metric = self.evaluation.value if self.evaluation else None
         # Timing starts in a process like every other, not in one that did all this besides.
@@ -113,7 +115,7 @@ class ProcessBench:
         return self._pace.steady_per_sample * self.description.job.batch_size
 
     def risks(self, entry: Entry) -> set[Risk]:
-        return registry.risks(entry.recipe, self.baseline.recipe, self._parcel.spec.mode)
+        return registry.risks(entry.recipe, self.baseline.recipe, self._packed.spec.mode)
 
     def has_room(self) -> bool:
         # One more worker, and the working memory of whichever is running.
@@ -178,7 +180,7 @@ class ProcessBench:
         approximate = "approximate" in self.risks(entry)
         # In training only the starting weights can be scored, which seldom says anything.
         wanted = (
-            self._parcel.spec.mode == "infer"
+            self._packed.spec.mode == "infer"
             or "model-changing" in self.risks(entry)
             or (approximate and self.checks_accuracy)
         )
@@ -188,7 +190,7 @@ class ProcessBench:
         limit = self._limit(entry, len(self.evaluation.scores) * self._pace.steady_per_sample)
         with self._costing_one_row(entry):
             ours = self._lanes[entry].worker.call(
-                limit, Trial.evaluate, self.reference, self.evaluation.batches, math.inf
+                limit, verification.score, self.reference, self.evaluation.batches, math.inf
             )
             entry.judged, entry.metric = True, ours.value if ours else None
             if self.checks_accuracy and self._kind_of_check(entry) != "changed":
@@ -201,7 +203,7 @@ class ProcessBench:
         limit, scratch = self._timeout or math.inf, self._workers.scratch
         with self._costing_one_row(entry):
             worker = self._workers.start(
-                limit, FullTraining, self._parcel, entry.recipe, scratch, self.reference, plan
+                limit, FullTraining, self._packed, entry.recipe, scratch, self.reference, plan
             )
             try:
                 for epoch in range(1, plan.epochs + 1):
@@ -214,17 +216,17 @@ class ProcessBench:
 
     def for_inference(self, baseline: Entry, batch_size: int) -> "ProcessBench":
         """Another bench, not yet begun, for the same target. This one's workers must be closed."""
-        spec = replace(self._parcel.spec, mode="infer", batch_size=batch_size)
-        parcel = replace(self._parcel, spec=spec)
+        spec = replace(self._packed.spec, mode="infer", batch_size=batch_size)
+        packed = replace(self._packed, spec=spec)
         return ProcessBench(
-            self._workers, parcel, baseline, self.tolerance, self._timeout, self._say
+            self._workers, packed, baseline, self.tolerance, self._timeout, self._say
         )
 
     def save(self, entry: Entry, folder: Path) -> Artifact:
         limit = self._timeout or _BASELINE_SECONDS
         with self._trial(entry, limit) as worker:
             kind = self._kind_of_check(entry)
-            artifact = worker.call(limit, Trial.save, self.reference, folder, kind)
+            artifact = worker.call(limit, verification.save, self.reference, folder, kind)
             worker.close()
         return artifact
 
@@ -235,9 +237,9 @@ class ProcessBench:
     def _record_reference(self, short_run: bool, float64: bool) -> Worker[Trial]:
         """The float64 step needs twice the baseline's memory, and the checks can do without."""
         limit, recipe, scratch = _BASELINE_SECONDS, self.baseline.recipe, self._workers.scratch
-        worker = self._workers.start(limit, Trial, self._parcel, recipe, scratch, None, True)
+        worker = self._workers.start(limit, Trial, self._packed, recipe, scratch, None, True)
         try:
-            found = worker.call(limit, Trial.record_reference, short_run, float64)
+            found = worker.call(limit, verification.record_reference, short_run, float64)
         except HotlapError:
             worker.close()
             raise
@@ -264,7 +266,7 @@ class ProcessBench:
     def _check(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
         kind = self._kind_of_check(entry)
         entry.check = worker.call(
-            limit, Trial.check, self.reference, kind, self.tolerance, self.checks_accuracy
+            limit, verification.check, self.reference, kind, self.tolerance, self.checks_accuracy
         )
         if kind == "approximate" and not self.checks_accuracy:
             entry.check += "; accuracy was not checked"
@@ -282,12 +284,12 @@ class ProcessBench:
         self, entry: Entry, limit: float, matching_draws: bool = False
     ) -> Iterator[Worker[Trial]]:
         """A new worker, which is ended if the block fails."""
-        parcel, scratch = self._parcel, self._workers.scratch
+        packed, scratch = self._packed, self._workers.scratch
         if entry.other_target:  # whose exports are its own
-            parcel, scratch = entry.other_target, scratch / "against"
+            packed, scratch = entry.other_target, scratch / "against"
             scratch.mkdir(exist_ok=True)
         worker = self._workers.start(
-            limit, Trial, parcel, entry.recipe, scratch, self._pace, matching_draws
+            limit, Trial, packed, entry.recipe, scratch, self._pace, matching_draws
         )
         try:
             yield worker

@@ -5,9 +5,9 @@ from statistics import fmean
 
 import torch
 
-from hotlap.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, distance, output_error, size
 from hotlap.data.batches import count_samples
 from hotlap.errors import Rejected
+from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, distance, output_error, size
 from hotlap.runners.runner import Runner
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Recorded, Reference

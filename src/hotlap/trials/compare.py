@@ -7,7 +7,7 @@ from hotlap.knobs import registry
 from hotlap.recipe import Recipe, Value, label
 from hotlap.results.schema import Comparison, Sweep, Variant
 from hotlap.results.training import Plan
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 from hotlap.trials.entry import Entry
 from hotlap.trials.race import run_pairs
 from hotlap.trials.session import Session
@@ -24,7 +24,7 @@ def compare(
     pairs: int,
     budget: float,
     plan: Plan | None,
-    against: Parcel | None = None,
+    against: PackedJob | None = None,
 ) -> None:
     base = session.bench.baseline.recipe
     entries = [_entry(base, variant) for variant in variants]

@@ -9,7 +9,7 @@ from hotlap.results.models import Footprint, Inference
 from hotlap.results.schema import Verdict
 from hotlap.results.training import Trained
 from hotlap.runners.stepper import Steps
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 
 
 class Stopped(Exception):
@@ -20,12 +20,12 @@ class Stopped(Exception):
         self.verdict, self.reason, self.out_of_memory = verdict, reason, out_of_memory
 
 
-class Company(IntEnum):
+class Isolation(IntEnum):
     """Which other workers may be alive beside a variant's. It narrows when memory runs out."""
 
-    ANY = 0
-    ANCHORS = 1
-    NONE = 2
+    SHARED = 0
+    WITH_ANCHORS = 1
+    ALONE = 2
 
 
 @dataclass(eq=False)
@@ -35,8 +35,8 @@ class Entry:
     # The next smaller size in a sweep: if that ran out of memory, this isn't tried.
     follows: "Entry | None" = None
     # For `--against`: what to run in the baseline's place.
-    other_target: Parcel | None = None
-    company: Company = Company.ANY
+    other_target: PackedJob | None = None
+    isolation: Isolation = Isolation.SHARED
     stopped: Stopped | None = None
     cut_short: bool = False
 

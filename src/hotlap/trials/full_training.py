@@ -7,7 +7,7 @@ from statistics import median
 from hotlap.recipe import Value
 from hotlap.results.training import Epoch, Plan, Trained
 from hotlap.runners.runner import Runner
-from hotlap.targets.parcel import Parcel
+from hotlap.targets.packing import PackedJob
 from hotlap.training.trainer import Trainer
 from hotlap.trials.reference import Reference
 
@@ -15,15 +15,15 @@ from hotlap.trials.reference import Reference
 class FullTraining:
     def __init__(
         self,
-        parcel: Parcel,
+        packed: PackedJob,
         recipe: Mapping[str, Value],
         scratch: Path,
         reference: Reference,
         plan: Plan,
     ) -> None:
-        runner = Runner(parcel.open(), recipe, "train", scratch)
+        runner = Runner(packed.open(), recipe, "train", scratch)
         reference.restore(runner)
-        self._trainer = Trainer(runner, plan, parcel.spec.seed)
+        self._trainer = Trainer(runner, plan, packed.spec.seed)
         self._epochs: list[Epoch] = []
 
     def run_epoch(self) -> Trained:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.calls import calling, get_call
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.calls import calling, get_call
+from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
-from hotlap.tensors import map_tensors, snapshot, tensors_in
 
 Named = dict[str, torch.Tensor]
 

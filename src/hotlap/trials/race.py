@@ -1,7 +1,7 @@
 """Variants taking turns.
 
-A *round* is one block of each, in random order. A *heat* is some rounds among one set of
-processes. Each heat gives every variant one pair with each anchor (the baseline, the best so far).
+A *round* is one block of each, in random order. A *replicate* is some rounds among one set of
+processes. It gives every variant one pair with each anchor (the baseline, the best so far).
 """
 
 import math
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from hotlap.errors import HotlapError
 from hotlap.runners.stepper import Steps
 from hotlap.stats import speedup as stats
-from hotlap.trials.entry import Bench, Company, Entry, Stopped
+from hotlap.trials.entry import Bench, Entry, Isolation, Stopped
 
 _ROUNDS_TO_DROP = 3
 _BLOCKS_APART = 5
@@ -20,7 +20,7 @@ _BLOCKS_APART = 5
 
 @dataclass(frozen=True)
 class Rule:
-    """When a heat ends. It looks at precision, never at the result, which would bias it."""
+    """When a replicate ends. It looks at precision, never at the result, which would bias it."""
 
     fewest_rounds: int = 6
     most_rounds: int = 30
@@ -31,7 +31,7 @@ class Rule:
 
 
 @dataclass(eq=False)
-class Heat:
+class Replicate:
     blocks: dict[Entry, list[Steps]] = field(default_factory=dict)
     in_turns: bool = True
 
@@ -55,17 +55,19 @@ class Race:
         rng: random.Random,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self.bench, self.entries, self.heats = bench, list(entries), list[Heat]()
+        self.bench, self.entries, self.replicates = bench, list(entries), list[Replicate]()
         self.anchors = list(dict.fromkeys(anchors))
         self._rng, self._on_change = rng, on_change
 
     def speedup(self, entry: Entry, over: Entry) -> stats.Speedup | None:
-        heats = [heat for heat in self.heats if heat.blocks.get(entry)]
-        in_turns = all(heat.in_turns for heat in heats)
+        replicates = [replicate for replicate in self.replicates if replicate.blocks.get(entry)]
+        in_turns = all(replicate.in_turns for replicate in replicates)
         spread = stats.PROCESS_SPREAD if in_turns else stats.DRIFT_SPREAD
-        return stats.estimate([heat.log_ratios(entry, over) for heat in heats], spread)
+        return stats.estimate(
+            [replicate.log_ratios(entry, over) for replicate in replicates], spread
+        )
 
-    def run_heat(
+    def replicate(
         self, rule: Rule, entries: Iterable[Entry] | None = None, judge: bool = False
     ) -> None:
         """Give each running entry one more pair, in as many groups as memory requires.
@@ -75,7 +77,7 @@ class Race:
         waiting = [entry for entry in entries or self.entries if entry.is_running]
         while waiting:
             self.close(self.entries)
-            if any(entry.company is Company.NONE for entry in (*self.anchors, waiting[0])):
+            if any(entry.isolation is Isolation.ALONE for entry in (*self.anchors, waiting[0])):
                 group = [waiting.pop(0)]
                 self._run_apart(group[0], judge)
             else:
@@ -95,7 +97,7 @@ class Race:
     def judge(self, entry: Entry) -> bool:
         """Whether the entry's held-out metric is acceptable."""
         if not self.bench.is_open(entry):
-            self.close(self.entries + (self.anchors if entry.company is Company.NONE else []))
+            self.close(self.entries + (self.anchors if entry.isolation is Isolation.ALONE else []))
         self._attempt(entry, self._ensure_open)
         self._attempt(entry, self.bench.judge)
         self._on_change()
@@ -109,8 +111,8 @@ class Race:
         """Move entries from `waiting` to `group`, opening each, while there is room."""
         while waiting:
             entry = waiting[0]
-            company = [member for member in group if member.stopped is None]
-            if company and (entry.company or company[0].company or not self.bench.has_room()):
+            others = [member for member in group if member.stopped is None]
+            if others and (entry.isolation or others[0].isolation or not self.bench.has_room()):
                 return
             group.append(waiting.pop(0))
             for anchor in self.anchors:
@@ -125,15 +127,15 @@ class Race:
         running = [entry for entry in group if entry.is_running]
         if not running:
             return
-        heat = Heat({entry: [] for entry in [*self.anchors, *running]})
-        self.heats.append(heat)
-        began, allowance = self.bench.now(), rule.seconds_per_entry * len(heat.blocks)
+        replicate = Replicate({entry: [] for entry in [*self.anchors, *running]})
+        self.replicates.append(replicate)
+        began, allowance = self.bench.now(), rule.seconds_per_entry * len(replicate.blocks)
         for done in range(1, rule.most_rounds + 1):
             order = [*self.anchors, *running]
             self._rng.shuffle(order)
             for entry in order:
-                self._attempt(entry, lambda e: heat.blocks[e].append(self.bench.run_block(e)))
-            ratios = {entry: heat.log_ratios(entry, self.anchors[-1]) for entry in running}
+                self._attempt(entry, lambda e: replicate.blocks[e].append(self.bench.run_block(e)))
+            ratios = {entry: replicate.log_ratios(entry, self.anchors[-1]) for entry in running}
             if done >= _ROUNDS_TO_DROP:
                 for entry in running:
                     so_far = stats.estimate([ratios[entry]])
@@ -149,22 +151,24 @@ class Race:
     def _run_apart(self, entry: Entry, judge: bool) -> None:
         """One process at a time, for a variant that doesn't fit in memory beside the anchors."""
         self.close()
-        entry.company = Company.NONE
+        entry.isolation = Isolation.ALONE
         order = [*self.anchors, entry]
         self._rng.shuffle(order)
-        heat = Heat({member: [] for member in order}, in_turns=False)
+        replicate = Replicate({member: [] for member in order}, in_turns=False)
         for member in order:
             try:
                 self._attempt(member, self._ensure_open)
                 for _ in range(_BLOCKS_APART):
-                    self._attempt(member, lambda e: heat.blocks[e].append(self.bench.run_block(e)))
+                    self._attempt(
+                        member, lambda e: replicate.blocks[e].append(self.bench.run_block(e))
+                    )
                 self._finish(member, judge and member is entry)
             except _Crowded:
                 raise HotlapError(f"{member.name} ran out of memory, even alone") from None
             self.bench.close(member)
             if entry.stopped:
                 return
-        self.heats.append(heat)
+        self.replicates.append(replicate)
 
     def _finish(self, entry: Entry, judge: bool) -> None:
         if self.bench.is_open(entry):
@@ -175,7 +179,7 @@ class Race:
     def _ensure_open(self, entry: Entry) -> None:
         smaller = entry.follows.stopped if entry.follows else None
         if smaller and smaller.out_of_memory and entry.follows:
-            entry.company = Company.NONE  # no amount of room will help
+            entry.isolation = Isolation.ALONE  # no amount of room will help
             reason = f"not tried: {entry.follows.name} already ran out of memory"
             if smaller.verdict == "unavailable":
                 reason = smaller.reason
@@ -203,10 +207,13 @@ class Race:
 
     def _gets_more_room(self, entry: Entry, group_size: int) -> bool:
         """Idle workers hold memory too, so running out is final only when alone."""
-        if not (entry.stopped and entry.stopped.out_of_memory) or entry.company is Company.NONE:
+        if (
+            not (entry.stopped and entry.stopped.out_of_memory)
+            or entry.isolation is Isolation.ALONE
+        ):
             return False
         entry.stopped = None
-        entry.company = Company.NONE if group_size == 1 else Company.ANCHORS
+        entry.isolation = Isolation.ALONE if group_size == 1 else Isolation.WITH_ANCHORS
         return True
 
 
@@ -226,7 +233,7 @@ def run_pairs(
         if number > 1 and began + last_seconds > until:
             return
         say(f"Timing in turns, with fresh processes: {number} of {pairs}")
-        race.run_heat(Rule(), judge=judge)
+        race.replicate(Rule(), judge=judge)
         race.close()
         last_seconds = bench.now() - began
         if number == 1:  # compiling and checking are not repeated

@@ -11,11 +11,11 @@ from typing import Any
 import cloudpickle
 import torch
 
-from hotlap.closeness import distance, output_error
+from hotlap.pytorch.closeness import distance, output_error
+from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
 from hotlap.scripts.replay import RecordedStep, record_step, replaying
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.tensors import map_tensors, snapshot, tensors_in
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.workload import Workload
 

@@ -12,15 +12,15 @@ from hotlap.results.schema import Latency, Measured, Pair, Risk, Variant, Verdic
 from hotlap.stats.latency import percentile
 from hotlap.stats.speedup import Speedup
 from hotlap.trials.entry import Entry
-from hotlap.trials.race import Heat, Race
+from hotlap.trials.race import Race, Replicate
 
 _STEPS_KEPT_PER_BLOCK = 50
 
 
-def baseline_row(baseline: Entry, heats: Sequence[Heat], mode: Mode) -> Measured:
-    if any(heat.blocks.get(baseline) for heat in heats):
-        return Measured(**_measurements(baseline, baseline, heats, mode))
-    alone = _measurements(baseline, baseline, [Heat({baseline: baseline.lone_blocks})], mode)
+def baseline_row(baseline: Entry, replicates: Sequence[Replicate], mode: Mode) -> Measured:
+    if any(replicate.blocks.get(baseline) for replicate in replicates):
+        return Measured(**_measurements(baseline, baseline, replicates, mode))
+    alone = _measurements(baseline, baseline, [Replicate({baseline: baseline.lone_blocks})], mode)
     alone.pop("timings", None)  # they are no pair
     return Measured(**alone)
 
@@ -43,7 +43,7 @@ def variant_row(
         return None
     verdict = speedup.verdict()
     row = Variant(
-        **_measurements(entry, baseline, race.heats, mode),
+        **_measurements(entry, baseline, race.replicates, mode),
         name=entry.name,
         verdict=verdict,
         reason=_reason(entry, verdict, speedup),
@@ -52,7 +52,7 @@ def variant_row(
         check=entry.check,
     )
     if verdict == "faster":
-        row.payback_steps = payback_steps(row, baseline_row(baseline, race.heats, mode))
+        row.payback_steps = payback_steps(row, baseline_row(baseline, race.replicates, mode))
     return row
 
 
@@ -71,7 +71,7 @@ def has_no_effect(effect: str) -> bool:
 
 
 def _measurements(
-    entry: Entry, baseline: Entry, heats: Sequence[Heat], mode: Mode
+    entry: Entry, baseline: Entry, replicates: Sequence[Replicate], mode: Mode
 ) -> dict[str, Any]:
     found: dict[str, Any] = {
         "recipe": dict(entry.recipe),
@@ -83,12 +83,12 @@ def _measurements(
         "inference": entry.inference,
         "recompile_seconds": entry.recompile_seconds,
     }
-    heats = [heat for heat in heats if heat.blocks.get(entry)]
-    if not heats:
+    replicates = [replicate for replicate in replicates if replicate.blocks.get(entry)]
+    if not replicates:
         return found
-    blocks = [block for heat in heats for block in heat.blocks[entry]]
+    blocks = [block for replicate in replicates for block in replicate.blocks[entry]]
     steps = [seconds for block in blocks for seconds in block.each]
-    per_sample = math.exp(fmean(math.log(geometric_mean(h.per_sample(entry))) for h in heats))
+    per_sample = math.exp(fmean(math.log(geometric_mean(h.per_sample(entry))) for h in replicates))
     samples = sum(block.samples for block in blocks) / len(steps)
     first_seconds, first_samples = entry.first_steps or (0.0, 0)
     times = StepTimes(blocks)
@@ -103,22 +103,22 @@ def _measurements(
         if mode == "infer"
         else None,
         "startup_seconds": max(0.0, first_seconds - first_samples * per_sample),
-        "timings": [_pair(entry, baseline, heat) for heat in heats],
+        "timings": [_pair(entry, baseline, replicate) for replicate in replicates],
     }
 
 
-def _pair(entry: Entry, baseline: Entry, heat: Heat) -> Pair:
+def _pair(entry: Entry, baseline: Entry, replicate: Replicate) -> Pair:
     steps = [
         round(seconds, 7)
-        for block in heat.blocks[entry]
+        for block in replicate.blocks[entry]
         for seconds in block.each[:: math.ceil(len(block.each) / _STEPS_KEPT_PER_BLOCK)]
     ]
-    ours = heat.per_sample(entry)
+    ours = replicate.per_sample(entry)
     return Pair(
         per_sample=ours,
-        baseline_per_sample=heat.per_sample(baseline)[: len(ours)],
+        baseline_per_sample=replicate.per_sample(baseline)[: len(ours)],
         steps=steps,
-        in_turns=heat.in_turns,
+        in_turns=replicate.in_turns,
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from hotlap.basics.pacing import Pacer
 from hotlap.knobs import registry
-from hotlap.pacing import Pacer
 from hotlap.recipe import Mode
 from hotlap.results.schema import Comparison, Variant, timestamp
 from hotlap.trials import rows
@@ -48,12 +48,12 @@ class Session(Generic[R]):
         return rows.variant_row(entry, self.bench.baseline, race, self.mode, risk)
 
     def update_if_due(self) -> None:
-        """An update goes through every heat so far, so one for each heat would be quadratic."""
+        """An update goes through every replicate so far, so one for each would be quadratic."""
         self._updates.maybe(self.update)
 
     def update(self) -> None:
-        heats = [heat for race in self.races for heat in race.heats]
-        self.record.baseline = rows.baseline_row(self.bench.baseline, heats, self.mode)
+        replicates = [replicate for race in self.races for replicate in race.replicates]
+        self.record.baseline = rows.baseline_row(self.bench.baseline, replicates, self.mode)
         found = (self.row(entry, race) for race in self.races for entry in race.entries)
         self.record.variants = [row for row in found if row]
         self.save()

@@ -58,7 +58,7 @@ def time_inference(session: Session[Comparison], entries: Sequence[Entry], pairs
             session.record.notes.append(f"Inference at batch {size} was not timed: {error}")
         race.close()
         for entry, twin in twins.items():
-            row = baseline_row(twin, race.heats, "infer")
+            row = baseline_row(twin, race.replicates, "infer")
             if row.seconds and not twin.stopped:
                 speedup = None if twin is baseline else race.speedup(twin, baseline)
                 entry.inference.append(

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hotlap.files import cache_folder
+from hotlap.basics.files import cache_folder
 from hotlap.processes.workers import WorkerFailed, Workers
 from hotlap.scripts.containment import landlock, overlay, shadow
 

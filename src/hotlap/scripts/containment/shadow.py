@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hotlap.importing import when_imported
+from hotlap.basics.importing import when_imported
 from hotlap.scripts.patches import patch
 
 Original = Callable[..., Any]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hotlap.tensors import laid_out_like
+from hotlap.pytorch.tensors import laid_out_like
 
 
 def keep_state_aligned(optimizer: Optimizer) -> None:

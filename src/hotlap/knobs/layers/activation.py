@@ -5,8 +5,8 @@ from torch import nn
 
 from hotlap.errors import Unavailable
 from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.layers.swapping import models, stand_ins
 from hotlap.knobs.situation import Situation
-from hotlap.knobs.swapping import models, stand_ins
 from hotlap.nn import kernels
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk

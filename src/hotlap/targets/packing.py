@@ -10,18 +10,18 @@ from typing import Any
 import cloudpickle
 import torch
 
-from hotlap.calls import get_call, is_compiled
-from hotlap.defaults import TOLERANCE
+from hotlap.basics.defaults import TOLERANCE
 from hotlap.errors import BadInput, HotlapError, one_line
 from hotlap.machine.disk import full_scratch
 from hotlap.machine.flags import TorchFlags, seed_everything
+from hotlap.pytorch.calls import get_call, is_compiled
 from hotlap.targets.build import build_workload, with_options
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedJob:
     spec: TargetSpec
     flags: TorchFlags
     file: Path | None = None
@@ -41,9 +41,9 @@ class Parcel:
         return workload
 
 
-def pack(spec: TargetSpec, workload: Workload | None, scratch: Path) -> Parcel:
+def pack(spec: TargetSpec, workload: Workload | None, scratch: Path) -> PackedJob:
     if workload is None:
-        return Parcel(spec, TorchFlags.current())
+        return PackedJob(spec, TorchFlags.current())
     file = scratch / f"workload-{id(workload)}.pt"
     by_value = types.ModuleType("by_value")
     vars(by_value).update(vars(cloudpickle), Pickler=_Pickler)
@@ -62,7 +62,7 @@ def pack(spec: TargetSpec, workload: Workload | None, scratch: Path) -> Parcel:
             f"the workload can't be copied to a worker process ({one_line(error)}). Build it in "
             "a function and pass 'file.py:function', so that each process makes its own."
         ) from None
-    return Parcel(spec, TorchFlags.current(), file)
+    return PackedJob(spec, TorchFlags.current(), file)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 from torch.nn import functional as F
 
-from hotlap.knobs.swapping import stand_ins
-from hotlap.knobs.swapping.bytecode import calls_in
-from hotlap.knobs.swapping.functions import original_class, swapped_class, swapped_function
+from hotlap.knobs.layers.swapping import stand_ins
+from hotlap.knobs.layers.swapping.bytecode import calls_in
+from hotlap.knobs.layers.swapping.functions import original_class, swapped_class, swapped_function
 
 # Kept on each module that was changed, so that a copy of the model can be restored too.
 _CHILDREN, _ATTRIBUTES = "_children_before_swap", "_attributes_before_swap"

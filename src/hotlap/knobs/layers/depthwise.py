@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hotlap.knobs.base import Candidate, Code
-from hotlap.knobs.convolution_rewrite import ConvolutionRewrite, source_lines
+from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite, source_lines
 from hotlap.knobs.situation import Situation, is_wide_depthwise
 from hotlap.recipe import Value
 

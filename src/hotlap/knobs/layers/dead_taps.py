@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from hotlap.knobs.base import Candidate, Code
-from hotlap.knobs.convolution_rewrite import ConvolutionRewrite, Rewriting, source_lines
+from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite, Rewriting, source_lines
+from hotlap.knobs.layers.tiny_convolutions import cheaper_conv2d, live_conv2d, live_span
 from hotlap.knobs.situation import Situation
-from hotlap.knobs.tiny_convolutions import cheaper_conv2d, live_conv2d, live_span
 from hotlap.recipe import Value
 
 _PLAIN_SWAP = """\

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
 from hotlap.engines.signature import Signature, WrongCall
 from hotlap.errors import HotlapError
 from hotlap.knobs.base import NEVER_CALLED, Knob
+from hotlap.pytorch.calls import Forward, rehearsing
 
 
 class Converted(Knob):

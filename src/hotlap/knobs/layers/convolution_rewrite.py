@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hotlap.calls import Forward
 from hotlap.knobs.base import NO_EFFECT, Knob
+from hotlap.pytorch.calls import Forward
 
 # Takes the arguments of torch.conv2d, and returns None to leave the convolution as it is.
 Rewrite = Callable[..., torch.Tensor | None]
@@ -22,7 +22,6 @@ _DEFAULTS: Any = (None, 1, 0, 1, 1)  # bias, stride, padding, dilation and group
 class ConvolutionRewrite(Knob):
     """It decides at each call and leaves the weights whole, so any size and checkpoint fit."""
 
-    suits_scripts = True
     tunes_kernels = True
     order = 55  # inside compile
     rewrite: ClassVar[Rewrite]

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
 from hotlap.engines import half_precision, int8_search, onnx_export, onnx_files, tiny_maps
 from hotlap.engines.int8 import Scheme
@@ -17,12 +16,13 @@ from hotlap.engines.session import Session, Setup, why_missing
 from hotlap.engines.shapes import Tensors, fits, open_axes
 from hotlap.engines.signature import Signature, flat_form
 from hotlap.errors import HotlapError
-from hotlap.knobs import engine_code
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code
-from hotlap.knobs.converted import Converted
-from hotlap.knobs.dead_taps import DeadTaps
+from hotlap.knobs.execution import engine_code
+from hotlap.knobs.execution.converted import Converted
+from hotlap.knobs.layers.dead_taps import DeadTaps
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
+from hotlap.pytorch.calls import Forward, rehearsing
 from hotlap.recipe import Value
 from hotlap.report import text
 from hotlap.results.models import Footprint, Node

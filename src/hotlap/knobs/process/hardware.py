@@ -31,6 +31,8 @@ class Device(Knob):
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        if situation.is_script:
+            return "a script chooses its own device"
         device = torch.device(str(value).removesuffix(":N"))
         return devices.why_absent(device, situation.device_counts)
 
@@ -45,7 +47,6 @@ class Device(Knob):
 class CudnnAutotune(Knob):
     name = "cudnn_autotune"
     summary = "Let cuDNN time its convolution algorithms for each input shape"
-    suits_scripts = True
     turns_off = True
     is_for_cuda = True
     tunes_kernels = True

@@ -6,11 +6,11 @@ import torch
 from torch.optim import Optimizer
 
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
-from hotlap.knobs.closures import Arguments, once_gradients_exist
-from hotlap.knobs.optimizer_state import keep_state_aligned
+from hotlap.knobs.optimizer.closures import Arguments, once_gradients_exist
+from hotlap.knobs.optimizer.optimizer_state import keep_state_aligned
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.tensors import laid_out_like
 from hotlap.recipe import Value
-from hotlap.tensors import laid_out_like
 
 _FUSABLE = ("Adam", "AdamW", "SGD")
 
@@ -20,7 +20,6 @@ class FusedOptimizer(Knob):
 
     name = "fused_optimizer"
     summary = "Update all parameters in one kernel (Adam, AdamW, SGD)"
-    suits_scripts = True
     modes = ("train",)
     turns_off = True
 

@@ -6,15 +6,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
 from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags
+from hotlap.pytorch.calls import Forward, rehearsing
+from hotlap.pytorch.tensors import map_tensors, tensors_in
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
-from hotlap.tensors import map_tensors, tensors_in
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NOTHING_TO_SKIP = "fp16 must skip updates that overflow, and the script has no optimizer to skip"
@@ -24,7 +24,6 @@ NO_CLOSURE_SCALING = "fp16 needs a GradScaler, which can't run LBFGS's closure"
 class Amp(Knob):
     name = "amp"
     summary = "Autocast the forward pass; fp16 trains with a GradScaler"
-    suits_scripts = True
     choices = ("off", "bf16", "fp16")
     order = 80
     why_no_candidates = "this hardware only emulates bf16 and fp16"
@@ -109,7 +108,6 @@ class _Dtypes(TorchFunctionMode):
 class Tf32(Knob):
     name = "tf32"
     summary = "TensorFloat-32 for fp32 matrix products and convolutions"
-    suits_scripts = True
     turns_off = True
     is_for_cuda = True
     tunes_kernels = True

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.calls import Forward
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
-from hotlap.knobs.optimizer_state import keep_state_aligned
+from hotlap.knobs.optimizer.optimizer_state import keep_state_aligned
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import map_tensors
 from hotlap.recipe import Value
-from hotlap.tensors import map_tensors
 
 
 class ChannelsLast(Knob):
     name = "channels_last"
     summary = "Keep images and convolution weights with channels innermost"
-    suits_scripts = True
     order = 70
     tunes_kernels = True
     why_no_candidates = "the model has no 2-D convolution"

@@ -11,7 +11,6 @@ from hotlap.recipe import Value
 class Threads(Knob):
     name = "threads"
     summary = "Threads that one operator may use"
-    suits_scripts = True
     choices = ()
     order = 10
 
@@ -49,7 +48,6 @@ class Threads(Knob):
 class Allocator(Knob):
     name = "allocator"
     summary = "Keep freed memory, instead of faulting it in again at every step"
-    suits_scripts = True
     is_wasted_on_engines = True
     order = 10
 

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hotlap.calls import Forward
 from hotlap.errors import HotlapError
 from hotlap.graphs.passes import Passes
 from hotlap.graphs.replayer import Tally
 from hotlap.graphs.whole_step import WholeStep
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
-from hotlap.knobs.compilation import CUDA_GRAPH_MODES
-from hotlap.knobs.fused_optimizer import FusedOptimizer
+from hotlap.knobs.execution.compilation import CUDA_GRAPH_MODES
+from hotlap.knobs.optimizer.fused_optimizer import FusedOptimizer
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward
 from hotlap.recipe import Value
 
 
@@ -24,7 +24,6 @@ class CudaGraph(Knob):
 
     name = "cuda_graph"
     summary = "Launch a training step's kernels all at once, by replaying a CUDA graph"
-    suits_scripts = True
     modes = ("train",)
     order = 90  # around all else, so that a replay skips their Python too
     is_for_cuda = True

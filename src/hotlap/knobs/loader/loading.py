@@ -30,6 +30,10 @@ class BatchSize(Knob):
         return "model-changing" if mode == "train" else "exact"
 
     @classmethod
+    def unavailable(cls, value: Value, situation: Situation) -> str | None:
+        return "a script chooses its own batch size" if situation.is_script else None
+
+    @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
         size = situation.batch_size
         sizes = [size * 2, size * 4, size // 2, *([size * 16] if size < 16 else [])]
@@ -74,7 +78,6 @@ class _LoaderSetting(Knob):
 class Workers(_LoaderSetting):
     name = "workers"
     summary = "Persistent processes that load batches"
-    suits_scripts = True
     choices = ()
     minimum = 0
     order = 21
@@ -114,7 +117,6 @@ class Workers(_LoaderSetting):
 class Prefetch(_LoaderSetting):
     name = "prefetch"
     summary = "Batches that each worker loads ahead"
-    suits_scripts = True
     choices = ()
     order = 22
 
@@ -141,7 +143,6 @@ class Prefetch(_LoaderSetting):
 class PinMemory(_LoaderSetting):
     name = "pin_memory"
     summary = "Page-locked batches, copied to the GPU without blocking"
-    suits_scripts = True
     order = 23
     is_for_cuda = True
     turns_off = True
@@ -178,7 +179,6 @@ class PinMemory(_LoaderSetting):
 class CopyAhead(_LoaderSetting):
     name = "copy_ahead"
     summary = "Copy each batch to the GPU on a stream of its own, while earlier steps compute"
-    suits_scripts = True
     order = 25  # after the pipeline, which has a collate function of its own
     is_for_cuda = True
 

@@ -3,15 +3,15 @@
 import torch
 from torch import nn
 
-from hotlap.calls import Forward, rehearsing
 from hotlap.data.batches import Call
 from hotlap.engines.signature import Flat, Signature, WrongCall
 from hotlap.engines.torch_files import to_torchscript
 from hotlap.engines.trace_limits import trace_holds
 from hotlap.errors import HotlapError, one_line
 from hotlap.knobs.base import Candidate, Code
-from hotlap.knobs.converted import Converted
+from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward, rehearsing
 from hotlap.recipe import Value
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-_PASSING_THROUGH = (str(Path(__file__).parent), str(Path(nn.__file__).parent.parent))
+_PASSING_THROUGH = (str(Path(__file__).parent.parent), str(Path(nn.__file__).parent.parent))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 _FRAMES_SEARCHED = 4
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from hotlap.knobs.swapping.stand_ins import FUNCTION_NAMES, is_activation_function, is_gate
+from hotlap.knobs.layers.swapping.stand_ins import FUNCTION_NAMES, is_activation_function, is_gate
 
 _NOT_SEARCHED = {"torch", *sys.stdlib_module_names}
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.calls import Forward
 from hotlap.errors import HotlapError
 from hotlap.knobs.base import NEVER_CALLED, Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import map_tensors
 from hotlap.recipe import Value
-from hotlap.tensors import map_tensors
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 _SMALL_BATCH = 4
@@ -24,7 +24,6 @@ _SMALL_BATCH = 4
 class Compile(Knob):
     name = "compile"
     summary = "torch.compile, or one of its modes; weights are frozen for inference"
-    suits_scripts = True
     choices = ("off", "on", *CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs", "cpp-wrapper")
     order = 60
     is_backend = True

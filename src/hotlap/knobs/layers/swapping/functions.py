@@ -10,8 +10,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotlap.errors import Unavailable
-from hotlap.knobs.swapping.bytecode import Calls, calls_in
-from hotlap.knobs.swapping.stand_ins import FUNCTIONS, Function, is_activation_function
+from hotlap.knobs.layers.swapping.bytecode import Calls, calls_in
+from hotlap.knobs.layers.swapping.stand_ins import FUNCTIONS, Function, is_activation_function
 
 _ORIGINAL = "_class_before_swap"
 

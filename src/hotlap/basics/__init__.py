@@ -1,0 +1,1 @@
+"""Helpers that know nothing of PyTorch or of the rest of hotlap."""

@@ -1,0 +1,1 @@
+"""Knobs on what runs the model: a compiler, an engine or a CUDA graph."""

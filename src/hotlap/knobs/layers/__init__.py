@@ -1,0 +1,1 @@
+"""Knobs on how a model's layers compute."""

@@ -1,0 +1,1 @@
+"""Knobs on the process and its devices."""

@@ -1,0 +1,1 @@
+"""Helpers for PyTorch's own objects: tensors, and the calls of modules."""

@@ -1,0 +1,103 @@
+"""In a trial's worker: recording what the baseline computes, and holding a variant to it."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from hotlap.machine import devices
+from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND
+from hotlap.pytorch.tensors import snapshot, tensors_in
+from hotlap.results.models import Artifact
+from hotlap.runners.artifact import model_calls, save_artifact
+from hotlap.runners.evaluation import Evaluation, evaluate
+from hotlap.runners.predictor import Predictor
+from hotlap.runners.runner import Runner
+from hotlap.runners.startup import Description, blaming_shape_option, describe
+from hotlap.scripts.edits import Landmarks, landmarks_of
+from hotlap.scripts.replay import replaying
+from hotlap.scripts.script_runner import ScriptRunner
+from hotlap.trials import checks
+from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Reference, record, record_script
+from hotlap.trials.trial import Trial
+
+Check = Literal["exact", "approximate", "changed"]
+
+
+def record_reference(trial: Trial, short_run: bool, float64: bool) -> tuple[Reference, Description]:
+    runner, folder = trial.runner, trial.scratch / "reference"
+    if isinstance(runner, ScriptRunner):
+        reference = record_script(runner, folder, short_run, float64, trial.advance)
+    else:
+        with blaming_shape_option(runner.origin):
+            reference = record(runner, folder, short_run, float64, trial.note_step)
+    return reference, describe(trial.runner, trial.first_steps[0][1], trial.seed)
+
+
+def check(
+    trial: Trial, reference: Reference, kind: Check, tolerance: float, has_metric: bool
+) -> str:
+    on_step: OnStep = trial.note_step
+    if isinstance(trial.runner, ScriptRunner):
+        # Its own steps show a hopeless variant early, and find all its models.
+        while len(trial.first_steps) < max(trial.slow_calls + 2, reference.script_steps):
+            trial.advance()
+        checked, on_step = replaying(trial.runner, [], trial.scratch), lambda *_: None
+    else:
+        checked = trial.runner
+    reference.restore(checked)
+    if kind == "changed":
+        summary = checks.check_changed(checked, reference, on_step)
+    elif kind == "exact":
+        summary = checks.check_exact(checked, reference, on_step)
+    else:
+        summary = checks.check_approximate(checked, reference, on_step, tolerance, has_metric)
+    if checked is not trial.runner:
+        reference.restore(checked)
+    trial.runner.settings.read_back()  # a fall-back to eager would pass any check
+    own_checks = (knob.check() for knob in trial.runner.settings.knobs)
+    return "; ".join(filter(None, [summary, *own_checks]))
+
+
+def score(
+    trial: Trial, reference: Reference, most_batches: int | None, seconds: float
+) -> Evaluation | None:
+    """The held-out metric of the weights that the workload came with."""
+    if isinstance(trial.runner, ScriptRunner):
+        return None
+    if trial.runner.mode == "train":
+        reference.restore(trial.runner)
+    fixed = any(knob.fixes_shapes for knob in trial.runner.settings.knobs)
+    size = trial.first_steps[-1][1] if fixed else None
+    try:
+        return evaluate(trial.runner, most_batches=most_batches, seconds=seconds, piece_size=size)
+    finally:
+        devices.reset_peak_memory(trial.runner.device)
+
+
+def save(trial: Trial, reference: Reference, folder: Path, kind: Check) -> Artifact:
+    """Write the model to `folder`, and check what the file gives when it is loaded again."""
+    assert isinstance(trial.runner, Runner)
+    reference.restore(trial.runner)
+    trial.runner.advance(1)  # an engine is built for the first batch that it meets
+    recorded = [reference.step(index) for index in range(CHECKED_BATCHES)]
+    calls = model_calls(trial.runner, [step.batch for step in recorded])
+
+    def verify(artifact: Artifact) -> None:
+        predict = Predictor(artifact, folder, compiled=False)
+        if reference.draws_random or kind == "changed":
+            return
+        for index, (call, step) in enumerate(zip(calls, recorded, strict=True)):
+            with torch.no_grad():
+                outputs = list(tensors_in(snapshot(predict(*call.args, **call.kwargs))))
+            expected = step.seen.outputs[: len(outputs)]
+            bound = checks.exact_bound(reference, expected)
+            checks.require_outputs(
+                outputs, expected, bound if kind == "exact" else LOOSE_OUTPUT_BOUND, index
+            )
+
+    return save_artifact(trial.runner, calls, folder, verify)
+
+
+def landmarks(trial: Trial) -> Landmarks | None:
+    return landmarks_of(trial.runner) if isinstance(trial.runner, ScriptRunner) else None
