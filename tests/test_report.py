@@ -20,8 +20,10 @@ from test_cli import Page
 
 from hotlap.cli import main
 from hotlap.report import charts, outputs, terminal
-from hotlap.report.document import Document, Facts, Listing, Section, Table
+from hotlap.report.document import Chart, Document, Facts, Listing, Section, Table
 from hotlap.report.drawing.palette import COLOURS
+from hotlap.report.drawing.png import to_png
+from hotlap.report.drawing.shapes import Label
 from hotlap.report.drawing.svg import to_svg
 from hotlap.report.html import to_html
 from hotlap.report.markdown import to_markdown
@@ -261,6 +263,16 @@ def test_bars_are_to_scale_and_hot_ones_are_red_and_named_in_both_pictures(tmp_p
     assert red / blue == pytest.approx(8 / 3, rel=0.06)
 
 
+@pytest.mark.parametrize("bold", [False, True])
+def test_pictures_draw_signs_and_accented_names_without_boxes(bold):
+    def picture(character):
+        return to_png(Chart("", "", 20, [Label(0, 10, character, bold=bold)]), "")
+
+    box = picture("\U0010fffd")  # for private use, so in no font
+    assert picture("层") == box != picture(" ")
+    assert [each for each in "×–−µ±…→▲▼·éüñŁřşễλЖ" if picture(each) == box] == []
+
+
 def test_one_hot_call_among_thousands_is_still_drawn():
     calls = profile_of({f"n{i}": 1 + 9 * (i == 1234) for i in range(3000)}, hot=["n1234"]).calls
     chart = charts.call_order_chart(calls)
@@ -434,8 +446,10 @@ def test_a_damaged_or_newer_result_is_refused(damage, capsys):
 def test_report_and_diff_import_nothing_heavy(tmp_path):
     write_record(tmp_path, stored("compare"))
     code = (
-        "import sys; from hotlap.cli import main\n"
+        "import sys; sys.modules['matplotlib'] = None  # as without the dev extra\n"
+        "from hotlap.cli import main\n"
         "assert main(['report', '.']) == main(['diff', '.', '.']) == 0\n"
-        "assert not {'torch', 'numpy', 'scipy', 'matplotlib'} & set(sys.modules)"
+        "assert not {'torch', 'numpy', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    assert (tmp_path / "charts/speedups.png").is_file()

@@ -1,6 +1,5 @@
 """Shapes as a PNG, in the light theme."""
 
-import importlib.util
 import io
 from functools import cache
 from pathlib import Path
@@ -52,9 +51,6 @@ def _at(point: Point) -> Point:
 
 @cache
 def _font(bold: bool) -> ImageFont.FreeTypeFont:
-    """matplotlib's, as Pillow's own lacks µ and ×. Importing matplotlib would take a second."""
-    package = importlib.util.find_spec("matplotlib")
-    assert package and package.origin, "matplotlib is a dependency"
-    name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
-    path = Path(package.origin).parent / "mpl-data/fonts/ttf" / name
-    return ImageFont.truetype(path, round(11.7 * _SCALE), layout_engine=ImageFont.Layout.BASIC)
+    """Shipped with hotlap, as Pillow's own lacks µ and ×, and a server may have none."""
+    path = Path(__file__).parent / "fonts" / ("DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf")
+    return ImageFont.FreeTypeFont(path, round(11.7 * _SCALE), layout_engine=ImageFont.Layout.BASIC)
