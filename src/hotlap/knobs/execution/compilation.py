@@ -15,6 +15,7 @@ from hotlap.knobs.base import NEVER_CALLED, Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.tensors import map_tensors
+from hotlap.pytorch.weight_watch import WeightWatch
 from hotlap.recipe import Value
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
@@ -68,7 +69,7 @@ class Compile(Knob):
         model = (f"model = torch.compile(model{given})",)
         if situation.mode == "train":
             return Code(model=model)
-        freezing = ("torch._inductor.config.freezing = True",)
+        freezing = ("torch._inductor.config.freezing = True  # unless the weights change later",)
         return Code(imports=("torch._inductor.config",), process=freezing, model=model)
 
     def on_process(self) -> None:
@@ -76,6 +77,7 @@ class Compile(Knob):
 
         self._before = {key: _counter(key) for key in ("stats", "graph_break", "unimplemented")}
         self._called, self._kernels_before = False, metrics.generated_kernel_count
+        self._why_unfrozen = ""
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         from torch._inductor import config
@@ -84,27 +86,50 @@ class Compile(Knob):
         if self.context.matching_draws:
             config.fallback_random = True
 
-        def call_model(*args: Any, **kwargs: Any) -> Any:
-            return forward(*args, **kwargs)
-
-        # Dynamo keeps its cache and its recompile limit per code object: give each model its own.
-        call_model.__code__ = call_model.__code__.replace()
-        compiled = torch.compile(call_model, **_arguments(self.value))
-        inference = self.context.mode == "infer"
+        compiled = _compiled(forward, _arguments(self.value))
+        if self.context.mode == "infer":
+            compiled = self._frozen_while_unchanged(compiled, forward, model)
         graphed = self.value in CUDA_GRAPH_MODES and self.context.device.type == "cuda"
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             self._called = True
-            # Dynamo reads this flag while tracing, so torch.compile's `options` come too late.
-            before, config.freezing = config.freezing, config.freezing or inference
-            try:
-                output = compiled(*args, **kwargs)
-            finally:
-                config.freezing = before
+            output = compiled(*args, **kwargs)
             # The next replay of a CUDA graph overwrites its outputs.
             return map_tensors(torch.clone, output) if graphed else output
 
         return compiled_forward
+
+    def _frozen_while_unchanged(
+        self, frozen: Forward, forward: Forward, model: nn.Module
+    ) -> Forward:
+        from torch._dynamo.utils import counters
+        from torch._inductor import config
+
+        watch: WeightWatch | None = None
+        unfrozen: Forward | None = None
+
+        def guarded_forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal watch, unfrozen
+            if unfrozen:
+                return unfrozen(*args, **kwargs)
+            if not watch and torch.is_grad_enabled():  # Inductor freezes nothing then
+                return frozen(*args, **kwargs)
+            watch = watch or WeightWatch(model)
+            if change := watch.change():
+                self._why_unfrozen = change
+                self.context.on_fall_back(self.name, f"goes on without frozen weights: {change}")
+                watch, unfrozen = None, _compiled(forward, _unfrozen_arguments(self.value))
+                return unfrozen(*args, **kwargs)
+            graphs = counters["stats"]["unique_graphs"]
+            # Dynamo reads this flag while tracing, so torch.compile's `options` come too late.
+            before, config.freezing = config.freezing, True
+            try:
+                return frozen(*args, **kwargs)
+            finally:
+                config.freezing = before
+                watch.called(has_frozen=counters["stats"]["unique_graphs"] != graphs)
+
+        return guarded_forward
 
     def compilations(self) -> int:
         return self._since("stats")["unique_graphs"]
@@ -131,12 +156,31 @@ class Compile(Knob):
 
         kernels = metrics.generated_kernel_count - self._kernels_before
         breaks = self._since("graph_break").total()
-        return (
+        effect = (
             f"graphs: {self.compilations()}, graph breaks: {breaks}, generated kernels: {kernels}"
         )
+        return effect + (f"; not frozen, since {self._why_unfrozen}" if self._why_unfrozen else "")
 
     def _since(self, key: str) -> Counter[str]:
         return _counter(key) - self._before[key]
+
+
+def _compiled(forward: Forward, arguments: dict[str, Any]) -> Forward:
+    def call_model(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    # Dynamo keeps its cache and its recompile limit per code object: give each model its own.
+    call_model.__code__ = call_model.__code__.replace()
+    return torch.compile(call_model, **arguments)
+
+
+def _unfrozen_arguments(value: Value) -> dict[str, Any]:
+    """With the same options, the frames after a graph break would reuse their frozen graphs."""
+    arguments = _arguments(value)
+    options = arguments.get("options") or torch._inductor.list_mode_options(
+        arguments.get("mode", "default")
+    )
+    return {"options": {**options, "freezing": False}}
 
 
 def _arguments(value: Value) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotlap.knobs.base import NO_EFFECT, Knob
+from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
 from hotlap.pytorch.calls import Forward
 
 # Takes the arguments of torch.conv2d, and returns None to leave the convolution as it is.
@@ -32,6 +33,10 @@ class ConvolutionRewrite(Knob):
     def on_process(self) -> None:
         self._rewritten: set[int] = set()
 
+    def on_model(self, model: nn.Module) -> None:
+        if self.context.mode == "train":
+            keep_gradients_contiguous(model)
+
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         mode = Rewriting(type(self).rewrite, self._rewritten)
 
@@ -54,7 +59,7 @@ class Rewriting(TorchFunctionMode):
         self._rewrite, self._rewritten = rewrite, rewritten
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _CONVOLUTIONS or kwargs:
+        if func not in _CONVOLUTIONS or kwargs or not may_rewrite():
             return func(*args, **(kwargs or {}))
         x, weight, bias, *sizes, groups = args + _DEFAULTS[len(args) - 2 :]
         sizes = [(each, each) if isinstance(each, int) else tuple(each) for each in sizes]
@@ -65,6 +70,14 @@ class Rewriting(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             self._rewritten.add(id(weight))
         return found
+
+
+def may_rewrite() -> bool:
+    """Not under torch.func, nor in a checkpoint, which runs the plain code again for backward."""
+    return torch.compiler.is_compiling() or not (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+    )
 
 
 def source_lines(*parts: Callable[..., object]) -> tuple[str, ...]:

@@ -7,12 +7,13 @@ from torch.optim import Optimizer
 
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
 from hotlap.knobs.optimizer.closures import Arguments, once_gradients_exist
-from hotlap.knobs.optimizer.optimizer_state import keep_state_aligned
 from hotlap.knobs.situation import Situation
-from hotlap.pytorch.tensors import laid_out_like
+from hotlap.pytorch.aliases import is_dense, memory_order
 from hotlap.recipe import Value
 
 _FUSABLE = ("Adam", "AdamW", "SGD")
+_MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_OTHER_LAYOUT = "a weight has gaps in memory, or another layout than its gradient or its state"
 
 
 class FusedOptimizer(Knob):
@@ -43,12 +44,12 @@ class FusedOptimizer(Knob):
 
     def on_process(self) -> None:
         self._own: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._changed_steps = 0
+        self._changed_steps, self._has_warned = 0, False
         self._obstacle = "the optimizer never stepped"
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
-        keep_state_aligned(optimizer)
-        if type(optimizer).__name__ not in _FUSABLE:  # one of a script's several
+        if type(optimizer).__name__ not in _FUSABLE or "fused" not in optimizer.defaults:
+            # One of a script's several, or another library's of the same name.
             self._obstacle = f"{type(optimizer).__name__} has no fused form"
             return
         if self.value == "off":
@@ -74,6 +75,9 @@ class FusedOptimizer(Knob):
                 self._obstacle = f"it was already {self.value}"
             elif fused and (obstacle := _prepare_to_fuse(optimizer, group)):
                 self._obstacle = obstacle
+                if obstacle == _OTHER_LAYOUT and not self._has_warned:
+                    self._has_warned = True
+                    self.context.on_fall_back(self.name, f"leaves a group unfused: {obstacle}")
             elif not fused and getattr(optimizer, "found_inf", None) is not None:
                 # A script's optimizer is first met inside a step, when that is already arranged.
                 self._obstacle = "a GradScaler had left its only step to the fused kernel"
@@ -97,23 +101,39 @@ def _prepare_to_unfuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
     for parameter in group["params"]:
         state = optimizer.state.get(parameter, {})
         if "step" in state and not state["step"].is_cpu:
-            state["step"] = state["step"].cpu()
+            state["step"].data = state["step"].cpu()
 
 
 def _prepare_to_fuse(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
-    """Put gradients and step counts where the kernel expects them, or say what prevents it."""
+    """Put the step counts where the kernel expects them, or say what prevents fusing."""
     if group.get("differentiable"):
         return "the optimizer is differentiable"
-    with_state = set()
+    with_state, elsewhere = set(), []
     for parameter in group["params"]:
         if (gradient := parameter.grad) is None:
             continue
         if gradient.is_sparse or not gradient.is_floating_point():
             return "some gradients are sparse or complex"
-        if gradient.stride() != parameter.stride():
-            parameter.grad = laid_out_like(parameter, gradient)
         state = optimizer.state.get(parameter, {})
+        if not _are_laid_out_alike(parameter, [gradient, *map(state.get, _MOMENTS)]):
+            return _OTHER_LAYOUT
         with_state.add(state.get("momentum_buffer") is not None)
         if "step" in state and state["step"].device != parameter.device:
-            state["step"] = state["step"].to(parameter.device, torch.float32)
-    return "a parameter got its first gradient late" if len(with_state) > 1 else None
+            elsewhere.append((state["step"], parameter.device))
+    if len(with_state) > 1:
+        return "a parameter got its first gradient late"
+    for count, device in elsewhere:
+        count.data = count.to(device, torch.float32)
+    return None
+
+
+def _are_laid_out_alike(parameter: torch.Tensor, others: list[torch.Tensor | None]) -> bool:
+    """The kernel walks memory in order and ignores strides, so anything else corrupts training.
+
+    Copying them into one layout would cut them off from the views that the job holds.
+    """
+    strides = parameter.stride()
+    return is_dense(parameter) and all(
+        other is None or other.stride() == strides or memory_order(other) == memory_order(parameter)
+        for other in others
+    )
