@@ -39,6 +39,27 @@ def test_inference_through_the_cpp_wrapper_and_its_plain_lines():
     assert 'torch.compile(model, options={"cpp_wrapper": True})' in code
 
 
+def test_frozen_weights_give_way_when_the_job_edits_them_also_after_a_graph_break():
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x @ self.weight.tanh()  # which freezing computes once
+
+    model, inputs = (
+        tiny.Function(forward, weight=nn.Parameter(torch.randn(8, 3))),
+        torch.randn(2, 8),
+    )
+    fast = hotlap.apply("compile=on", Workload(model, inputs), mode="infer")
+    for _ in range(2):
+        fast.step(inputs)
+        model.load_state_dict(model.state_dict())
+    assert "not frozen" not in fast._runner.settings.read_back()["compile"]
+    with pytest.warns(UserWarning, match="without frozen weights: `weight` has changed") as said:
+        for row in range(2):
+            model.weight.data[row] = 0
+            torch.testing.assert_close(fast.step(inputs), inputs @ model.weight.tanh())
+    assert sum("frozen" in str(each.message) for each in said) == 1
+
+
 def test_without_a_compiler_the_cause_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     (row,) = tiny.compare(Workload(tiny.mlp(), tiny.vectors()), "compile=on").variants

@@ -16,7 +16,8 @@ def viewers(storage: torch.UntypedStorage) -> int:
 def has_plain_memory(tensor: torch.Tensor) -> bool:
     """Unlike a sparse or lazy tensor, or a subclass that wraps others."""
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
-    return is_plain and tensor.layout == torch.strided and not tensor.is_nested
+    is_plain = is_plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    return is_plain and tensor.layout == torch.strided
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

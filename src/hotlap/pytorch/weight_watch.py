@@ -5,6 +5,8 @@ take as long as a small call. So each weight's memory is marked copy-on-write, w
 share it with. Whatever asks to write there takes the mark off, and only then is the weight read.
 """
 
+import itertools
+import weakref
 import zlib
 from dataclasses import dataclass
 
@@ -14,6 +16,9 @@ from torch import nn
 from hotlap.pytorch.aliases import has_plain_memory, viewers
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Each mark has a number, so that a watch can tell its own from another's on shared weights.
+_MARKS: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_NUMBERS = itertools.count()
 
 
 @dataclass
@@ -22,6 +27,7 @@ class _Watched:
     tensor: torch.Tensor
     checksum: int
     version: int
+    mark: int | None
     exposure: int
 
 
@@ -39,20 +45,21 @@ class WeightWatch:
             return self._obstacle
         for each in self._watched.values():
             tensor = each.tensor
-            if _is_marked(tensor) and _version(tensor) == each.version:
+            if _mark_of(tensor) == each.mark and _version(tensor) == each.version:
                 continue
             if _checksum(tensor) != each.checksum:
                 return f"`{each.name}` has changed"
             if _exposure(tensor) > each.exposure or not _mark(tensor):
                 return _unseen(each.name)
-            each.version = _version(tensor)
+            each.version, each.mark = _version(tensor), _mark_of(tensor)
         return None
 
     def called(self, has_frozen: bool) -> None:
         """`has_frozen` says that this call built weights in, and so made views of its own."""
-        for each in self._watched.values():
-            if not _is_marked(each.tensor):  # kernels ask to write what they only read
-                _mark(each.tensor)
+        # Kernels ask to write what they only read.
+        for each in [each for each in self._watched.values() if not _is_marked(each.tensor)]:
+            if _mark(each.tensor):
+                each.mark = _mark_of(each.tensor)
         if has_frozen:
             self._obstacle = self._watch_new_tensors(own_views=True)
             for each in self._watched.values():
@@ -67,7 +74,7 @@ class WeightWatch:
             if (exposure := _exposure(tensor)) > 1 and not own_views:
                 return _unseen(name)
             self._watched[id(tensor)] = _Watched(
-                name, tensor, _checksum(tensor), _version(tensor), exposure
+                name, tensor, _checksum(tensor), _version(tensor), _mark_of(tensor), exposure
             )
         return None
 
@@ -86,11 +93,17 @@ def _unseen(name: str) -> str:
 
 
 def _mark(tensor: torch.Tensor) -> bool:
-    try:
-        torch._lazy_clone(tensor.detach())
-    except RuntimeError:  # the memory isn't PyTorch's own
-        return False
+    if _mark_of(tensor) is None:
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:  # the memory isn't PyTorch's own
+            return False
+        _MARKS[tensor.untyped_storage()] = next(_NUMBERS)
     return True
+
+
+def _mark_of(tensor: torch.Tensor) -> int | None:
+    return _MARKS.get(tensor.untyped_storage()) if _is_marked(tensor) else None
 
 
 def _exposure(tensor: torch.Tensor) -> int:

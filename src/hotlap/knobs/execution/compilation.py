@@ -12,6 +12,7 @@ from torch import nn
 
 from hotlap.errors import HotlapError
 from hotlap.knobs.base import NEVER_CALLED, Candidate, Code, Knob
+from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.tensors import map_tensors
@@ -79,6 +80,10 @@ class Compile(Knob):
         self._called, self._kernels_before = False, metrics.generated_kernel_count
         self._why_unfrozen = ""
 
+    def on_model(self, model: nn.Module) -> None:
+        if self.context.mode == "train":  # Inductor runs convolutions in channels_last
+            keep_gradients_contiguous(model.parameters(), frozen_too=True)
+
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         from torch._inductor import config
 
@@ -93,6 +98,8 @@ class Compile(Knob):
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             self._called = True
+            if torch.is_grad_enabled():
+                keep_gradients_contiguous((*args, *kwargs.values()))
             output = compiled(*args, **kwargs)
             # The next replay of a CUDA graph overwrites its outputs.
             return map_tensors(torch.clone, output) if graphed else output

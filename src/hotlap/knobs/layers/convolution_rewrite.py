@@ -35,12 +35,14 @@ class ConvolutionRewrite(Knob):
 
     def on_model(self, model: nn.Module) -> None:
         if self.context.mode == "train":
-            keep_gradients_contiguous(model)
+            keep_gradients_contiguous(model.parameters(), frozen_too=True)
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         mode = Rewriting(type(self).rewrite, self._rewritten)
 
         def rewritten_forward(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                keep_gradients_contiguous((*args, *kwargs.values()))
             with mode:
                 return forward(*args, **kwargs)
 

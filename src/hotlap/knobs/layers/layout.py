@@ -53,7 +53,7 @@ class ChannelsLast(Knob):
         is_converted = any(each.stride(1) == 1 and not each.is_contiguous() for each in weights)
         self._has_weights |= bool(weights) and not is_converted
         if self.context.mode == "train":
-            keep_gradients_contiguous(model)
+            keep_gradients_contiguous(model.parameters(), frozen_too=True)
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         # A convolution passes its input's layout on, so converting the images is usually enough.
