@@ -33,7 +33,8 @@ def test_a_planted_gain_is_measured_with_its_costs():
     assert fast.latency.p99 is None
     assert fast.startup_seconds == pytest.approx(0.5, abs=0.3)
     assert 5 <= fast.payback_steps <= 30
-    assert same.verdict != "faster"
+    assert same.verdict in ("same", "unresolved"), same.reason
+    assert same.speedup.value == pytest.approx(1, rel=0.3)
 
 
 def test_slow_first_calls_are_start_up_and_not_speed():

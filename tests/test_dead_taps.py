@@ -123,4 +123,6 @@ def test_tune_tries_it_only_where_a_map_is_tiny():
     large = tiny.tune(Workload(tiny.convnet(), tiny.images()), ["dead_taps"]).to_dict()
     assert "tiny feature maps" in large["untried"]["dead_taps"]
     small = tiny.tune(Workload(shrinking(), tiny.images()), ["dead_taps"], budget=20).to_dict()
-    assert "tiny feature maps" not in small["untried"].get("dead_taps", "")
+    assert "dead_taps" not in small["untried"]
+    tried = [row for row in small["variants"] if row["recipe"] == {"dead_taps": "on"}]
+    assert tried and all(row["speedup"] for row in tried), small["variants"]
