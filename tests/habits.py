@@ -238,10 +238,12 @@ _GRADIENTS = {
         "loss": """
             learning = [each for each in weights if each.requires_grad]
             found = torch.autograd.grad(nn.functional.cross_entropy(model(x.clone()), y), learning)
-            show("found", *(each.view(-1)[::2] for each in found))""",
+            show("found", *(each.view(-1)[::2] for each in found[:-2]), *found[-2:])""",
     },
     "gradient hooks": {
-        "setup": "for each in weights: each.register_hook(lambda g: g.view(-1).tanh().view_as(g))"
+        "setup": """
+            for each in weights[:-2]:
+                each.register_hook(lambda g: g.view(-1).tanh().view_as(g))""",
     },
 }
 _CLIPPING = {

@@ -93,7 +93,9 @@ class Compile(Knob):
 
         compiled = _compiled(forward, _arguments(self.value))
         if self.context.mode == "infer":
-            compiled = self._frozen_while_unchanged(compiled, forward, model)
+            compiled = _freezing(compiled)
+            if not self.context.has_private_weights:
+                compiled = self._frozen_while_unchanged(compiled, forward, model)
         graphed = self.value in CUDA_GRAPH_MODES and self.context.device.type == "cuda"
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +112,6 @@ class Compile(Knob):
         self, frozen: Forward, forward: Forward, model: nn.Module
     ) -> Forward:
         from torch._dynamo.utils import counters
-        from torch._inductor import config
 
         watch: WeightWatch | None = None
         unfrozen: Forward | None = None
@@ -128,12 +129,9 @@ class Compile(Knob):
                 watch, unfrozen = None, _compiled(forward, _unfrozen_arguments(self.value))
                 return unfrozen(*args, **kwargs)
             graphs = counters["stats"]["unique_graphs"]
-            # Dynamo reads this flag while tracing, so torch.compile's `options` come too late.
-            before, config.freezing = config.freezing, True
             try:
                 return frozen(*args, **kwargs)
             finally:
-                config.freezing = before
                 watch.called(has_frozen=counters["stats"]["unique_graphs"] != graphs)
 
         return guarded_forward
@@ -179,6 +177,20 @@ def _compiled(forward: Forward, arguments: dict[str, Any]) -> Forward:
     # Dynamo keeps its cache and its recompile limit per code object: give each model its own.
     call_model.__code__ = call_model.__code__.replace()
     return torch.compile(call_model, **arguments)
+
+
+def _freezing(compiled: Forward) -> Forward:
+    from torch._inductor import config
+
+    def frozen_forward(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo reads this flag while tracing, so torch.compile's `options` come too late.
+        before, config.freezing = config.freezing, True
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            config.freezing = before
+
+    return frozen_forward
 
 
 def _unfrozen_arguments(value: Value) -> dict[str, Any]:
