@@ -42,7 +42,7 @@ def test_variants_of_a_script_are_checked_against_it():
     assert exact.effects == {
         "workers": "1 processes",
         "fused_optimizer": "fused kernel",
-        "channels_last": "1 weights converted",
+        "channels_last": "feature maps converted",
     }
     assert "mean loss over 12 steps" in half.check
     assert quantized.verdict == "unavailable"
@@ -213,7 +213,7 @@ def test_run_applies_a_recipe_leaves_the_scripts_own_alone_and_saves_plain_files
         with torch.autocast("cpu", torch.float16):
             assert model(x).dtype == torch.float16 and y.all()
         update(x, y)
-    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+    assert model[0].weight.is_contiguous()
     from safetensors.torch import save_file
     save_file(model.state_dict(), "model.safetensors")
     torch.save({"model": model, "optimizer": optimizer, "state": optimizer.state_dict()}, "all.pt")

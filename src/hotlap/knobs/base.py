@@ -34,6 +34,8 @@ class Context:
     matching_draws: bool = False
     threads: int | None = None
     non_blocking: bool = False
+    # The model is one that hotlap loaded and never hands out, so nothing can edit it.
+    has_private_weights: bool = False
     # The knob that replaces eager execution, if any.
     backend: str | None = None
     # A script moves its own batches, and may change its data set between epochs.

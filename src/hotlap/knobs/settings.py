@@ -1,6 +1,7 @@
 """A recipe's knobs, applied together."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from hotlap.knobs import registry
 from hotlap.knobs.base import NO_EFFECT, Context, Knob
+from hotlap.pytorch.aliases import link_cut_by
 from hotlap.pytorch.calls import Forward, get_call, set_call
 from hotlap.recipe import Value, label
 
@@ -30,6 +32,8 @@ class Settings:
         self._inert = registry.inert(recipe)
         # The knobs that a script got nothing from, each with the reason.
         self.left_alone: dict[str, str] = {}
+        # The knobs that broke an alias of a weight, a gradient or the like, each with how.
+        self.cut_links: dict[str, str] = {}
         self.knobs = [
             knob(recipe[name], context)
             for name, knob in registry.all_knobs().items()
@@ -52,7 +56,8 @@ class Settings:
     def on_model(self, model: nn.Module, leave_out: Collection[str] = ()) -> None:
         knobs = [knob for knob in self.knobs if knob.name not in leave_out]
         for knob in knobs:
-            knob.on_model(model)
+            if cut := link_cut_by(partial(knob.on_model, model), model):
+                self.cut_links[knob.name] = cut
         present = get_call(model)
         call = untuned = getattr(present, _UNTUNED, present)
         for knob in knobs:
@@ -64,7 +69,8 @@ class Settings:
 
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         for knob in self.knobs:
-            knob.on_optimizer(optimizer)
+            if cut := link_cut_by(partial(knob.on_optimizer, optimizer), optimizer):
+                self.cut_links[knob.name] = cut
 
     def around_step(
         self, step: Forward, optimizer: torch.optim.Optimizer, parts: Sequence[object]

@@ -98,6 +98,7 @@ class Predictor:
             raise
         except Exception as error:
             raise BadInput(f"{path} can't be loaded: {one_line(error)}") from None
+        settings.context.has_private_weights = True
         settings.on_model(model)
         # Not inference mode: its tensors would fail in the caller's later in-place operations.
         return torch.no_grad()(model.__call__)

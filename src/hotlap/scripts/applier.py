@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 from hotlap.errors import HotlapError
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
-from hotlap.knobs.optimizer.optimizer_state import align
 from hotlap.knobs.settings import Settings, is_tuned
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
@@ -94,8 +93,6 @@ class Applier:
             if name not in self._applied
         }
         settings.on_model(root, leave_out=reasons)
-        for optimizer in self._optimizers:  # the root's weights may have another layout now
-            align(optimizer)
 
     def release(self, root: nn.Module) -> None:
         if is_tuned(root):

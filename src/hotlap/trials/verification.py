@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from hotlap.errors import Rejected
 from hotlap.machine import devices
 from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND
 from hotlap.pytorch.tensors import snapshot, tensors_in
@@ -45,6 +46,8 @@ def check(
         checked, on_step = replaying(trial.runner, [], trial.scratch), lambda *_: None
     else:
         checked = trial.runner
+    for name, cut in trial.runner.settings.cut_links.items():
+        raise Rejected(f"{name} {cut}")
     reference.restore(checked)
     if kind == "changed":
         summary = checks.check_changed(checked, reference, on_step)
