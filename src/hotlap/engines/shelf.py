@@ -28,7 +28,7 @@ def provide(folder: Path, key: Callable[[], str | None], make: Callable[[Path], 
         return
     with new_folder(folder) as partial:
         name = key()
-        kept = cache_folder() / "models" / digest([name, *_versions()]) if name else None
+        kept = _place(name) if name else None
         if kept and _take(kept, partial):
             return
         make(partial)
@@ -37,12 +37,22 @@ def provide(folder: Path, key: Callable[[], str | None], make: Callable[[Path], 
                 _put(partial, kept)
 
 
+def take(key: str, folder: Path) -> bool:
+    """Fill an empty folder from the shelf, if that has anything under the key."""
+    return _take(_place(key), folder)
+
+
+def forget(key: str) -> None:
+    shutil.rmtree(_place(key), ignore_errors=True)
+
+
 def digest(parts: Iterable[object]) -> str:
     """Of tensors and files by their content, and of anything else by its repr."""
     total = hashlib.sha256()
     for part in parts:
         if isinstance(part, torch.Tensor):
-            values = part.detach().to_dense().contiguous().reshape(-1).view(torch.uint8)
+            plain = part.dequantize() if part.is_quantized else part.detach().to_dense()
+            values = plain.contiguous().reshape(-1).view(torch.uint8)
             total.update(values.numpy(force=True).data)
             part = (part.dtype, part.shape)
         elif isinstance(part, Path):
@@ -50,6 +60,10 @@ def digest(parts: Iterable[object]) -> str:
                 part = hashlib.file_digest(file, "sha256").hexdigest()
         total.update(f"{part!r}\n".encode())
     return total.hexdigest()[:32]
+
+
+def _place(key: str) -> Path:
+    return cache_folder() / "models" / digest([key, *_versions()])
 
 
 def _versions() -> list[object]:

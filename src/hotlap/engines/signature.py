@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -92,9 +93,28 @@ def flat_form(model: nn.Module, call: Call) -> tuple[Flat, tuple[torch.Tensor, .
     """The flat model and its example inputs. Runs the model once."""
     # Cloned, because a tracer can't use tensors that were made in inference mode.
     call = map_tensors(lambda tensor: tensor.detach().clone(), call)
-    signature = Signature.of(call, model(*call.args, **call.kwargs))
+    return flat_like(model, call, model(*call.args, **call.kwargs)), tuple(tensors_in(call))
+
+
+def flat_like(model: nn.Module, call: Call, output: Any) -> Flat:
+    """The flat model, from a call that was made already."""
+    signature = Signature.of(call, output)
     _require_tensors(signature.output)
-    return Flat(model, signature), tuple(tensors_in(call))
+    return Flat(model, signature)
+
+
+def outline(tree: Any) -> object:
+    """Its containers and plain values, and the kind of each tensor. Raises WrongCall for any
+    other object, in which anything might change unseen."""
+    if isinstance(tree, torch.Tensor):
+        return tree.dtype, tree.ndim
+    if isinstance(tree, tuple | list):
+        return tuple(map(outline, tree))
+    if (fields := named_items(tree)) is not None:
+        return tuple((name, outline(item)) for name, item in fields.items())
+    if tree is None or isinstance(tree, bool | int | float | str | Enum | torch.dtype):
+        return repr(tree)
+    raise WrongCall(f"it is given a {type(tree).__name__}, not only tensors and plain values")
 
 
 def _require_tensors(output: Any) -> None:
@@ -128,7 +148,7 @@ def _collect(template: Any, given: Any, where: str, found: list[torch.Tensor]) -
             raise WrongCall(f"{where}: expected {list(fields)}, got {list(items)}")
         for name, expected in fields.items():
             _collect(expected, items[name], str(name), found)
-    elif isinstance(given, torch.Tensor) or given != template:
+    elif getattr(given, "ndim", 0) or isinstance(given, torch.Tensor) or given != template:
         raise WrongCall(f"{where}: the model was exported for the value {template!r}")
 
 

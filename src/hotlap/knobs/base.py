@@ -11,7 +11,7 @@ from torch import nn
 
 from hotlap.basics.defaults import TOLERANCE
 from hotlap.engines.int8_search import Samples
-from hotlap.engines.signature import Signature
+from hotlap.engines.signature import Flat
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
@@ -38,6 +38,12 @@ class Context:
     backend: str | None = None
     # A script moves its own batches, and may change its data set between epochs.
     is_script: bool = False
+    # The user's job itself, not a trial: where a knob finds itself wrong, the job must go on.
+    is_real: bool = False
+    # Set by a knob that needs more of a script's calls before it runs as it will from then on.
+    is_preparing: bool = False
+    # Such a knob must now make do with the calls that it has seen.
+    ends_preparing: bool = False
     scaler: torch.amp.GradScaler = field(
         default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
     )
@@ -51,12 +57,12 @@ class Context:
     )
     # The step is one piece of work, whose phases can be timed only by taking it apart.
     hides_phases: bool = False
-    # For quantizing: inputs from the training data, flattened as a signature says, and in whole
-    # batches if that is asked for.
-    training_samples: Callable[[Signature, bool], Samples] = field(init=False)
+    # For quantizing: what a workload's training data gives this part of its model, and in whole
+    # batches if that is asked for. A script's calls are recorded instead.
+    training_samples: Callable[[Flat, bool], Samples] = field(init=False)
     # The settings that an engine carries out in place of their own knobs.
     delegated: dict[str, Value] = field(default_factory=dict)
-    # Where exports of this very model are kept, for all processes of the run.
+    # Where exports of this very job are kept, for all processes of the run.
     exports: Path = field(init=False)
 
 

@@ -8,15 +8,18 @@ from torch import nn
 
 from hotlap.knobs import registry
 from hotlap.knobs.base import NO_EFFECT, Context, Knob
-from hotlap.pytorch.calls import Forward, get_call, set_call
-from hotlap.recipe import Value, label
-
-# The call that a model had before its first recipe, so that a second one replaces the first.
-_UNTUNED = "untuned_call"
+from hotlap.pytorch.calls import UNTUNED, Forward, get_call, set_call, untune_parts
+from hotlap.recipe import Mode, Value, label
 
 
 def is_tuned(model: nn.Module) -> bool:
-    return hasattr(get_call(model), _UNTUNED)
+    return hasattr(get_call(model), UNTUNED)
+
+
+def mode_for(recipe: Mapping[str, Value]) -> Mode:
+    """Of a recipe that doesn't say: "infer" if one of its knobs is for inference only."""
+    knobs = registry.switched_on(recipe)
+    return "infer" if any("train" not in knob.modes for knob in knobs) else "train"
 
 
 class Settings:
@@ -51,14 +54,16 @@ class Settings:
 
     def on_model(self, model: nn.Module, leave_out: Collection[str] = ()) -> None:
         knobs = [knob for knob in self.knobs if knob.name not in leave_out]
+        if is_tuned(model):
+            untune_parts(model)
         for knob in knobs:
             knob.on_model(model)
         present = get_call(model)
-        call = untuned = getattr(present, _UNTUNED, present)
+        call = untuned = getattr(present, UNTUNED, present)
         for knob in knobs:
             call = knob.around_forward(call, model)
         if call is not untuned:
-            setattr(call, _UNTUNED, untuned)
+            setattr(call, UNTUNED, untuned)
         if call is not present:
             set_call(model, call)
 

@@ -16,6 +16,8 @@ Forward: TypeAlias = Callable[..., Any]
 SLOT = "_compiled_call_impl"
 # On a wrapper in a module's `forward`: the attribute that it took the place of, or None.
 REPLACES = "replaces"
+# On a recipe's call: the one that the module had before, so that a second recipe replaces it.
+UNTUNED = "untuned_call"
 
 
 def get_call(model: nn.Module) -> Forward:
@@ -26,6 +28,13 @@ def set_call(model: nn.Module, call: Forward | None) -> None:
     vars(model)[SLOT] = call
     if call is None:  # TorchScript fails on the slot even when it is empty
         del vars(model)[SLOT]
+
+
+def untune_parts(model: nn.Module) -> None:
+    """Take from its submodules the calls that a recipe gave them."""
+    for part in list(model.modules())[1:]:
+        if untuned := getattr(vars(part).get(SLOT), UNTUNED, None):
+            set_call(part, None if untuned == part._call_impl else untuned)
 
 
 def without_wrappers(state: dict[str, Any]) -> dict[str, Any]:

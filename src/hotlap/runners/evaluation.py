@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,13 +18,17 @@ from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import evaluating
 from hotlap.results.training import Score
 from hotlap.runners.objective import predictions
-
-if TYPE_CHECKING:
-    from hotlap.runners.runner import Runner
+from hotlap.runners.workload_calls import WorkloadCalls
 
 # After this long, an evaluation that shows no learning is not worth finishing.
 _UNTRAINED_SECONDS = 1.0
 _IGNORED_CLASS = -100
+# A loss within the tolerance is accepted only if one this much beyond it is ruled out.
+_WIDE_MARGIN = 0.02
+
+
+class Undecided(Rejected):
+    """There are too few samples to tell whether a setting loses more than it may."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Evaluation:
     batches: int
     complete: bool
     trained: bool
+    samples: str = "held-out samples"
 
     @property
     def value(self) -> float:
@@ -50,7 +55,7 @@ class Evaluation:
 
 
 def evaluate(
-    runner: "Runner",
+    runner: WorkloadCalls,
     *,
     most_batches: int | None = None,
     seconds: float = math.inf,
@@ -96,25 +101,43 @@ def evaluate(
     return Evaluation(name, scores, weights, count, complete, _beats_chance(scored, classes))
 
 
-def check_metric(ours: Evaluation, baseline: Evaluation, tolerance: float) -> str:
-    """The held-out metric, paired by sample."""
+def accuracy_of(
+    guesses: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], samples: str
+) -> Evaluation:
+    """From the classes that were predicted for each batch."""
+    classes: Counter[int] = Counter()
+    scored = [_right(*pair, classes) for pair in zip(guesses, labels, strict=True)]
+    scores, weights = (torch.cat(column).numpy() for column in zip(*scored, strict=True))
+    trained = bool(classes) and _beats_chance(scored, classes)
+    return Evaluation("accuracy", scores, weights, len(scored), True, trained, samples)
+
+
+def check_metric(
+    ours: Evaluation, baseline: Evaluation, tolerance: float, approximate: bool = True
+) -> str:
+    """The metric, paired by sample. A recipe that is not `approximate` has passed a check of its
+    outputs that is far stricter, so it needs no proof here."""
     if ours.scores.shape != baseline.scores.shape:
         raise Rejected("the held-out data gave other samples than it did for the baseline")
-    change = ours.value - baseline.value
-    relative = change / max(abs(baseline.value), 1e-12)
-    margin = 1.96 * paired_error(ours, baseline)
+    change, scale = ours.value - baseline.value, max(abs(baseline.value), 1e-12)
+    margin, count = 1.96 * paired_error(ours, baseline), len(ours.scores)
+    if np.isin([ours.scores, baseline.scores], (0, 1)).all():
+        # Answers that never differ among few samples may still differ (Agresti and Min, 2005).
+        margin = math.hypot(margin, 1.96 / (count + 2))
     summary = (
         f"{ours.name} {ours.value:.4f} against {baseline.value:.4f} "
-        f"({change:+.4f} ± {margin:.4f} on {len(ours.scores):,} held-out samples)"
+        f"({change:+.4f} ± {margin:.4f} on {count:,} {ours.samples})"
     )
-    # Which way is better is only known for accuracy.
-    loss = -relative if ours.name == "accuracy" else abs(relative)
-    # The user's metric may be that of an untrained model, which any rounding moves by chance.
-    by_chance = ours.name != "accuracy" and abs(change) <= margin
-    if not (loss <= tolerance or by_chance):
-        reason = f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}"
-        doubt = ". That may be chance: more held-out samples would tell"
-        raise Rejected(reason + (doubt if abs(change) <= margin else ""))
+    # Which way is better is not known for the user's own metric.
+    loss, doubt = (abs(change) if ours.name == "metric" else -change) / scale, margin / scale
+    if not loss <= max(tolerance, doubt):
+        raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
+    most = max(tolerance + _WIDE_MARGIN, 2 * tolerance)
+    if approximate and (loss > tolerance or loss + doubt > most):
+        raise Undecided(
+            f"undecided: {summary} may be no loss at all, or one of {loss + doubt:.2%}, and "
+            f"--tolerance is {tolerance:.2%}. More samples would tell"
+        )
     return summary
 
 
@@ -123,13 +146,13 @@ def paired_error(ours: Evaluation, baseline: Evaluation) -> float:
     return float(np.std(ours.scores - baseline.scores)) / math.sqrt(len(ours.scores))
 
 
-def _held_out(runner: "Runner") -> Iterator[Any]:
+def _held_out(runner: WorkloadCalls) -> Iterator[Any]:
     source = sources.as_batches(runner.workload.val_data, shuffle=False)
     # Scoring may stop part of the way through. The user's own metric may depend on the batches.
     return iter(sources.for_one_pass(source, mixed=not runner.workload.metric))
 
 
-def _forward(runner: "Runner", batch: Any, size: int | None) -> tuple[Any, Any]:
+def _forward(runner: WorkloadCalls, batch: Any, size: int | None) -> tuple[Any, Any]:
     count = batches.count_samples(batch)
     if size in (None, count):
         return runner.forward(runner.transfer(batch))
@@ -158,6 +181,13 @@ def _accuracy(
     guesses, target = scores.argmax(class_dim).cpu(), target.cpu()
     if guesses.shape != target.shape or scores.shape[class_dim] < 2:
         return None
+    return _right(guesses, target, classes)
+
+
+def _right(
+    guesses: torch.Tensor, target: torch.Tensor, classes: Counter[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each sample, the share of its predictions that is right, and their number."""
     counted = target != _IGNORED_CLASS
     labels, counts = target[counted].unique(return_counts=True)
     classes.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))

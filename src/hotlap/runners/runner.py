@@ -1,6 +1,5 @@
 """The one training step and inference step, for trials and for real use alike."""
 
-import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -25,12 +24,12 @@ from hotlap.pytorch.calls import evaluating
 from hotlap.pytorch.tensors import holds_any
 from hotlap.recipe import Mode, Value
 from hotlap.runners.calibration import training_samples
-from hotlap.runners.objective import default_loss
-from hotlap.runners.stepper import Stepper, Steps
+from hotlap.runners.stepper import Steps
+from hotlap.runners.workload_calls import WorkloadCalls, requires
 from hotlap.workload import Workload, move_to
 
 
-class Runner(Stepper):
+class Runner(WorkloadCalls):
     """A workload with a recipe applied. It changes the workload's model, and the process."""
 
     def __init__(
@@ -41,16 +40,14 @@ class Runner(Stepper):
         scratch: Path,
         matching_draws: bool = False,
         tolerance: float = TOLERANCE,
+        is_real: bool = False,
     ) -> None:
-        super().__init__()
-        self.workload, self.model, self.mode = workload, workload.model, mode
+        super().__init__(workload, mode)
         self.origin = workload._origin
         self.data: Iterable[Any] = sources.as_batches(workload.data, shuffle=mode == "train")
-        self.device = devices.device_of(self.model)
-        self._skips_labels = mode == "infer" and not _requires(self.model.forward, batches.LABELS)
         self._materialize_lazy_modules()
         self.optimizer = _make_optimizer(workload) if mode == "train" else None
-        self.needs_closure = _requires(getattr(self.optimizer, "step", None), "closure")
+        self.needs_closure = requires(getattr(self.optimizer, "step", None), "closure")
 
         self.situation = Situation.of_machine(mode, self.device).with_workload(
             self.model, self.data, self.optimizer
@@ -65,6 +62,7 @@ class Runner(Stepper):
             recipe = {**recipe, "engine": "onnxruntime"}
 
         self.context = Context(mode, self.device, scratch, matching_draws, tolerance=tolerance)
+        self.context.is_real = is_real
         self.context.training_samples = partial(training_samples, self)
         self.settings = Settings(recipe, self.context)
         self.data = self.settings.on_loader(self.data)  # first, since it may still refuse
@@ -82,7 +80,6 @@ class Runner(Stepper):
         self.loss_weight = 1.0
         self._keeps_losses = False
         self._stream: Iterator[Any] = self._own_batches()
-        self.count_samples: Callable[[Any], int] = batches.count_samples
 
     def train_through(self, loss: Callable[[Any], torch.Tensor]) -> None:
         """From now on a training step gets its loss from `loss(batch)`."""
@@ -139,29 +136,6 @@ class Runner(Stepper):
         self._on_phase("other")
         return result
 
-    def transfer(self, batch: Any) -> Any:
-        if self.device.type == "cpu" and "cuda" not in self.situation.device_counts:
-            return batch
-        # A non-blocking copy to the CPU could be read before it has arrived.
-        non_blocking = self.context.non_blocking and self.device.type != "cpu"
-        return batches.to_device(batch, self.device, non_blocking)
-
-    def forward(self, batch: Any) -> tuple[Any, Any]:
-        """The model's output for a batch that is on the device, and the batch's target."""
-        call, target = batches.split(batch)
-        if self._skips_labels:
-            call.kwargs.pop(batches.LABELS, None)
-        return self.model(*call.args, **call.kwargs), target
-
-    def infer(self, batch: Any) -> Any:
-        step = self.workload.step
-        return step(self.model, batch) if step else self.forward(batch)[0]
-
-    def loss(self, batch: Any) -> torch.Tensor:
-        if self.workload.step:
-            return self.workload.step(self.model, batch)
-        return (self.workload.loss or default_loss)(*self.forward(batch))
-
     def _train(self, batch: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor:
         scaler = self.context.scaler
 
@@ -216,11 +190,3 @@ def _make_optimizer(workload: Workload) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise BadInput(f"the optimizer function returned {type(optimizer).__name__}")
     return optimizer
-
-
-def _requires(function: Any, name: str) -> bool:
-    try:
-        parameter = inspect.signature(function).parameters.get(name)
-    except (TypeError, ValueError):
-        return False
-    return parameter is not None and parameter.default is parameter.empty

@@ -19,7 +19,7 @@ from hotlap.knobs.optimizer.optimizer_state import align
 from hotlap.knobs.settings import Settings, is_tuned
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
-from hotlap.pytorch.calls import is_compiled_module, set_call
+from hotlap.pytorch.calls import is_compiled_module, set_call, untune_parts
 from hotlap.recipe import Mode, Value
 
 
@@ -99,6 +99,7 @@ class Applier:
 
     def release(self, root: nn.Module) -> None:
         if is_tuned(root):
+            untune_parts(root)
             set_call(root, None)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:

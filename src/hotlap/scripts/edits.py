@@ -5,11 +5,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hotlap.knobs import registry
+from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.places import Place
-from hotlap.recipe import Value
+from hotlap.recipe import Value, label
 from hotlap.scripts.held_loop import HeldLoop
+
+# Putting a converted model in the place of the script's would change its class and its outputs.
+_USE = """\
+# Near the top. It converts each model at its first call, and leaves to PyTorch what it can't take:
+import hotlap
+hotlap.use("{recipe}", mode="{mode}")
+"""
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ def landmarks_of(runner: HeldLoop) -> Landmarks:
 
 
 def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landmarks) -> str:
+    if any(issubclass(knob, Converted) for knob in registry.switched_on(recipe)):
+        return _USE.format(recipe=label(recipe), mode=situation.mode)
     parts, edits = code_parts(recipe, situation), []
     if process := [line for part in parts for line in part.process]:
         imports = sorted({name for part in parts for name in part.imports})

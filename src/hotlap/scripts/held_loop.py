@@ -36,6 +36,7 @@ class HeldLoop(Stepper):
         super().__init__()
         self.applier, self.mode = applier, applier.context.mode
         self.on_call: Callable[..., Any] | None = None
+        self.on_batch: Callable[[Any], None] | None = None
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -122,6 +123,10 @@ class HeldLoop(Stepper):
 
     def phase(self, name: str) -> None:
         self._on_phase(name)
+
+    def fetched(self, batch: Any) -> None:
+        if self.on_batch:
+            self.on_batch(batch)
 
     def called(self, module: nn.Module, args: Any, kwargs: Any, call: Forward) -> Any:
         return self.on_call(module, args, kwargs, call) if self.on_call else call()

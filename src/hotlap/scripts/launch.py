@@ -7,7 +7,9 @@ variables it sets first count.
 import atexit
 import json
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,11 +27,11 @@ from hotlap.scripts.patches import patch
 # Never closed: exit handlers and the script's last lines still run under the recipe.
 _PATCHES = ExitStack()
 # The recipe of this process, with its mode, once it has one.
-_IN_USE: list[tuple[dict[str, Value], Mode]] = []
+_IN_USE: list[tuple[dict[str, Value], Mode | None]] = []
 
 
 def command(
-    target: str, arguments: list[str], recipe: Mapping[str, Value], mode: Mode
+    target: str, arguments: list[str], recipe: Mapping[str, Value], mode: Mode | None
 ) -> list[str]:
     if not recipe:  # nothing to apply, so nothing to attach
         return [sys.executable, *python_words(target), *arguments]
@@ -40,10 +42,11 @@ def use(recipe: RecipeLike, *, mode: Mode | None = None) -> None:
     """Apply a recipe to the rest of this process, as `hotlap run` does to a script.
 
     Put it at the top of a notebook, or of a script that another launcher starts. `mode` defaults
-    to the one that the recipe was tuned for, and otherwise to "train".
+    to the one that the recipe was tuned for. For a recipe of your own it is "infer" if a knob is
+    for inference only, and otherwise "train".
     """
     parsed = parse(recipe)
-    if (mode := mode or parsed.mode or "train") not in MODES:
+    if (mode := mode or parsed.mode) not in (None, *MODES):
         raise unknown("mode", mode, MODES)
     if os.environ.get("HOTLAP_TRIAL") or [(parsed, mode)] == _IN_USE:
         return  # a trial has a recipe of its own, and a notebook's cell may be run again
@@ -78,21 +81,23 @@ def _main() -> None:
         sys.exit(1)
 
 
-def _attach(recipe: dict[str, Value], mode: Mode) -> None:
+def _attach(recipe: dict[str, Value], mode: Mode | None) -> None:
     import torch
 
     from hotlap.knobs import registry
     from hotlap.knobs.base import NO_EFFECT
-    from hotlap.knobs.settings import is_tuned
+    from hotlap.knobs.settings import is_tuned, mode_for
     from hotlap.pytorch.calls import calling
     from hotlap.scripts.applier import Applier
     from hotlap.scripts.attachment import Attachment
 
     recipe = registry.resolve(recipe)
     say(f"running with {label(recipe)}")
+    scratch = _scratch(is_needed=registry.runs_in_engine(recipe))
     applier = Applier(
-        recipe, mode, Path.cwd(), lambda error: say(f"a loader is left alone: {error}")
+        recipe, mode or mode_for(recipe), scratch, lambda e: say(f"a loader is left alone: {e}")
     )
+    applier.context.is_real = True
     applier.on_left_alone = lambda name, reason: say(f"{name} is left alone: {reason}")
     fallen_back = set()
 
@@ -106,8 +111,9 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
 
     def with_plain_models(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for root in filter(is_tuned, attachment.roots.values()):
-                stack.enter_context(calling(root, None))
+            modules = (part for root in attachment.roots.values() for part in root.modules())
+            for module in filter(is_tuned, modules):
+                stack.enter_context(calling(module, None))
             return attachment.busy(save, *args, **kwargs)
 
     def scripting(script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +145,15 @@ def _attach(recipe: dict[str, Value], mode: Mode) -> None:
                 *fallen_back,
             ):
                 say(f"{name} had {effect}")
+
+
+def _scratch(is_needed: bool) -> Path:
+    """Where exports go. A process that is killed can't remove it, so it is made only for those."""
+    if not is_needed:
+        return Path(tempfile.gettempdir())
+    folder, process = tempfile.mkdtemp(prefix="hotlap-export-"), os.getpid()
+    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+    return Path(folder)
 
 
 def _save_contiguous(module: ModuleType) -> None:

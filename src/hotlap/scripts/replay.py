@@ -5,7 +5,7 @@ Those give the script's loss to first order, without needing any of the script's
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,6 +52,32 @@ class RecordedStep:
         return self
 
 
+def model_call(runner: HeldLoop, module: nn.Module, args: Any, kwargs: Any) -> ModelCall:
+    """A call that is about to be made."""
+    kind = runner.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    places = [tensor.device for tensor in tensors_in((args, kwargs))]
+    with torch.inference_mode(False):
+        args, kwargs = copy.deepcopy(snapshot((args, kwargs)))
+    path = _path_of(module, runner)
+    return ModelCall(args, kwargs, places, path, torch.is_grad_enabled(), autocast)
+
+
+def replayed(call: ModelCall, roots: Mapping[str, Any]) -> Any:
+    """The output of the same call now."""
+    root, _, path = call.path.partition(".")
+    if root not in roots:
+        raise Rejected(f"it never calls {root}, as the baseline does")
+    module = roots[root].get_submodule(path)
+    args, kwargs = _inputs_of(call)
+    kind = devices.device_of(module).type
+    with (
+        torch.set_grad_enabled(call.with_grad and torch.is_grad_enabled()),
+        torch.autocast(kind, call.autocast) if call.autocast else nullcontext(),
+    ):
+        return module(*args, **kwargs)
+
+
 def record_step(runner: HeldLoop, advance: Callable[[], object]) -> RecordedStep:
     step, losses = RecordedStep(), list[float]()
     outputs: list[list[torch.Tensor]] = []
@@ -66,12 +92,7 @@ def record_step(runner: HeldLoop, advance: Callable[[], object]) -> RecordedStep
         is_enough = len(step.calls) >= _MOST_CALLS or (losses and len(runner.optimizers) < 2)
         if is_enough and any(call.path == path for call in step.calls):
             return run()
-        kind = runner.device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        places = [tensor.device for tensor in tensors_in((args, kwargs))]
-        with torch.inference_mode(False):
-            args, kwargs = copy.deepcopy(snapshot((args, kwargs)))
-        call = ModelCall(args, kwargs, places, path, torch.is_grad_enabled(), autocast)
+        call = model_call(runner, module, args, kwargs)
         output = run()
         step.calls.append(call)
         outputs.append(list(tensors_in(snapshot(output))) if runner.mode == "train" else [])
@@ -113,20 +134,7 @@ def replaying(runner: HeldLoop, steps: Sequence[RecordedStep], scratch: Path) ->
 
 class _Replay(Models):
     def forward(self, step: RecordedStep) -> list[list[torch.Tensor]]:
-        outputs = []
-        for call in step.calls:
-            root, _, path = call.path.partition(".")
-            if root not in self._modules:
-                raise Rejected(f"it never calls {root}, as the baseline does")
-            module = self[root].get_submodule(path)
-            args, kwargs = _inputs_of(call)
-            kind = devices.device_of(module).type
-            with (
-                torch.set_grad_enabled(call.with_grad and torch.is_grad_enabled()),
-                torch.autocast(kind, call.autocast) if call.autocast else nullcontext(),
-            ):
-                outputs.append(list(tensors_in(module(*args, **kwargs))))
-        return outputs
+        return [list(tensors_in(replayed(call, self._modules))) for call in step.calls]
 
 
 def _inputs_of(call: ModelCall) -> Any:

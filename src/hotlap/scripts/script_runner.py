@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -28,6 +29,7 @@ from hotlap.workload import Origin
 
 _MOST_RUNS = 500
 _WARM_STEPS = 2
+_MOST_PREPARING_STEPS = 2000
 _USAGE_ERROR = 2
 _SPAWNS = BadInput(
     "the script trains in processes that it starts itself, where hotlap can't follow. "
@@ -50,6 +52,7 @@ class ScriptRunner(HeldLoop):
         contain(packed.containment, scratch, Path(python_words(self._spec.target)[0]).parent)
         packed.flags.install()
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
+        self.applier.context.tolerance = packed.tolerance
         self.origin = Origin(self._spec.target, "the script's own data")
         self.runs = 0
         self._flags: TorchFlags | None = None
@@ -62,6 +65,7 @@ class ScriptRunner(HeldLoop):
             raise HotlapError(self._too_short(f"it has been run {_MOST_RUNS} times"))
         if self.runs > 1 and self._team.size > 1:
             raise HotlapError(self._too_short("ranks can't run it again"))
+        self.applier.context.ends_preparing |= self.runs > 1
         os.chdir(self._folder)
         seed_everything(self._spec.seed)
         self.finder = StepFinder(self.applier, self)
@@ -89,7 +93,25 @@ class ScriptRunner(HeldLoop):
             except OutOfSteps:  # the partial block is dropped
                 if not self.length:
                     raise BadInput(self._why_no_step()) from None
+        if total.each and self.applier.context.is_preparing:
+            seconds = self._prepare()
+            total.seconds, total.each[-1] = total.seconds + seconds, total.each[-1] + seconds
         return total
+
+    def _prepare(self) -> float:
+        """Take the steps that a knob needs to see first, such as those that calibrate int8."""
+        context, began = self.applier.context, time.perf_counter()
+        last_run = self.runs + 1
+        for _ in range(_MOST_PREPARING_STEPS):
+            if not context.is_preparing or self.runs > last_run:
+                break
+            context.is_preparing = False
+            try:
+                self._advance_with_ranks(self.make_room(1), False)
+            except OutOfSteps:
+                context.is_preparing = True
+        context.is_preparing = False
+        return time.perf_counter() - began
 
     @contextmanager
     def unbroken(self) -> Iterator[None]:

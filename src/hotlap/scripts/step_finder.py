@@ -50,6 +50,8 @@ class Listener(Protocol):
 
     def phase(self, name: str) -> None: ...
 
+    def fetched(self, batch: Any) -> None: ...
+
     def called(self, module: nn.Module, args: Any, kwargs: Any, call: Forward) -> Any:
         """Returns what `call()` does."""
 
@@ -116,6 +118,7 @@ class StepFinder(Attachment):
         source = self.feed.source_of(iterator._dataset)
         batch = self._loading(source, iterator, lambda: fetch(iterator))
         self.feed.fetched(source, iterator, batch)
+        self.listener.fetched(batch)
         return batch
 
     def _loading(self, source: Source, iterator: object | None, load: Callable[[], Any]) -> Any:

@@ -15,6 +15,7 @@ from hotlap.pytorch.closeness import distance, output_error
 from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
 from hotlap.scripts.replay import RecordedStep, record_step, replaying
+from hotlap.scripts.scoring import ScoredCall
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.workload import Workload
@@ -73,6 +74,13 @@ class Reference:
     def step(self, index: int) -> Recorded:
         recorded: Recorded = _read(self.folder / f"step-{index}.pt")
         return recorded
+
+    def keep_scored_calls(self, calls: list[ScoredCall]) -> None:
+        _write(calls, self.folder / "scored-calls.pt")
+
+    def scored_calls(self) -> list[ScoredCall]:
+        calls: list[ScoredCall] = _read(self.folder / "scored-calls.pt")
+        return calls
 
     def restore(self, runner: Runner) -> None:
         """Put the runner where the baseline began."""

@@ -14,6 +14,7 @@ from hotlap.runners.evaluation import Evaluation, evaluate
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import Description, blaming_shape_option, describe
+from hotlap.scripts import scoring
 from hotlap.scripts.edits import Landmarks, landmarks_of
 from hotlap.scripts.replay import replaying
 from hotlap.scripts.script_runner import ScriptRunner
@@ -42,6 +43,8 @@ def check(
         # Its own steps show a hopeless variant early, and find all its models.
         while len(trial.first_steps) < max(trial.slow_calls + 2, reference.script_steps):
             trial.advance()
+        trial.runner.settings.read_back()  # the replay may convert what the script's calls don't
+        trial.runner.settings.context.ends_preparing = True
         checked, on_step = replaying(trial.runner, [], trial.scratch), lambda *_: None
     else:
         checked = trial.runner
@@ -64,7 +67,7 @@ def score(
 ) -> Evaluation | None:
     """The held-out metric of the weights that the workload came with."""
     if isinstance(trial.runner, ScriptRunner):
-        return None
+        return _score_script(trial, trial.runner, reference, most_batches is None, seconds)
     if trial.runner.mode == "train":
         reference.restore(trial.runner)
     fixed = any(knob.fixes_shapes for knob in trial.runner.settings.knobs)
@@ -73,6 +76,25 @@ def score(
         return evaluate(trial.runner, most_batches=most_batches, seconds=seconds, piece_size=size)
     finally:
         devices.reset_peak_memory(trial.runner.device)
+
+
+def _score_script(
+    trial: Trial, script: ScriptRunner, reference: Reference, is_baseline: bool, seconds: float
+) -> Evaluation | None:
+    if script.mode == "train":  # whose loss is followed instead
+        return None
+    while script.finder.steps < reference.script_steps:
+        script.advance(1)
+    reference.restore(replaying(script, [], trial.scratch))
+    try:
+        if not is_baseline:
+            found = scoring.variant_score(script, reference.scored_calls())
+            script.settings.read_back()
+            return found
+        reference.keep_scored_calls(calls := scoring.record_calls(script, seconds))
+        return scoring.baseline_score(calls) if calls else None
+    finally:
+        devices.reset_peak_memory(script.device)
 
 
 def save(trial: Trial, reference: Reference, folder: Path, kind: Check) -> Artifact:

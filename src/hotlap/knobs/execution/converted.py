@@ -1,59 +1,89 @@
-"""What TorchScript and the engines share: the model is converted at its first call."""
+"""What TorchScript and the engines share: each model is converted at its first call."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
 from hotlap.data.batches import Call
-from hotlap.engines.signature import Signature, WrongCall
-from hotlap.errors import HotlapError
-from hotlap.knobs.base import NEVER_CALLED, Knob
-from hotlap.pytorch.calls import Forward, rehearsing
+from hotlap.engines.signature import Signature
+from hotlap.errors import HotlapError, Unavailable, first_few
+from hotlap.knobs import registry
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Context, Knob
+from hotlap.knobs.execution.forms import Form
+from hotlap.knobs.execution.stand_in import StandIn
+from hotlap.pytorch.calls import Forward
 
 
 class Converted(Knob):
     order = 60
     is_backend = True
 
-    def convert(self, model: nn.Module, call: Call) -> tuple[Forward, Signature | None]:
-        """The converted model, with a signature if it takes and returns flat tensors."""
-        raise NotImplementedError
+    def __init__(self, value: Any, context: Context) -> None:
+        super().__init__(value, context)
+        self.is_approximate = "approximate" in registry.risks(context.recipe, {}, context.mode)
+        self.has_run, self.preparations = False, 0
+        # Why some calls ran in PyTorch, and whether that leaves a trial with nothing to show.
+        self._notes: dict[str, bool] = {}
+        self._forms: weakref.WeakValueDictionary[str, Form] = weakref.WeakValueDictionary()
+        # A trial may run a script again and again. A real run must be able to free its models.
+        self.kept: dict[str, Form] = {}
+        self.refused: dict[str, str] = {}
 
-    def admit(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
-        """Raise WrongCall if the flat model would be wrong for these inputs."""
-
-    def described(self) -> str:
+    def convert(self, model: nn.Module, call: Call, output: Any, key: str) -> Form:
+        """`output` is that of `call`, if it was made. `key` is the same in each process."""
         raise NotImplementedError
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        self.converted: Forward | None = None
-        self.signature: Signature | None = None
-        self._fell_back = ""
-        training = self.context.mode == "train"
+        return StandIn(self, model, forward)
 
-        def converted_forward(*args: Any, **kwargs: Any) -> Any:
-            # Conversion fixes the mode, so validation in a training loop runs the model itself.
-            if model.training != training:
-                return forward(*args, **kwargs)
-            if self.converted is None:
-                with rehearsing(model):
-                    self.converted, self.signature = self.convert(model, Call(args, kwargs))
-            if self.signature is None:
-                return self.converted(*args, **kwargs)
-            try:
-                tensors = self.signature.flatten(args, kwargs)
-                self.admit(model, tensors)
-            except WrongCall as error:
-                self._fell_back = str(error)
-                return forward(*args, **kwargs)
-            return self.signature.fill_output(self.converted(*tensors))
+    def add(self, key: str, form: Form) -> None:
+        self._forms[key] = form
+        if not self.context.is_real:
+            self.kept[key] = form
 
-        return converted_forward
+    def note(self, message: str, is_fault: bool = False) -> None:
+        if message not in self._notes and self.context.is_real:
+            self.context.on_fall_back(self.name, message)
+        self._notes[message] = is_fault
+
+    @property
+    def forms(self) -> list[Form]:
+        """Those that have run, the largest first."""
+        found = (form for form in self._forms.values() if form.has_run)
+        return sorted(found, key=lambda form: -form.parameters)
+
+    @property
+    def whole(self) -> Form:
+        """The one that can be saved as a file."""
+        if whole := next((form for form in self.forms if not form.path), None):
+            return whole
+        raise HotlapError(f"{self.name} {next(iter(self._notes), 'was never called')}")
+
+    @property
+    def signature(self) -> Signature | None:
+        return self.whole.signature
+
+    @property
+    def converted(self) -> torch.jit.ScriptModule | None:
+        return self.whole.scripted
+
+    def compilations(self) -> int:
+        return self.preparations
 
     def read_back(self) -> str:
-        if self._fell_back:
-            raise HotlapError(f"some calls differ from the first, and ran eager: {self._fell_back}")
-        if self.converted is None:
-            return NEVER_CALLED
-        return self.described()
+        notes = list(self._notes)
+        if fault := next((note for note in notes if self._notes[note]), None):
+            raise HotlapError(f"{self.name} {fault}")
+        if not self.has_run:
+            if notes and not self.context.is_real:
+                error = Unavailable if self.context.is_script else HotlapError
+                raise error(f"{self.name} {'; it '.join(notes[:2])}")
+            if self.context.is_preparing and not notes:
+                return f"{NO_EFFECT}the job ended before it had seen enough calls"
+            return f"{NO_EFFECT}it {notes[0]}" if notes else NEVER_CALLED
+        described = [form.described() for form in self.forms[:1]] or ["converted"]
+        if parts := [form.path for form in self.forms if form.path]:
+            described.append(f"runs {first_few(list(dict.fromkeys(parts)))}")
+        return "; ".join([*described, *notes[:3]])

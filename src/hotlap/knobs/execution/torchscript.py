@@ -1,17 +1,21 @@
 """TorchScript, by scripting or by tracing."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import nn
 
 from hotlap.data.batches import Call
-from hotlap.engines.signature import Flat, Signature, WrongCall
+from hotlap.engines.signature import Flat, WrongCall
 from hotlap.engines.torch_files import to_torchscript
 from hotlap.engines.trace_limits import trace_holds
 from hotlap.errors import HotlapError, one_line
-from hotlap.knobs.base import Candidate, Code
+from hotlap.knobs.base import Candidate, Code, Context
 from hotlap.knobs.execution.converted import Converted
+from hotlap.knobs.execution.forms import Form, converting
 from hotlap.knobs.situation import Situation
-from hotlap.pytorch.calls import Forward, rehearsing
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.recipe import Value
 
 
@@ -40,34 +44,62 @@ class TorchScript(Converted):
             converted = f"torch.jit.freeze({converted})"
         return Code(model=(f"model = {converted}",))
 
-    def convert(self, model: nn.Module, call: Call) -> tuple[Forward, Signature | None]:
+    def convert(self, model: nn.Module, call: Call, output: Any, key: str) -> Form:
         # Cached casts of the weights would enter a trace as constants.
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            return to_torchscript(model, call, self.value, freeze=self.context.mode == "infer")
+            with converting(model):
+                freeze = self.context.mode == "infer"
+                scripted, signature = to_torchscript(model, call, self.value, freeze)
         except Exception as error:
-            raise HotlapError(f"torch.jit.{self.value} failed: {one_line(error)}") from None
+            reason = error if isinstance(error, HotlapError) else one_line(error)
+            raise HotlapError(f"torch.jit.{self.value} failed: {reason}") from None
         finally:
             torch.set_autocast_cache_enabled(caching)
+        flat = signature and Flat(model, signature)
+        form = _Traced(self.context, flat) if flat else _Scripted(self.context, None)
+        form.scripted = scripted
+        return form
 
-    def on_process(self) -> None:
-        self._holds: dict[tuple[torch.Size, ...], bool] = {}
 
-    def admit(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
-        shapes = tuple(tensor.shape for tensor in tensors)
-        if shapes not in self._holds:
-            assert self.converted and self.signature
-            with rehearsing(model):
-                copies = [tensor.detach().clone() for tensor in tensors]
-                flat = Flat(model, self.signature)
-                self._holds[shapes] = not self._holds or trace_holds(self.converted, flat, copies)
-        if not self._holds[shapes]:
-            raise WrongCall(f"the trace is wrong for shapes {[list(shape) for shape in shapes]}")
+class _Scripted(Form):
+    """It is called as the model is."""
 
-    def compilations(self) -> int:
-        return len(self._holds)
+    def inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        return list(tensors_in((args, kwargs)))
+
+    def run(self, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        assert self.scripted is not None
+        return self.scripted(*args, **kwargs)
 
     def described(self) -> str:
-        made = "scripted" if self.value == "script" else "traced"
-        return made + (" and frozen" if self.context.mode == "infer" else "")
+        return "scripted" + (" and frozen" if self.context.mode == "infer" else "")
+
+
+class _Traced(Form):
+    def __init__(self, context: Context, flat: Flat) -> None:
+        super().__init__(context, flat)
+        self._holds: dict[tuple[torch.Size, ...], bool] = {}
+
+    def inputs(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        tensors = super().inputs(args, kwargs)
+        if not self._holds:
+            self._holds[tuple(tensor.shape for tensor in tensors)] = True
+        return tensors
+
+    def run_flat(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        assert self.scripted is not None and self.flat
+        shapes = tuple(tensor.shape for tensor in tensors)
+        if shapes not in self._holds:
+            self.preparations += 1
+            with converting(self.flat.model):
+                copies = [tensor.detach().clone() for tensor in tensors]
+                self._holds[shapes] = trace_holds(self.scripted, self.flat, copies)
+        if not self._holds[shapes]:
+            raise WrongCall(f"the trace is wrong for shapes {[list(shape) for shape in shapes]}")
+        outputs: Sequence[torch.Tensor] = self.scripted(*tensors)
+        return outputs
+
+    def described(self) -> str:
+        return "traced" + (" and frozen" if self.context.mode == "infer" else "")

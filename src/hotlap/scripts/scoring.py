@@ -1,0 +1,198 @@
+"""An inference script's accuracy: by its labels where it has some, else by the baseline's answers.
+
+The baseline records many of its calls, with what came of them. A variant answers the same calls.
+"""
+
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from hotlap.basics.files import expanded
+from hotlap.engines.recorded_calls import samples_wanted
+from hotlap.engines.shelf import digest
+from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.tensors import named_items, snapshot, tensors_in
+from hotlap.runners.evaluation import Evaluation, accuracy_of
+from hotlap.runners.stepper import OutOfSteps
+from hotlap.scripts.replay import ModelCall, model_call, replayed
+from hotlap.scripts.script_runner import ScriptRunner
+
+Kind = Literal["class agreement", "cosine"]
+
+_MOST_BYTES, _MOST_SAMPLES = 2**29, 20_000
+# With fewer, not even perfect agreement shows much, and the bound on the outputs is the judge.
+_FEWEST_SAMPLES = 100
+_NARROWEST_EMBEDDING = 32
+_LABELS = re.compile(r"^(labels?|targets?|y)$")
+_EMBEDDINGS = re.compile(r"hidden_state$|pooler|embed|feature")
+# A bare matrix may hold class scores or embeddings, and only what the script does with it tells.
+_RANKING = re.compile(r"arg(max|sort)|topk|softmax|cross_?entropy|\.max\((dim|-?1|\w+,)", re.I)
+
+
+@dataclass
+class ScoredCall:
+    call: ModelCall
+    kind: Kind
+    # The baseline's classes or embeddings.
+    answers: torch.Tensor
+    labels: torch.Tensor | None
+
+
+def record_calls(script: ScriptRunner, seconds: float) -> list[ScoredCall]:
+    """Each different call once. Empty if some output is of a kind that no metric here suits."""
+    found: dict[str, ScoredCall] = {}
+    source = expanded(script.origin.target)
+    ranks = not source.is_file() or bool(_RANKING.search(source.read_text(errors="replace")))
+    in_hand: deque[Any] = deque(maxlen=1)
+    versions: dict[tuple[int, str], object] = {}
+    held_bytes = samples = repeats = 0
+    is_unfit = has_changed = False
+
+    def on_call(module: nn.Module, args: Any, kwargs: Any, run: Forward) -> Any:
+        nonlocal held_bytes, samples, repeats, is_unfit, has_changed
+        call, output = model_call(script, module, args, kwargs), run()
+        # Variants answer from the first weights, so a script's next checkpoint ends the record.
+        now = [p._version for p in module.parameters() if not p.is_inference()]
+        place = script.runs, call.path
+        has_changed |= versions.setdefault(place, (id(module), now)) != (id(module), now)
+        inputs = list(tensors_in((call.args, call.kwargs)))
+        key = digest([call.path, *inputs])
+        if (kind := _kind_of(output, ranks)) is None:
+            is_unfit = True
+        elif key in found or has_changed:
+            repeats += 1
+        else:
+            answers = _answers(output, kind)
+            labels = _labels(in_hand, answers) if kind == "class agreement" else None
+            found[key] = ScoredCall(call, kind, answers, labels)
+            held_bytes += sum(tensor.nbytes for tensor in (*inputs, answers))
+            samples += len(answers)
+        return output
+
+    steps, deadline = 0, time.monotonic() + seconds
+    script.on_call, script.on_batch = on_call, in_hand.append
+    try:
+        while not (is_unfit or has_changed) and time.monotonic() < deadline:
+            is_full = held_bytes > _MOST_BYTES or samples >= _MOST_SAMPLES
+            if is_full or steps == script.length or repeats > len(found) + _FEWEST_SAMPLES:
+                break
+            script.make_room(1)
+            with script.unbroken(), suppress(OutOfSteps):
+                script.advance(1)
+                steps += 1
+    finally:
+        script.on_call = script.on_batch = None
+    calls = _without_first(list(found.values()))
+    return [] if is_unfit or _samples(calls) < _FEWEST_SAMPLES else calls
+
+
+def baseline_score(calls: Sequence[ScoredCall]) -> Evaluation:
+    return _evaluation(calls, [each.answers for each in calls])
+
+
+def variant_score(script: ScriptRunner, calls: Sequence[ScoredCall]) -> Evaluation:
+    roots = dict(script.finder.roots)
+    with torch.no_grad():
+        answers = [_answers(replayed(each.call, roots), each.kind) for each in calls]
+    return _evaluation(calls, answers)
+
+
+def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Evaluation:
+    # With several models each answers the baseline's inputs, so labels would only judge the last.
+    paths = list(dict.fromkeys(each.call.path for each in calls))
+    labels = [each.labels for each in calls if each.labels is not None]
+    if len(paths) == 1 and len(labels) == len(calls):
+        where = "of the script's labelled samples"
+        if accuracy_of([each.answers for each in calls], labels, where).trained:
+            return accuracy_of(answers, labels, where)
+    scores = [_agreement(each, found) for each, found in zip(calls, answers, strict=True)]
+    by_path = [
+        torch.cat([s for each, s in zip(calls, scores, strict=True) if each.call.path == path])
+        for path in paths
+    ]
+    # What each model loses adds up, as if a sample went through them all.
+    fewest = min(map(len, by_path))
+    total = 1 - torch.stack([1 - each[:fewest] for each in by_path]).sum(0).numpy()
+    name = " and ".join(dict.fromkeys(each.kind for each in calls))
+    where = "of the script's samples, with the baseline's answers as the truth"
+    return Evaluation(name, total, np.ones(fewest), len(calls), True, True, where)
+
+
+def _agreement(expected: ScoredCall, found: torch.Tensor) -> torch.Tensor:
+    """One score for each sample."""
+    if found.shape != expected.answers.shape:
+        return torch.zeros(len(expected.answers), dtype=torch.float64)
+    if expected.kind == "cosine":
+        cosines = F.cosine_similarity(found.double(), expected.answers.double(), dim=-1)
+        each = cosines.nan_to_num(0).masked_fill((found == expected.answers).all(-1), 1)
+    else:
+        each = (found == expected.answers).double()
+    return each.reshape(len(each), -1).mean(1)
+
+
+def _named(output: Any, fits: Callable[[str], object]) -> Iterator[torch.Tensor]:
+    for name, value in (named_items(output) or {}).items():
+        if fits(str(name)) and isinstance(value, torch.Tensor) and value.ndim > 1:
+            yield value
+
+
+def _kind_of(output: Any, ranks: bool) -> Kind | None:
+    if (logits := next(_named(output, "logits".__eq__), None)) is not None:
+        return "class agreement" if logits.ndim < 4 and logits.shape[-1] > 1 else None
+    if next(_named(output, _EMBEDDINGS.search), None) is not None:
+        return "cosine"
+    tensors = list(tensors_in(output))
+    if len(tensors) != 1 or tensors[0].ndim != 2 or not tensors[0].is_floating_point():
+        return None
+    if ranks and tensors[0].shape[1] > 1:
+        return "class agreement"
+    return "cosine" if tensors[0].shape[1] >= _NARROWEST_EMBEDDING else None
+
+
+def _answers(output: Any, kind: Kind) -> torch.Tensor:
+    named = _named(output, _EMBEDDINGS.search if kind == "cosine" else "logits".__eq__)
+    tensor = next(named, None)
+    tensor = (next(tensors_in(output)) if tensor is None else tensor).detach()
+    answers: torch.Tensor = snapshot(tensor if kind == "cosine" else tensor.argmax(-1))
+    return answers
+
+
+def _labels(in_hand: Sequence[Any], classes: torch.Tensor) -> torch.Tensor | None:
+    """Whole numbers in the loader's batch, one for each answer. Chance shows if they are not."""
+    for batch in in_hand:
+        if isinstance(batch, Mapping):
+            parts = [value for name, value in batch.items() if _LABELS.match(str(name))]
+        else:
+            parts = list(batch[1:]) if isinstance(batch, tuple | list) else []
+        for part in parts:
+            fits = isinstance(part, torch.Tensor) and part.shape == classes.shape
+            if fits and not part.is_floating_point():
+                return part.to("cpu", torch.int64, copy=True)
+    return None
+
+
+def _without_first(calls: list[ScoredCall]) -> list[ScoredCall]:
+    """int8 is fitted to a script's first calls, so leave out as many where there are plenty."""
+    if not calls:
+        return calls
+    first = calls[0]
+    fitted = samples_wanted((first.call.args, first.call.kwargs), len(first.answers))
+    rest = calls[-(-fitted // len(first.answers)) :]
+    return rest if _samples(rest) >= 10 * _FEWEST_SAMPLES else calls
+
+
+def _samples(calls: Sequence[ScoredCall]) -> int:
+    """Of the model that had the fewest."""
+    counts: Counter[str] = Counter()
+    for each in calls:
+        counts[each.call.path] += len(each.answers)
+    return min(counts.values(), default=0)

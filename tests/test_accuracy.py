@@ -1,0 +1,79 @@
+"""When a loss of accuracy counts, and what a script without labels is held to."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+from hotlap.errors import Rejected
+from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
+
+
+def judged(samples, lost, won, **options):
+    """The baseline is right on three quarters of the samples."""
+
+    def right_on(first, last):
+        scores = np.array([float(first <= sample < last) for sample in range(samples)])
+        return Evaluation("accuracy", scores, np.ones(samples), 1, True, True)
+
+    right = 3 * samples // 4
+    try:
+        check_metric(right_on(lost, right + won), right_on(0, right), 0.01, **options)
+    except Rejected as error:
+        return "undecided" if isinstance(error, Undecided) else "rejected"
+    return "accepted"
+
+
+@pytest.mark.parametrize(
+    ("samples", "lost", "won", "verdict"),
+    [
+        (200, 12, 9, "undecided"),  # a loss of 2% that may be chance
+        (200, 9, 9, "undecided"),  # no loss, but one of 5% can't be ruled out
+        (20, 0, 0, "undecided"),
+        (200, 30, 0, "rejected"),
+        (20_000, 1200, 900, "rejected"),
+        (20_000, 900, 900, "accepted"),
+        (20_000, 100, 0, "accepted"),  # a sure loss, within the tolerance
+        (200, 0, 0, "accepted"),
+    ],
+)
+def test_a_verdict_needs_enough_samples(samples, lost, won, verdict):
+    assert judged(samples, lost, won) == verdict
+
+
+def test_an_exact_recipe_is_rejected_only_for_a_sure_loss():
+    assert judged(20, 1, 0, approximate=False) == "accepted"
+    assert judged(200, 30, 0, approximate=False) == "rejected"
+
+
+# Under autocast the first column moves, by too little for the bound on the outputs to notice.
+NUDGED = """
+import torch
+from torch import nn
+class Nudged(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + {nudge} * torch.is_autocast_enabled("cpu") * first_column
+model, first_column = Nudged({width}, {width}, bias=False).eval(), torch.eye({width})[0]
+model.weight.data = torch.eye({width})
+with torch.no_grad():
+    for _ in range(40):
+        answers = model(torch.randn(100, {width})){use}
+"""
+
+
+def compared(**blanks):
+    Path("infer.py").write_text(NUDGED.format(**blanks))
+    return tiny.compare("infer.py", "amp=bf16", mode="infer").variants[0]
+
+
+def test_without_labels_classes_must_agree_with_the_baselines():
+    row = compared(nudge=0.15, width=3, use=".argmax(1)")
+    assert (row.verdict, row.reason[:15]) == ("rejected", "class agreement")
+    # The first of three normal draws takes the lead with a density of 1 / (2 √π).
+    assert 1 - row.metric == pytest.approx(0.15 / (2 * np.pi**0.5), abs=0.015)
+
+
+def test_embeddings_are_held_to_their_cosine():
+    row = compared(nudge=0.1, width=64, use="")
+    assert "cosine 0.9999 against 1.0000" in row.check, row.reason
