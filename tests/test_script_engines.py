@@ -156,6 +156,7 @@ CHANGES = {
     "appended": lambda model: model.append(nn.Tanh()),
     "double": lambda model: model.double(),
     "mode of a part": lambda model: model[1].train(),
+    "forward": lambda model: setattr(model, "forward", torch.tanh),
     "attribute": lambda model: setattr(model, "scale", 3.0),
 }
 

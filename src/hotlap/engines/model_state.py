@@ -34,7 +34,7 @@ class ModelState:
         watched = [
             (vars(module), name)
             for module in self._modules
-            for name in (["training"] if _is_builtin(module) else _attributes(module))
+            for name in (["training"] if _is_builtin(module) else ["forward", *_attributes(module)])
         ]
         self._owners, self._names = [each for each, _ in watched], [name for _, name in watched]
         self._values = list(map(dict.get, self._owners, self._names))
@@ -43,15 +43,16 @@ class ModelState:
         self._containers = [*held.values(), *(r for r in registries if r and isinstance(r, dict))]
         self._copies = list(map(copy.copy, self._containers))
 
-        loose = [value for value in self._values if isinstance(value, torch.Tensor)]
-        self._tensors = [*model.parameters(), *model.buffers(), *loose] if weights else []
-        self._dense = [tensor for tensor in self._tensors if tensor.layout == torch.strided]
+        loose = (part for value in self._values for part in _described(value, depth=1))
+        tensors = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, loose)]
+        self.is_watchable = all(map(_is_ordinary, tensors))
+        self._tensors = tensors if weights and self.is_watchable else []
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._addresses = list(map(torch.Tensor.data_ptr, self._dense))
+        self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         self._versions = list(map(_version, self._counted))
         # Edits through `.data` or numpy are not counted, so a few bytes of each are looked at.
-        self._storages = [tensor.untyped_storage() for tensor in self._dense]
-        self._windows = [_window(t) for t in self._dense if t.is_cpu and t.numel()]
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]
+        self._windows = [_window(t) for t in self._tensors if t.is_cpu and t.numel()]
         self._bytes = b"".join(self._windows)
         self._hooks_made, self._has_hooks = -1, False
 
@@ -63,7 +64,7 @@ class ModelState:
                 and self._containers == self._copies
                 and list(map(_version, self._counted)) == self._versions
                 # Before the windows, which may only be read while the memory is the tensors'.
-                and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
+                and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
                 and b"".join(self._windows) == self._bytes
             )
         except (RuntimeError, ValueError):  # from comparing a tensor or an array with another
@@ -89,11 +90,20 @@ class ModelState:
             parts += [type(module).__qualname__, list(module._modules)]
             for name in _attributes(module):
                 parts += [name, *_described(vars(module)[name], depth=2)]
-        return digest(parts)
+            if not _is_builtin(module):
+                parts += _described(vars(module).get("forward"), depth=0)
+        return digest(p for p in parts if not isinstance(p, torch.Tensor) or _is_ordinary(p))
 
 
 def _is_builtin(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.") and not module._modules
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its values are in one block of memory of its own."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    is_plain = is_dense and type(tensor) in (torch.Tensor, nn.Parameter)
+    return is_plain and (not tensor.numel() or tensor.untyped_storage().nbytes() > 0)
 
 
 def _attributes(module: nn.Module) -> list[str]:
@@ -108,7 +118,7 @@ def _container(value: Any) -> list[Any] | dict[Any, Any] | set[Any] | None:
     return value if is_short else None
 
 
-def _described(value: Any, depth: int) -> Iterator[object]:
+def _described(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, (*_PLAIN, torch.Tensor)):
         yield value
         return

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,15 @@ from hotlap.engines import shelf
 from hotlap.engines.int8_search import Outputs, Samples
 from hotlap.engines.onnx_files import new_folder
 from hotlap.engines.shapes import Tensors
+from hotlap.engines.signature import Signature
 from hotlap.engines.spot_checks import are_alike
+from hotlap.pytorch.answers import (
+    agreement,
+    answers_in,
+    judged_tensor,
+    kind_of,
+    script_picks_classes,
+)
 from hotlap.pytorch.tensors import snapshot, tensors_in
 
 # A third of them calibrate. Large inputs get fewer samples, as each holds more values.
@@ -68,7 +77,7 @@ class RecordedCalls:
     def first(self, device: torch.device) -> Tensors:
         return [tensor.to(device) for tensor in self._calls[0]]
 
-    def samples(self, whole_batches: bool, device: torch.device) -> Samples:
+    def samples(self, signature: Signature, whole_batches: bool, device: torch.device) -> Samples:
         drawn: list[Tensors] = []
         count, wanted = 0, self._wanted()
         for call in self._calls:
@@ -77,7 +86,8 @@ class RecordedCalls:
                     drawn.append([tensor.to(device) for tensor in piece])
                 count += _size(piece)
         first = calibrating(drawn)
-        return Samples(drawn[:first], drawn[first:] or drawn, _expected_loss)
+        loss = partial(_metric_loss, signature)
+        return Samples(drawn[:first], drawn[first:] or drawn, loss, [script_picks_classes()])
 
     def _wanted(self) -> int:
         return samples_wanted(self._calls[0], _size(self._calls[0]))
@@ -102,19 +112,20 @@ def _size(call: Tensors) -> int:
     return max(1, next((len(tensor) for tensor in call if tensor.ndim), 1))
 
 
-def _expected_loss(ours: Outputs, expected: Outputs) -> float | None:
-    """There are no labels here. So this is the accuracy that is lost if the outputs are class
-    scores whose probabilities are right. Anything else has no metric to go by."""
-    if any(len(each) != 1 or each[0].ndim != 2 or each[0].shape[1] < 2 for each in expected):
+def _metric_loss(signature: Signature, ours: Outputs, expected: Outputs) -> float | None:
+    """There are no labels here. For class scores, this is the accuracy that would be lost if their
+    probabilities were right, so that a changed answer between two close ones costs little."""
+    pairs = [tuple(map(signature.fill_output, pair)) for pair in zip(ours, expected, strict=True)]
+    if (kind := kind_of(pairs[0][1], script_picks_classes())) is None:
         return None
-    best, chosen = [], []
-    for (found,), (scores,) in zip(ours, expected, strict=True):
-        odds = scores.double().softmax(1)
-        best.append(odds.amax(1))
-        chosen.append(odds.gather(1, found.argmax(1, keepdim=True))[:, 0])
-    # Flat odds are those of embeddings, of regression or of an untrained model.
-    confidence = float(torch.cat(best).mean())
-    chance = 1 / expected[0][0].shape[1]
-    if not confidence > (1 + 2 * chance) / 3:
-        return None
-    return 1 - float(torch.cat(chosen).mean()) / confidence
+    kept, most = [], []
+    for found, wanted in pairs:
+        answers = answers_in(found, kind)
+        if kind == "cosine":
+            kept.append(agreement(answers, answers_in(wanted, kind), kind))
+            most.append(torch.ones(len(answers)))
+        else:
+            odds = judged_tensor(wanted, kind).double().softmax(-1)
+            kept.append(odds.gather(-1, answers[..., None]).flatten())
+            most.append(odds.amax(-1).flatten())
+    return 1 - float(torch.cat(kept).sum() / torch.cat(most).sum())

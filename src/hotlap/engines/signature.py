@@ -107,7 +107,9 @@ def outline(tree: Any) -> object:
     """Its containers and plain values, and the kind of each tensor. Raises WrongCall for any
     other object, in which anything might change unseen."""
     if isinstance(tree, torch.Tensor):
-        return tree.dtype, tree.ndim
+        if tree.layout != torch.strided or tree.is_nested:
+            raise WrongCall("it is given a sparse or nested tensor")
+        return tree.dtype, tree.ndim, tree.device.type
     if isinstance(tree, tuple | list):
         return tuple(map(outline, tree))
     if (fields := named_items(tree)) is not None:

@@ -85,7 +85,7 @@ def magnitudes(tensors: Tensors) -> list[float]:
         try:
             values = tensor.numpy()  # torch would wake its threads, to spin on the engine's cores
         except (RuntimeError, TypeError):
-            values = _thinned(tensor.detach().reshape(-1)).cpu().double().numpy()
+            values = _thinned(tensor.detach().to_dense().reshape(-1)).cpu().double().numpy()
         if values.size > _MOST_VALUES and values.dtype.kind == "f":
             values = values.flat[:: values.size // _MOST_VALUES | 1]
         largest = float(np.abs(values).max()) if values.size else 0.0

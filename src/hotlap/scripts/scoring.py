@@ -6,36 +6,29 @@ The baseline records many of its calls, with what came of them. A variant answer
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional as F
 
-from hotlap.basics.files import expanded
 from hotlap.engines.recorded_calls import samples_wanted
 from hotlap.engines.shelf import digest
+from hotlap.pytorch.answers import Kind, agreement, answers_in, kind_of, script_picks_classes
 from hotlap.pytorch.calls import Forward
-from hotlap.pytorch.tensors import named_items, snapshot, tensors_in
+from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.evaluation import Evaluation, accuracy_of
 from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts.replay import ModelCall, model_call, replayed
 from hotlap.scripts.script_runner import ScriptRunner
 
-Kind = Literal["class agreement", "cosine"]
-
 _MOST_BYTES, _MOST_SAMPLES = 2**29, 20_000
 # With fewer, not even perfect agreement shows much, and the bound on the outputs is the judge.
 _FEWEST_SAMPLES = 100
-_NARROWEST_EMBEDDING = 32
 _LABELS = re.compile(r"^(labels?|targets?|y)$")
-_EMBEDDINGS = re.compile(r"hidden_state$|pooler|embed|feature")
-# A bare matrix may hold class scores or embeddings, and only what the script does with it tells.
-_RANKING = re.compile(r"arg(max|sort)|topk|softmax|cross_?entropy|\.max\((dim|-?1|\w+,)", re.I)
 
 
 @dataclass
@@ -45,13 +38,14 @@ class ScoredCall:
     # The baseline's classes or embeddings.
     answers: torch.Tensor
     labels: torch.Tensor | None
+    # How many steps the script had taken by then.
+    step: int
 
 
-def record_calls(script: ScriptRunner, seconds: float) -> list[ScoredCall]:
+def record_calls(script: ScriptRunner, deadline: float) -> list[ScoredCall]:
     """Each different call once. Empty if some output is of a kind that no metric here suits."""
     found: dict[str, ScoredCall] = {}
-    source = expanded(script.origin.target)
-    ranks = not source.is_file() or bool(_RANKING.search(source.read_text(errors="replace")))
+    picks_classes = script_picks_classes()
     in_hand: deque[Any] = deque(maxlen=1)
     versions: dict[tuple[int, str], object] = {}
     held_bytes = samples = repeats = 0
@@ -66,19 +60,19 @@ def record_calls(script: ScriptRunner, seconds: float) -> list[ScoredCall]:
         has_changed |= versions.setdefault(place, (id(module), now)) != (id(module), now)
         inputs = list(tensors_in((call.args, call.kwargs)))
         key = digest([call.path, *inputs])
-        if (kind := _kind_of(output, ranks)) is None:
+        if (kind := kind_of(output, picks_classes)) is None:
             is_unfit = True
         elif key in found or has_changed:
             repeats += 1
         else:
-            answers = _answers(output, kind)
+            answers = answers_in(output, kind)
             labels = _labels(in_hand, answers) if kind == "class agreement" else None
-            found[key] = ScoredCall(call, kind, answers, labels)
+            found[key] = ScoredCall(call, kind, answers, labels, script.finder.steps)
             held_bytes += sum(tensor.nbytes for tensor in (*inputs, answers))
             samples += len(answers)
         return output
 
-    steps, deadline = 0, time.monotonic() + seconds
+    steps = 0
     script.on_call, script.on_batch = on_call, in_hand.append
     try:
         while not (is_unfit or has_changed) and time.monotonic() < deadline:
@@ -101,8 +95,16 @@ def baseline_score(calls: Sequence[ScoredCall]) -> Evaluation:
 
 def variant_score(script: ScriptRunner, calls: Sequence[ScoredCall]) -> Evaluation:
     roots = dict(script.finder.roots)
+    for each in calls:  # the script may come to a model only later
+        name = each.call.path.partition(".")[0]
+        for _ in range(each.step + 1):
+            if name in roots:
+                break
+            script.advance(1)
+            roots = dict(script.finder.roots) | roots
+    script.applier.context.ends_preparing = True
     with torch.no_grad():
-        answers = [_answers(replayed(each.call, roots), each.kind) for each in calls]
+        answers = [answers_in(replayed(each.call, roots), each.kind) for each in calls]
     return _evaluation(calls, answers)
 
 
@@ -114,7 +116,10 @@ def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Eva
         where = "of the script's labelled samples"
         if accuracy_of([each.answers for each in calls], labels, where).trained:
             return accuracy_of(answers, labels, where)
-    scores = [_agreement(each, found) for each, found in zip(calls, answers, strict=True)]
+    scores = [
+        agreement(found, each.answers, each.kind)
+        for each, found in zip(calls, answers, strict=True)
+    ]
     by_path = [
         torch.cat([s for each, s in zip(calls, scores, strict=True) if each.call.path == path])
         for path in paths
@@ -125,45 +130,6 @@ def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Eva
     name = " and ".join(dict.fromkeys(each.kind for each in calls))
     where = "of the script's samples, with the baseline's answers as the truth"
     return Evaluation(name, total, np.ones(fewest), len(calls), True, True, where)
-
-
-def _agreement(expected: ScoredCall, found: torch.Tensor) -> torch.Tensor:
-    """One score for each sample."""
-    if found.shape != expected.answers.shape:
-        return torch.zeros(len(expected.answers), dtype=torch.float64)
-    if expected.kind == "cosine":
-        cosines = F.cosine_similarity(found.double(), expected.answers.double(), dim=-1)
-        each = cosines.nan_to_num(0).masked_fill((found == expected.answers).all(-1), 1)
-    else:
-        each = (found == expected.answers).double()
-    return each.reshape(len(each), -1).mean(1)
-
-
-def _named(output: Any, fits: Callable[[str], object]) -> Iterator[torch.Tensor]:
-    for name, value in (named_items(output) or {}).items():
-        if fits(str(name)) and isinstance(value, torch.Tensor) and value.ndim > 1:
-            yield value
-
-
-def _kind_of(output: Any, ranks: bool) -> Kind | None:
-    if (logits := next(_named(output, "logits".__eq__), None)) is not None:
-        return "class agreement" if logits.ndim < 4 and logits.shape[-1] > 1 else None
-    if next(_named(output, _EMBEDDINGS.search), None) is not None:
-        return "cosine"
-    tensors = list(tensors_in(output))
-    if len(tensors) != 1 or tensors[0].ndim != 2 or not tensors[0].is_floating_point():
-        return None
-    if ranks and tensors[0].shape[1] > 1:
-        return "class agreement"
-    return "cosine" if tensors[0].shape[1] >= _NARROWEST_EMBEDDING else None
-
-
-def _answers(output: Any, kind: Kind) -> torch.Tensor:
-    named = _named(output, _EMBEDDINGS.search if kind == "cosine" else "logits".__eq__)
-    tensor = next(named, None)
-    tensor = (next(tensors_in(output)) if tensor is None else tensor).detach()
-    answers: torch.Tensor = snapshot(tensor if kind == "cosine" else tensor.argmax(-1))
-    return answers
 
 
 def _labels(in_hand: Sequence[Any], classes: torch.Tensor) -> torch.Tensor | None:

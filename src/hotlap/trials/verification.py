@@ -1,5 +1,7 @@
 """In a trial's worker: recording what the baseline computes, and holding a variant to it."""
 
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -91,8 +93,11 @@ def _score_script(
             found = scoring.variant_score(script, reference.scored_calls())
             script.settings.read_back()
             return found
-        reference.keep_scored_calls(calls := scoring.record_calls(script, seconds))
-        return scoring.baseline_score(calls) if calls else None
+        deadline = time.monotonic() + seconds
+        calls = scoring.record_calls(script, deadline)
+        complete = time.monotonic() < deadline
+        reference.keep_scored_calls(calls)
+        return replace(scoring.baseline_score(calls), complete=complete) if calls else None
     finally:
         devices.reset_peak_memory(script.device)
 

@@ -74,8 +74,9 @@ class Converted(Knob):
 
     def read_back(self) -> str:
         notes = list(self._notes)
-        if fault := next((note for note in notes if self._notes[note]), None):
-            raise HotlapError(f"{self.name} {fault}")
+        faults = [note for note in notes if self._notes[note]]
+        if faults and not self.context.is_real:  # which has said so already
+            raise HotlapError(f"{self.name} {faults[0]}")
         if not self.has_run:
             if notes and not self.context.is_real:
                 error = Unavailable if self.context.is_script else HotlapError

@@ -93,9 +93,8 @@ class Exported(Form):
             calls += [*self._samples.calibration, *self._samples.selection]
         seen = [*self._by_shapes, *(tuple(tensor.shape for tensor in call) for call in calls)]
         self._seen = list(dict.fromkeys(seen))
-        path = onnx_export.export_onnx(
-            self.flat, self._example, open_axes(seen), self._folder, self._unfused
-        )
+        axes = open_axes([*seen, _longer(tensors)] if self.context.is_script else seen)
+        path = onnx_export.export_onnx(self.flat, self._example, axes, self._folder, self._unfused)
         if "dead_taps" in delegated:
             batch_size = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
             path, self.rewritten = tiny_maps.with_matrix_products(path, batch_size)
@@ -109,7 +108,7 @@ class Exported(Form):
 
     def _draw(self, whole_batches: bool) -> int8_search.Samples:
         if self._recorded:
-            return self._recorded.samples(whole_batches, self._device)
+            return self._recorded.samples(self.flat.signature, whole_batches, self._device)
         return self.context.training_samples(self.flat, whole_batches)
 
     def _open(self, path: Path) -> Session:
@@ -146,3 +145,11 @@ class Exported(Form):
             path, first, self._open, fitting, tolerance, folder, runs_on, self._learned
         )
         return path
+
+
+def _longer(tensors: Tensors) -> list[torch.Size]:
+    """Their shapes with one more token. Texts nearly always differ in length, and waiting to see
+    that would cost a second export."""
+    tokens = {t.shape for t in tensors if t.ndim == 2 and not t.is_floating_point()}
+    shapes = (tensor.shape for tensor in tensors)
+    return [torch.Size([s[0], s[1] + 1, *s[2:]]) if s[:2] in tokens else s for s in shapes]

@@ -7,6 +7,7 @@ real run anything may, so there the call is guarded.
 import threading
 import time
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class StandIn:
         self._context = context = knob.context
         self._root = module if root is None else root
         self._path = next(name for name, part in self._root.named_modules() if part is module)
-        self._name = self._path or type(module).__name__
+        self._name = type(self._root).__name__
         self._trains = context.mode == "train"
         self._is_guarded = context.is_script or context.is_real
         self._expects_autocast = "amp" in context.recipe and not knob.is_foreign
@@ -78,7 +79,7 @@ class StandIn:
         if torch.is_grad_enabled() and not self._trains:
             # Whoever calls `apply` for inference has said that the weights need no gradients.
             weights = self._module.parameters() if self._context.is_script else ()
-            if any(tensor.requires_grad for tensor in (*tensors_in((args, kwargs)), *weights)):
+            if any(t.requires_grad for t in chain(tensors_in((args, kwargs)), weights)):
                 return "gradients are enabled (call it under torch.no_grad())"
         if torch._C._is_any_autocast_enabled() and not self._expects_autocast:
             return "it is called under autocast"
@@ -163,10 +164,12 @@ class StandIn:
         return self._refuse(error, Call(args, kwargs), made)
 
     def _retire(self, error: Exception) -> None:
+        name = ".".join(filter(None, [self._name, self._path]))
+        # A fault too, in case the script catches the error.
+        self._knob.note(f"hands {name} back to PyTorch: {_reason(error)}", is_fault=True)
         if not self._context.is_real:
             raise error
         self._is_retired, self._forms, self._state = True, [], None
-        self._knob.note(f"hands {self._name} back to PyTorch: {_reason(error)}")
 
     def _meet(self, reason: str, call: Call) -> Any:
         """A call that no form takes."""
@@ -231,7 +234,10 @@ class StandIn:
             outline(call)
         except WrongCall as error:
             return str(error)
-        return "it has hooks" if self._state and self._state.has_hooks() else ""
+        assert self._state
+        if not self._state.is_watchable:
+            return "it holds tensors of a special kind, such as sparse or sharded ones"
+        return "it has hooks" if self._state.has_hooks() else ""
 
     def _refuse(self, error: Exception, call: Call, made: Any) -> Any:
         """Converting failed. A workload that has nothing else to convert ends with the error."""
@@ -254,7 +260,9 @@ class StandIn:
             self._knob.note(f"leaves some calls of {self._name} to PyTorch: {reason}")
         else:
             parts, self._is_retired, self._state = self._parts(), True, None
-            self._knob.note(f"can't convert {self._name}{' as a whole' * bool(parts)}: {reason}")
+            if not self._path:
+                whole = " as a whole" if parts else ""
+                self._knob.note(f"can't convert {self._name}{whole}: {reason}")
             for part in parts:
                 if not hasattr(own := get_call(part), UNTUNED):
                     set_call(part, stand_in := StandIn(self._knob, part, own, self._root))
