@@ -326,3 +326,10 @@ def test_the_lines_for_a_script_apply_the_whole_recipe(monkeypatch):
     monkeypatch.setattr(hotlap, "use", lambda text, mode: used.append((resolve(text), mode)))
     exec(script_edits(recipe, Situation(mode="infer"), Landmarks(None, None, {"model": None})))
     assert used == [(recipe, "infer")]
+
+
+def test_torchscript_trains_a_scripts_own_model():
+    body = "for _ in range(99):\n    for x, y in DataLoader(data, 8): update(x, y)"
+    (row,) = tiny.compare(script(body), TRACE).variants
+    assert "gradients and updates match" in row.check, row.reason
+    assert row.effects == {"torchscript": "traced"}

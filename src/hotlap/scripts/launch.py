@@ -152,7 +152,12 @@ def _scratch(is_needed: bool) -> Path:
     if not is_needed:
         return Path(tempfile.gettempdir())
     folder, process = tempfile.mkdtemp(prefix="hotlap-export-"), os.getpid()
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 
