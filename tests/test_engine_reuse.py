@@ -82,7 +82,7 @@ def test_a_model_that_mixes_its_samples_is_not_split():
     (row,) = tiny.compare(workload, "split=2", mode="infer").variants
     assert row.verdict == "rejected"
 
-    summed = tiny.Function(lambda m, x: m.inner(x).sum(0), inner=tiny.mlp())
+    summed = tiny.Function(lambda m, x: m.inner(x).sum(0), inner=nn.Linear(8, 3))
     with pytest.raises(HotlapError, match="an output has no row for each sample"):
         hotlap.apply("split=2", Workload(summed, torch.randn(8, 8))).step(torch.randn(8, 8))
 

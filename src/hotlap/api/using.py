@@ -15,7 +15,8 @@ from hotlap.basics.files import expanded
 from hotlap.engines.runtimes import FILE_NAMES
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs import registry
-from hotlap.recipe import MODES, Mode, Recipe, RecipeLike
+from hotlap.knobs.settings import mode_for
+from hotlap.recipe import MODES, Mode, RecipeLike
 from hotlap.results.folder import RESULT, read_record
 from hotlap.results.schema import Export, Training, Tuning
 from hotlap.runners.predictor import Predictor
@@ -52,13 +53,13 @@ def apply(recipe: RecipeLike, workload: Workload, *, mode: Mode | None = None) -
     if not isinstance(workload, Workload):
         raise BadInput(f"expected a hotlap.Workload, not {type(workload).__name__}")
     resolved = registry.resolve(recipe)
-    mode = mode or _mode_of(resolved)
+    mode = mode or resolved.mode or mode_for(resolved)
     if mode not in MODES:
         raise unknown("mode", mode, MODES)
     exports = Path(tempfile.mkdtemp(prefix="hotlap-export-"))
     # It lasts as long as the model, which may export again at any call.
     weakref.finalize(workload.model, shutil.rmtree, exports, ignore_errors=True)
-    return Applied(Runner(workload, resolved, mode, exports))
+    return Applied(Runner(workload, resolved, mode, exports, is_real=True))
 
 
 def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
@@ -133,8 +134,3 @@ def load_workload(
         weight_decay=weight_decay,
     )
     return build_workload(spec)
-
-
-def _mode_of(recipe: Recipe) -> Mode:
-    inference_only = any("train" not in knob.modes for knob in registry.switched_on(recipe))
-    return recipe.mode or ("infer" if inference_only else "train")

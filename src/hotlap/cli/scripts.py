@@ -29,11 +29,11 @@ def run_script(arguments: Namespace) -> None:
         raise missing_file("script", Path(target))
     layers = [recipes.parse(source) for source in (arguments.recipe, *arguments.set) if source]
     recipe = {name: value for layer in layers for name, value in layer.items()}
-    mode: Any = arguments.mode or next((layer.mode for layer in layers if layer.mode), "train")
-    if mode not in recipes.MODES:
+    mode: Any = arguments.mode or next((layer.mode for layer in layers if layer.mode), None)
+    if mode not in (None, *recipes.MODES):
         raise unknown("mode", mode, recipes.MODES)
     if arguments.tune:
-        recipe = tuned = _tuned(arguments, recipe, mode)
+        recipe = tuned = _tuned(arguments, recipe, mode or "train")
         mode = tuned.mode or mode
     elif arguments.budget is not None or arguments.exact:
         raise BadInput("--budget and --exact are for run --tune")

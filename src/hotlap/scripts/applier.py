@@ -18,7 +18,7 @@ from hotlap.knobs.base import Context
 from hotlap.knobs.settings import Settings, is_tuned
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
-from hotlap.pytorch.calls import is_compiled_module, set_call
+from hotlap.pytorch.calls import is_compiled_module, set_call, untune_parts
 from hotlap.recipe import Mode, Value
 
 
@@ -96,6 +96,7 @@ class Applier:
 
     def release(self, root: nn.Module) -> None:
         if is_tuned(root):
+            untune_parts(root)
             set_call(root, None)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:

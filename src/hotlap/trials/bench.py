@@ -196,7 +196,8 @@ class ProcessBench:
             if self.checks_accuracy and self._kind_of_check(entry) != "changed":
                 if ours is None:
                     raise Rejected("its outputs no longer fit the metric")
-                entry.check += "; " + check_metric(ours, self.evaluation, self.tolerance)
+                found = check_metric(ours, self.evaluation, self.tolerance, approximate)
+                entry.check += f"; {found}"
 
     def train(self, entry: Entry, plan: Plan) -> Iterator[None]:
         """Train it to the end in a fresh process, yielding after each epoch."""

@@ -82,7 +82,10 @@ def _notes(bench: ProcessBench) -> list[str]:
     notes, evaluation, environment = [], bench.evaluation, bench.description.environment
     if not bench.reference.finite:
         notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
-    if bench.description.job.script:
+    if bench.description.job.script and evaluation:
+        count = f"{len(evaluation.scores):,} {evaluation.samples}"
+        notes.append(f"Approximate variants were held to {evaluation.name} on {count}.")
+    elif bench.description.job.script:
         notes.append(f"{ACCURACY_UNCHECKED}: variants were held to the script's outputs and loss.")
     elif evaluation is None:
         notes.append(f"{ACCURACY_UNCHECKED}: there is no labelled val_data that a metric fits.")

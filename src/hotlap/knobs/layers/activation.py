@@ -1,5 +1,7 @@
 """Swapping a model's activations for another."""
 
+from collections import Counter
+
 import torch
 from torch import nn
 
@@ -55,22 +57,30 @@ class Activation(Knob):
         swap = _PLAIN_SWAP.format(names=stand_ins.FUNCTION_NAMES)
         return Code(model=(*define.splitlines(), *swap.splitlines()))
 
+    def on_process(self) -> None:
+        self._swapped: Counter[str] = Counter()
+        self._refusal = "the script never calls a model"
+
     def on_model(self, model: nn.Module) -> None:
         if self.is_off(self.value):
             models.restore(model)
             return
         if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-            raise Unavailable("activations can't be swapped inside TorchScript modules")
-        self._swapped = models.swap(model, self.value)
-        if not self._swapped:
-            raise Unavailable(
+            self._refusal = "activations can't be swapped inside TorchScript modules"
+        else:
+            self._swapped |= models.swap(model, self.value)
+            self._refusal = (
                 f"{type(model).__name__} has no activation to swap: no ReLU, GELU, SiLU or the "
                 "like, as a module or as a call in forward. Sigmoid, Tanh and PReLU are left alone"
             )
+        if not (self._swapped or self.context.is_script):  # whose next model may have some
+            raise Unavailable(self._refusal)
 
     def read_back(self) -> str:
         if self.is_off(self.value):
             return "the model's own activations"
+        if not self._swapped:
+            raise Unavailable(self._refusal)
         kinds = ", ".join(f"{kind}: {count}" for kind, count in self._swapped.items())
         described = f"{self._swapped.total()} swapped ({kinds})"
         if self.value == "fastswish" and not kernels.has_kernel(self.context.device):
