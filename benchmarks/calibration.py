@@ -1,6 +1,6 @@
 """How often `compare --against --fail-above 5%` is right, where the true answer is known.
 
-python benchmarks/calibration.py identical|planted [--pairs 5]
+python benchmarks/calibration.py identical|planted|idle-knobs [--pairs 5]
 """
 
 import argparse
@@ -66,11 +66,49 @@ CASES = {
 }
 
 
+def same_work() -> dict[str, tuple[hotlap.Workload, str]]:
+    layers = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()]
+    convolutions = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    mlp = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 10))
+
+    def batch(*shape: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [(torch.randn(shape), torch.randint(10, shape[:1]))]
+
+    return {
+        "Two convolutions, training": (
+            hotlap.Workload(convolutions, batch(16, 3, 32, 32)),
+            "train",
+        ),
+        "An MLP, training": (hotlap.Workload(mlp, batch(256, 256)), "train"),
+        "ResNet-20, inference": (workload(1), "infer"),
+    }
+
+
+def idle_knobs(pairs: int, tries: int = 5) -> None:
+    """Recipes that differ from the baseline's and change nothing, judged by their intervals."""
+    threads = f"threads={torch.get_num_threads()}"
+    recipes = [threads, "activation=off", f"{threads},activation=off", f"{threads},tf32=off"]
+    print("| Workload | Comparisons | Interval says `faster` | `slower` | Mean speed-up |")
+    print("|---|---|---|---|---|")
+    for name, (job, mode) in same_work().items():
+        found = []
+        for _ in range(tries):
+            result = hotlap.compare(job, recipes, mode=mode, pairs=pairs, progress=False)
+            found += [row.speedup for row in result.variants]
+            print(name, *found[-len(recipes) :], file=sys.stderr, flush=True)
+        count = Counter(each.verdict() for each in found)
+        mean = geometric_mean(each.value for each in found)
+        print(f"| {name} | {len(found)} | {count['faster']} | {count['slower']} | {mean:.2f}× |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", choices=CASES)
+    parser.add_argument("cases", choices=[*CASES, "idle-knobs"])
     parser.add_argument("--pairs", type=int, default=5)
     args = parser.parse_args()
+    if args.cases == "idle-knobs":
+        idle_knobs(args.pairs)
+        return
     options = {"mode": "infer", "pairs": args.pairs, "progress": False}
     print("| The new code | Tries | `faster` | `slower` | The gate tripped | Mean speed-up |")
     print("|---|---|---|---|---|---|")

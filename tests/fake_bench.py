@@ -5,9 +5,26 @@ import random
 from types import SimpleNamespace
 
 from hotlap.knobs import registry
+from hotlap.knobs.recording import Operator, OperatorTimes, Recording
 from hotlap.processes.workers import OutOfTime
+from hotlap.results.profile import Phases, Step
 from hotlap.runners.stepper import Steps
 from hotlap.trials.entry import Entry, Stopped
+
+
+def recording(convolutions=0.6, others=0.25, calls=0.03, tiny=0.1, faults=0.1, half=2.5, **phases):
+    """Of a step of 1 s. The operators' figures are in proportion to each other."""
+    phases = Phases(**phases or {"data": 0.01, "forward": 0.3, "backward": 0.54, "optimizer": 0.15})
+    maps, weight = (8, 4, 32, 32), (4, 4, 3, 3)
+    seconds = {
+        Operator("convolution", (maps, weight), maps, is_product=True): convolutions,
+        Operator("convolution", ((8, 4, 2, 2), weight), (8, 4, 2, 2), is_product=True): tiny,
+        Operator("relu", (maps,), maps): others,
+    }
+    step = Step(
+        seconds=1, samples=8, count=9, noise=0.02, page_faults=1e5 * faults, kernel_seconds=faults
+    )
+    return Recording(step, phases, OperatorTimes(seconds, 100, calls / 100, {"bf16": half}))
 
 
 def gaussian_noise(rng, spread=0.08):
@@ -20,7 +37,7 @@ class FakeBench:
 
     tolerance = 0.01
     evaluation = landmarks = None
-    checks_accuracy = False
+    checks_accuracy, scorings = False, 0
 
     def __init__(self, step_seconds_of, seed, noise=None, offset=0.02, situation=None, room=99):
         self.rng = random.Random(seed)
@@ -28,6 +45,8 @@ class FakeBench:
         self.noise = noise or gaussian_noise(self.rng)
         self.clock, self.deadline = 0.0, math.inf
         self.offsets, self.opened, self.most_open = {}, [], 0
+        # Seconds that a setting takes to start: the first time, and with its cache filled.
+        self.preparing, self.prepared = {"compile": (30.0, 5.0)}, []
         self.baseline = Entry("baseline", {})
         self.description = SimpleNamespace(situation=situation)
         self.step_seconds = step_seconds_of({})
@@ -53,13 +72,19 @@ class FakeBench:
     def open(self, entry):
         if len(self.offsets) >= self.room:
             raise Stopped("failed", "out of memory", out_of_memory=True)
-        seconds = 30.0 if "compile" in entry.recipe and not entry.check else 0.5
-        self.spend(seconds)
-        self.truth(entry.recipe)  # may raise Stopped
+        is_cached = entry.recipe in self.prepared
+        startup = sum(self.preparing.get(name, (0, 0))[is_cached] for name in entry.recipe)
+        self.spend(0.3 + startup)
+        step = self.truth(entry.recipe)  # may raise Stopped
+        steps = 2 if entry.check or entry is self.baseline else 5
+        self.spend(steps * step)
+        seconds = 0.3 + startup + steps * step
+        self.prepared.append(dict(entry.recipe))
+        entry.first_steps.append((startup + steps * step, steps))
         entry.check = "checked"
         entry.opening_seconds.append(seconds)
         self.offsets[entry] = math.exp(self.rng.gauss(0, self.offset))
-        self.opened.append(entry.recipe)
+        self.opened.append(dict(entry.recipe))
         self.most_open = max(self.most_open, len(self.offsets))
 
     def run_block(self, entry):
@@ -70,7 +95,13 @@ class FakeBench:
     def inspect(self, entry):
         pass
 
+    def verify(self, entry):
+        pass
+
     def judge(self, entry):
+        pass
+
+    def score_baseline(self):
         pass
 
     def close(self, entry):

@@ -30,6 +30,17 @@ def test_training_with_dropout_and_a_short_last_batch():
     assert row.startup_seconds > 10 * row.seconds
 
 
+def test_a_repeated_block_is_compiled_once_and_keeps_its_own_weights():
+    def block():
+        return tiny.Function(lambda self, x: x + self.inner(x).tanh(), inner=nn.Linear(8, 8))
+
+    model, inputs = nn.Sequential(nn.Linear(8, 8), block(), block(), block()), torch.randn(2, 8)
+    expected = model(inputs).detach()
+    fast = hotlap.apply("compile=blocks", Workload(model, inputs), mode="infer")
+    torch.testing.assert_close(fast.step(inputs), expected)
+    assert fast._runner.settings.read_back()["compile"].startswith("graphs: 1, graph breaks: 0")
+
+
 def test_inference_through_the_cpp_wrapper_and_its_plain_lines():
     workload = Workload(nn.Tanh(), torch.randn(1, 8))
     (row,) = tiny.compare(workload, "compile=cpp-wrapper", mode="infer").variants

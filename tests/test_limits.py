@@ -114,7 +114,7 @@ def test_saving_as_results_arrive_takes_time_in_step_with_the_run():
             bench.spend(0.1 * saves[-1])
 
         session = Session(bench, record, 0.0, lambda _: None, save, random.Random(0))
-        run_pairs(session.new_race([bench.baseline], [Entry("same", {})], listed=True), pairs)
+        run_pairs(session.new_race(bench.baseline, [Entry("same", {})], listed=True), pairs)
         return bench.now(), saves
 
     (usual, saves), (tenfold, _) = seconds(5), seconds(50)

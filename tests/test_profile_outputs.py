@@ -20,6 +20,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from fake_bench import recording
 from test_cli import Page
 from tiny import Function
 from torch import nn
@@ -29,62 +30,79 @@ import hotlap
 from hotlap import Workload
 from hotlap.cli import main
 from hotlap.cli.parser import parse_arguments
+from hotlap.knobs.recording import Recording
 from hotlap.knobs.situation import Situation
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import profiler
+from hotlap.profiling.call_tree import CallTree
+from hotlap.profiling.counting import count_step
 from hotlap.profiling.findings import Advisor
+from hotlap.profiling.operator_times import OperatorClock
 from hotlap.profiling.profiler import Profiler
 from hotlap.profiling.roofline import limit_of
-from hotlap.results.profile import Peaks, Phases, Step
+from hotlap.profiling.sites import find_sites
+from hotlap.results.profile import Peaks, Phases
 from hotlap.runners.runner import Runner
-from hotlap.search.ideas import Limits, gather_ideas
 
 CPU = Situation(mode="train", cores=2, threads=2, batch_size=8, precisions={"cpu": {"bf16"}})
-QUIET = Step(seconds=1, samples=8, count=9, noise=0.02, page_faults=3, kernel_seconds=0)
-BALANCED = Phases(data=0.02, forward=0.33, backward=0.6, optimizer=0.05)
 
 
-def found(situation=CPU, phases=BALANCED, **step):
-    findings = Advisor("job.py:make", situation).of_step(
-        msgspec.structs.replace(QUIET, **step), phases
-    )
+def found(situation=CPU, noise=0.02, **recorded):
+    healthy = {"convolutions": 0, "others": 0, "tiny": 0, "calls": 0, "faults": 0, "half": 1}
+    seen = recording(**healthy | recorded)
+    seen = replace(seen, step=msgspec.structs.replace(seen.step, noise=noise))
+    findings = Advisor("job.py:make", {}, replace(situation, recording=seen)).of_recording()
     return {finding.code: finding for finding in findings}
 
 
-def test_a_healthy_step_has_no_findings():
-    assert found() == {}
+def test_what_promises_under_two_percent_is_not_shown():
+    assert found(data=0.015, forward=0.33, backward=0.63, optimizer=0.025) == {}
 
 
 def test_findings_are_ranked_by_gain_and_their_commands_parse():
-    phases = Phases(data=0.2, forward=0.1, backward=0.1, optimizer=0.6)
-    findings = found(
-        replace(CPU, threads=3), phases, noise=0.3, page_faults=9e4, kernel_seconds=0.1
-    )
-    gains = {code: finding.max_gain for code, finding in findings.items()}
-    assert list(gains) == [
+    phases = {"data": 0.2, "forward": 0.1, "backward": 0.1, "optimizer": 0.6}
+    findings = found(replace(CPU, threads=4, decoding_seconds=None), 0.3, faults=0.1, **phases)
+    assert list(findings) == [
         "optimizer-heavy",
         "oversubscribed",
         "input-bound",
         "page-faults",
         "noisy-machine",
     ]
-    assert list(gains.values())[:4] == pytest.approx([2.5, 1.5, 1.25, 1 / 0.9])
+    timed = list(findings.values())[:4]
+    assert [each.max_gain for each in timed] == pytest.approx([2.5, 2, 1.25, 1 / 0.9])
+    assert all(1 < each.gain < each.max_gain for each in timed)
     for finding in findings.values():
         assert parse_arguments(shlex.split(finding.command)[1:]).variants
 
 
-def test_tune_tries_first_what_the_findings_point_to():
-    def first(findings):
-        return gather_ideas({}, CPU, Limits(), list(findings.values()))[0][0].settings
+def test_bf16_is_advice_for_speed_only_where_the_hardware_gains_by_it():
+    products = {"convolutions": 0.8, "others": 0.2, "forward": 1}
+    top = next(iter(found(half=3, **products).values()))
+    assert (top.code, top.recipe, top.share) == ("full-precision", "amp=bf16", pytest.approx(0.8))
+    assert "full-precision" not in found(half=0.9, **products)
+    assert "full-precision" not in found(replace(CPU, precisions={}), half=3, **products)
 
-    assert first({}) == {"amp": "bf16"}
-    assert first(found(phases=Phases(forward=0.4, optimizer=0.6))) == {"fused_optimizer": "on"}
-    assert first(found(page_faults=9e4, kernel_seconds=0.6)) == {"allocator": "on"}
+
+def test_the_recording_gives_each_kind_of_operator_its_share(monkeypatch):
+    def planted(_, function, args, kwargs):
+        return function(*args, **kwargs), 30.0 if "convolution" in function.__name__ else 10.0
+
+    monkeypatch.setattr(OperatorClock, "timed", planted)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh())
+    runner = Runner(hotlap.Workload(model, torch.randn(2, 3, 8, 8)), {}, "infer", Path())
+    runner.ready_to_count()
+    times = count_step(runner, find_sites(runner), CallTree("infer")).operators
+    seen = Recording(None, Phases(data=0.2, forward=0.8), replace(times, call_seconds=0))
+    assert seen.share(lambda operator: operator.is_convolution) == pytest.approx(0.6)
+    assert seen.share(lambda operator: operator.name == "tanh") == pytest.approx(0.2)
 
 
 def test_subnormal_weights_and_reading_values_are_named():
     model = nn.Sequential(
-        nn.Linear(8, 8), Function(lambda _, x: x * x.max().item()), nn.Linear(8, 3)
+        nn.Linear(8, 8),
+        Function(lambda _, x: x * sum(value.item() for value in x.flatten())),
+        nn.Linear(8, 3),
     )
     nn.init.constant_(model[2].weight, 1e-40)
     findings = tiny.profile(model, torch.randn(4, 8), "infer")["finding"]

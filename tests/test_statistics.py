@@ -20,9 +20,9 @@ TRIES = 600
 def measure(truth, seed, pairs, noise=None, **options):
     bench = FakeBench(lambda recipe: 0.05 / (truth if recipe else 1), seed, noise, **options)
     variant = Entry("variant", {"threads": 1})
-    race = Race(bench, [bench.baseline], [variant], random.Random(seed))
+    race = Race(bench, bench.baseline, [variant], random.Random(seed))
     run_pairs(race, pairs)
-    return race.speedup(variant, bench.baseline)
+    return race.speedup(variant)
 
 
 def assert_calibrated(truth, results):
@@ -94,12 +94,12 @@ def test_percentiles_only_where_the_sample_supports_them():
 
 
 @pytest.mark.parametrize(("room", "in_turns"), [(2, True), (1, False)])
-def test_variants_that_run_out_of_memory_in_company_are_tried_again_alone(room, in_turns):
+def test_variants_that_run_out_of_memory_beside_others_are_tried_again_alone(room, in_turns):
     bench = FakeBench(lambda recipe: 0.1 / recipe.get("threads", 1), seed=0, room=room)
     entries = [Entry(str(n), {"threads": n}) for n in (2, 3, 4)]
-    race = Race(bench, [bench.baseline], entries, random.Random(0))
+    race = Race(bench, bench.baseline, entries, random.Random(0))
     run_pairs(race, 5)
-    values = [race.speedup(entry, bench.baseline).value for entry in entries]
+    values = [race.speedup(entry).value for entry in entries]
     assert values == pytest.approx([2, 3, 4], rel=0.1)
     assert {replicate.in_turns for replicate in race.replicates} == {in_turns}
 
@@ -107,7 +107,7 @@ def test_variants_that_run_out_of_memory_in_company_are_tried_again_alone(room, 
 def test_a_hopeless_variant_is_dropped_after_three_rounds():
     bench = FakeBench(lambda recipe: 1.25 if recipe else 0.05, seed=0)
     slow = Entry("slow", {"threads": 1})
-    race = Race(bench, [bench.baseline], [slow], random.Random(0))
+    race = Race(bench, bench.baseline, [slow], random.Random(0))
     race.replicate(Rule())
     assert len(race.replicates[0].blocks[slow]) == 3
-    assert race.speedup(slow, bench.baseline).verdict() == "slower"
+    assert race.speedup(slow).verdict() == "slower"

@@ -65,6 +65,7 @@ def main():
     parser.add_argument(
         "--models", nargs="+", choices=TRAINING_BATCHES, default=[*TRAINING_BATCHES]
     )
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 64], help="in inference")
     parser.add_argument("--budget", type=int, default=300, help="seconds for each search")
     parser.add_argument("--work", type=Path, default=Path("runs/bench"))
     parser.add_argument("--page", type=Path, default=BENCHMARKS.parent / "docs" / "benchmarks.md")
@@ -90,7 +91,7 @@ def main():
         for name in args.models:
             source = case_of("weights", name, TRAINING_BATCHES[name])
             weights = measured(source, measuring.train_briefly)
-            for batch_size in (1, 64):
+            for batch_size in args.batch_sizes:
                 case = replace(case_of("infer", name, batch_size), weights=weights)
                 inferred.append(measured(case, lambda c: measuring.inference(c, args.budget)))
                 publish(page, "fp32", tables.inference(inferred, peak, "exact", ""))

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from turns import Loop, take_turns
 
 RIVALS, WINNERS = (Path(__file__).with_name(name) for name in ("rivals.py", "winners.py"))
-_CROWNED = re.compile(r"^\[ *(\d+) s\] Best so far: (.+)$", re.MULTILINE)
+_CROWNED = re.compile(r"^\[ *(\d+) s\] Provisional: ([\d.]+)×", re.MULTILINE)
 
 
 def hotlap(case, *words):
@@ -32,14 +32,13 @@ def tune(case, name, *words):
     run = Path(case.folder, name)
     said = hotlap(case, "tune", *words, "--out", run)
     result = json.loads((run / "result.json").read_text())
-    gains = {row["name"]: row["speedup"]["value"] for row in result["variants"] if row["speedup"]}
     return {
         "recipe": result["best"]["recipe"],
         "reported": result["best"]["speedup"],
         "budget": result["budget_seconds"],
         "elapsed": result["elapsed_seconds"],
         # When each recipe became the best so far, and its gain as the search measured it.
-        "crowned": [(int(moment), gains[name]) for moment, name in _CROWNED.findall(said)],
+        "crowned": [(int(moment), float(gain)) for moment, gain in _CROWNED.findall(said)],
     }
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, TypeAlias, cast
 
@@ -71,6 +71,12 @@ def parse_sweep(text: str) -> list[Recipe]:
 
 def knob_name(text: str) -> str:
     return text.strip().lower().replace("-", "_")
+
+
+def knob_names(lists: Iterable[str] | str) -> list[str]:
+    """Of such as `--skip amp,compile --skip int8`."""
+    joined = lists if isinstance(lists, str) else ",".join(lists)
+    return [knob_name(part) for part in joined.split(",") if part.strip()]
 
 
 def _from_text(text: str) -> Recipe:

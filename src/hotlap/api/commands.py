@@ -15,12 +15,11 @@ from hotlap.knobs import registry
 from hotlap.processes.workers import OutOfTime
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.profiler import Profiler, start_profiler
-from hotlap.recipe import Recipe, RecipeLike, parse_sweep
-from hotlap.results.profile import Phases
+from hotlap.recipe import Recipe, RecipeLike, knob_names, parse_sweep
 from hotlap.results.schema import Comparison, Gate, Tuning
 from hotlap.results.training import Plan
 from hotlap.runners.ranks import Team
-from hotlap.search.ideas import Limits
+from hotlap.search.candidates import Limits
 from hotlap.search.tune import tune
 from hotlap.targets.build import refuse_script
 from hotlap.trials.bench import ProcessBench
@@ -36,8 +35,7 @@ _FEWEST_STEPS = 5
 def run_profile(request: Request, steps: int | None, profiler: str | None) -> Result | None:
     """Under torchrun, only rank 0 gets a result."""
     recipe, say, limit = request.base_recipe(), request.progress, request.timeout or math.inf
-    if steps is not None and steps < 1:
-        raise BadInput(f"--steps must be at least 1, not {steps}")
+    _check_steps(steps)
     size_limits.STEPS.check(steps or 0)
     if request.workload:  # the worker would refuse it too, but only after a slow copy
         size_limits.MODULES.listed(request.workload.model.modules())
@@ -141,10 +139,12 @@ def run_tune(
     exact: bool,
     skip: Iterable[str],
     allow: Iterable[str],
+    steps: int | None = None,
 ) -> Result:
     base = request.base_recipe()
     limits = Limits(_knob_names(skip), _knob_names(allow), exact)
     _check_settings(budget, tolerance)
+    _check_steps(steps)
     approximate = not exact and any(
         knob.risk(value, request.spec.mode) == "approximate"
         for knob in registry.all_knobs().values()
@@ -154,33 +154,45 @@ def run_tune(
     with ExitStack() as stack:
         try:
             run = stack.enter_context(running(request, budget))
-            bench = _begin(run, request, base, tolerance, approximate, budget / 4)
+            bench = _begin(run, request, base, tolerance, approximate, budget / 8, budget)
         except OutOfTime:
             raise HotlapError(
                 f"the budget of {budget:g} s ran out before the baseline was measured: "
                 "give tune a larger --budget"
             ) from None
-        advisor = Advisor(request.as_typed(), registry.under(base, bench.description.situation))
-        findings = advisor.of_step(bench.first_times.step(), bench.first_times.phases() or Phases())
+        findings = Advisor(request.as_typed(), base, bench.description.situation).of_recording()
         record = Tuning(**opening_fields(bench), budget_seconds=budget, findings=findings)
-        session = Session(bench, record, request.began, request.progress, run.keep)
+        record.job_steps = steps or bench.job_steps
+        say = request.progress
+        session = Session(bench, record, request.began, say, run.keep, announce=say.line)
         session.save()
         tune(session, limits, run.staging)
         return run.finish(record)
 
 
 def _begin(
-    run: Run, request: Request, base: Recipe, tolerance: float, approximate: bool, scoring: float
+    run: Run,
+    request: Request,
+    base: Recipe,
+    tolerance: float,
+    approximate: bool,
+    scoring: float,
+    budget: float | None = None,
 ) -> ProcessBench:
     baseline = Entry("baseline", dict(base))
     bench = ProcessBench(
         run.workers, run.packed, baseline, tolerance, request.timeout, request.progress
     )
     try:
-        bench.begin(approximate, scoring)
+        bench.begin(approximate, scoring, budget)
     except Stopped as stop:
         raise HotlapError(f"the baseline can't run: {stop.reason}") from None
     return bench
+
+
+def _check_steps(steps: int | None) -> None:
+    if steps is not None and steps < 1:
+        raise BadInput(f"--steps must be at least 1, not {steps}")
 
 
 def _check_settings(budget: float, tolerance: float) -> None:
@@ -192,6 +204,4 @@ def _check_settings(budget: float, tolerance: float) -> None:
 
 
 def _knob_names(names: Iterable[str]) -> list[str]:
-    listed = [names] if isinstance(names, str) else names
-    parts = (part for each in listed for part in each.split(",") if part.strip())
-    return [registry.find_knob(part).name for part in parts]
+    return [registry.find_knob(name).name for name in knob_names(names)]

@@ -129,6 +129,7 @@ def tune(
     exact: bool = False,
     skip: Iterable[str] = (),
     allow: Iterable[str] = (),
+    steps: int | None = None,
     recipe: RecipeLike | None = None,
     tolerance: float = defaults.TOLERANCE,
     timeout: float | None = None,
@@ -143,6 +144,8 @@ def tune(
         exact: Leave out the approximate knobs, such as amp.
         skip: Knobs not to try.
         allow: Knobs that change the job itself and may be tried anyway, such as batch_size.
+        steps: The whole job's steps, within which a recipe must pay back its start-up. A script's
+            are read from its loops where that can be done.
 
     The other arguments are those of `compare`.
     """
@@ -157,7 +160,7 @@ def tune(
             max_memory=max_memory,
             progress=say,
         )
-        return run_tune(request, budget, tolerance, exact, skip, allow)
+        return run_tune(request, budget, tolerance, exact, skip, allow, steps)
 
 
 def train(

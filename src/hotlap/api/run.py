@@ -15,6 +15,7 @@ from hotlap.basics.files import expanded, replacing
 from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput, flag, unknown
 from hotlap.knobs.registry import resolve
+from hotlap.processes.preloading import in_libraries
 from hotlap.processes.workers import WORKER_MODULES, Workers
 from hotlap.recipe import Recipe, RecipeLike, label
 from hotlap.report.progress import Progress
@@ -49,6 +50,11 @@ class Request:
 
     def base_recipe(self) -> Recipe:
         return resolve(self.recipe or {})
+
+    def preloaded(self) -> list[str]:
+        parts = self.workload.model.modules() if self.workload else []
+        libraries = in_libraries(type(part).__module__ for part in parts)
+        return [*WORKER_MODULES, *self.spec.slow_imports(), *libraries]
 
     def as_typed(self) -> str:
         """The target and its options as words of a command, for suggesting another."""
@@ -134,7 +140,7 @@ def running(request: Request, budget: float = math.inf) -> Iterator[Run]:
     out = expanded(request.out).absolute() if request.out is not None and leads else None
     with (
         keeping(out, request.began, request.progress) as keeper,
-        request.workers or Workers(WORKER_MODULES, request.max_memory) as workers,
+        request.workers or Workers(request.preloaded(), request.max_memory) as workers,
     ):
         workers.deadline = request.began + budget
         yield Run(workers, request, keeper)

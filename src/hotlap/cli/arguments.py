@@ -14,6 +14,8 @@ from hotlap.cli.options import (
     tolerance_option,
 )
 
+_STEPS_HELP = "the whole job's steps, within which a recipe must pay back (by default, estimated)"
+
 
 def _profile(parser: argparse.ArgumentParser) -> None:
     target_options(parser)
@@ -59,6 +61,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--tune", action="store_true", help="tune first, unless that was done for this job before")
     add("--budget", type=seconds, metavar="SECONDS", help="for --tune, as in hotlap tune")
     add("--exact", action="store_true", help="for --tune: leave out approximate knobs")
+    add("--steps", type=int, metavar="N", help=f"for --tune: {_STEPS_HELP}")
     nproc_option(parser)
 
 
@@ -141,6 +144,7 @@ def _tune(parser: argparse.ArgumentParser) -> None:
         metavar="KNOB,...",
         help="knobs that change the job itself and may be tried, such as batch_size",
     )
+    add("--steps", type=int, metavar="N", help=_STEPS_HELP)
     tolerance_option(parser)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from hotlap.basics.files import expanded
 from hotlap.cli.consoles import console
-from hotlap.cli.options import KNOB_FLAGS
+from hotlap.cli.options import KNOB_FLAGS, check_knob_names
 from hotlap.errors import BadInput, HotlapError, one_line, user_traceback
 from hotlap.processes.child import end_with_parent
 from hotlap.processes.torchrun import is_a_rank, rank_and_size
@@ -41,6 +41,7 @@ def run_and_show(arguments: Namespace, began: float) -> None:
     )
     if not getattr(arguments, "resume", False):  # its checkpoint's options count too
         spec.require_files()
+    check_knob_names(arguments)
     out = run_folder(arguments)
     if is_a_rank():
         end_with_parent()
@@ -49,7 +50,8 @@ def run_and_show(arguments: Namespace, began: float) -> None:
         with Progress(rank_and_size()[0] == 0, budget) as progress, ExitStack() as stack:
             workers = None
             if arguments.command != "train":  # their server imports torch while this process does
-                workers = stack.enter_context(Workers(WORKER_MODULES, arguments.max_memory))
+                preloaded = [*WORKER_MODULES, *spec.slow_imports()]
+                workers = stack.enter_context(Workers(preloaded, arguments.max_memory))
             result = _measure(arguments, spec, out, progress, began, workers)
     except (KeyboardInterrupt, HotlapError) as error:
         if out and not isinstance(error, BadInput) and Path(out, folders.RESULT).exists():
@@ -105,9 +107,8 @@ def _measure(
         return run_export(request, arguments.format, arguments.unfused, arguments.tolerance)
     budget, tolerance = arguments.budget, arguments.tolerance
     if arguments.command == "tune":
-        return run_tune(
-            request, budget, tolerance, arguments.exact, arguments.skip, arguments.allow
-        )
+        exact, skip, allow = arguments.exact, arguments.skip, arguments.allow
+        return run_tune(request, budget, tolerance, exact, skip, allow, arguments.steps)
     if arguments.schedule and arguments.epochs is None:
         progress.warn("--schedule does nothing without --epochs")
     plan = None

@@ -3,7 +3,9 @@
 import argparse
 import re
 
+from hotlap import recipe
 from hotlap.basics import defaults
+from hotlap.knobs.names import require_known
 
 _TARGET_HELP = (
     "a script (train.py or -m module, with its own arguments after --), "
@@ -21,6 +23,15 @@ KNOB_FLAGS = {
     "--amp": ("amp", "auto"),
     "--compile": ("compile", "on"),
 }
+
+
+def check_knob_names(arguments: argparse.Namespace) -> None:
+    """Before torch is imported, which takes seconds."""
+    given = vars(arguments)
+    recipes = [recipe.parse(each) for each in (*given["set"], *given.get("variants", ()))]
+    recipes += [recipe.parse_sweep(sweep)[0] for sweep in given.get("sweep", ())]
+    require_known(name for each in recipes if not each.file for name in each)
+    require_known(recipe.knob_names([*given.get("skip", ()), *given.get("allow", ())]))
 
 
 def tolerance_option(parser: argparse.ArgumentParser) -> None:

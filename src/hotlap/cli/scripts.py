@@ -11,6 +11,7 @@ from typing import Any
 
 from hotlap import recipe as recipes
 from hotlap.basics.files import expanded, write_text
+from hotlap.cli.options import check_knob_names
 from hotlap.errors import BadInput, HotlapError, missing_file, unknown
 from hotlap.processes.torchrun import is_a_rank
 from hotlap.recipe import Mode, Recipe, Value
@@ -27,6 +28,7 @@ def run_script(arguments: Namespace) -> None:
         raise BadInput(f"run takes a script, train.py or -m module. For {target}, see hotlap train")
     if not (target.startswith(MODULE) or expanded(target).is_file()):
         raise missing_file("script", Path(target))
+    check_knob_names(arguments)
     layers = [recipes.parse(source) for source in (arguments.recipe, *arguments.set) if source]
     recipe = {name: value for layer in layers for name, value in layer.items()}
     mode: Any = arguments.mode or next((layer.mode for layer in layers if layer.mode), None)
@@ -35,8 +37,8 @@ def run_script(arguments: Namespace) -> None:
     if arguments.tune:
         recipe = tuned = _tuned(arguments, recipe, mode or "train")
         mode = tuned.mode or mode
-    elif arguments.budget is not None or arguments.exact:
-        raise BadInput("--budget and --exact are for run --tune")
+    elif arguments.budget is not None or arguments.steps is not None or arguments.exact:
+        raise BadInput("--budget, --steps and --exact are for run --tune")
     command = launch.command(target, list(arguments.arguments), recipe, mode)
     if sys.platform == "win32":  # where exec leaves the console before the script is done
         sys.exit(subprocess.call(command))
@@ -50,6 +52,7 @@ def _tuned(arguments: Namespace, base: Mapping[str, Value], mode: Mode) -> Recip
     words = ["tune", *python_words(arguments.target), "--mode", mode, "--set", recipes.label(base)]
     words += ["--exact"] * arguments.exact
     words += [] if arguments.budget is None else ["--budget", str(arguments.budget)]
+    words += [] if arguments.steps is None else ["--steps", str(arguments.steps)]
     own = ["--", *arguments.arguments]
     kept = remembered.recipe_file(arguments.target, words + own)
     if kept.is_file():

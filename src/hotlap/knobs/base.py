@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -13,6 +13,9 @@ from hotlap.basics.defaults import TOLERANCE
 from hotlap.engines.int8_search import Samples
 from hotlap.engines.signature import Flat
 from hotlap.errors import BadInput, unknown
+from hotlap.knobs.opportunities import (
+    Opportunity,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.recipe import MODES, Mode, Value
@@ -68,15 +71,6 @@ class Context:
     exports: Path = field(init=False)
 
 
-class Candidate(NamedTuple):
-    """A value worth trying, and the gain expected of it, which orders the search."""
-
-    value: Value
-    gain: float
-    # Other settings to try it with.
-    along: Mapping[str, Value] = {}
-
-
 @dataclass
 class Code:
     """Plain PyTorch lines, by where they go in a script."""
@@ -112,10 +106,8 @@ class Knob:
     tunes_kernels: ClassVar[bool] = False
     # The knobs that carry this one out, with the values that they get if the recipe has none.
     needs: ClassVar[Mapping[str, Value]] = {}
-    # `tune` tries it only once an engine has been chosen.
+    # It changes how an engine runs a file, and not the file.
     refines_engine: ClassVar[bool] = False
-    # `tune` doesn't try it on an engine, which manages that for itself.
-    is_wasted_on_engines: ClassVar[bool] = False
     # Makes another model of it, whose outputs are not the baseline's.
     changes_outputs: ClassVar[bool] = False
     is_for_cuda: ClassVar[bool] = False
@@ -123,7 +115,8 @@ class Knob:
     fixes_shapes: ClassVar[bool] = False
     # How many of the first calls may be slow because they prepare something.
     slow_calls: ClassVar[int] = 1
-    why_no_candidates: ClassVar[str] = "unlikely to help on this device"
+    # Empty for a knob that `tune` never touches.
+    why_no_opportunity: ClassVar[str] = "unlikely to help on this device"
 
     def __init__(self, value: Any, context: Context) -> None:
         self.value = value
@@ -164,8 +157,8 @@ class Knob:
         return None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        """The values that `tune` should try."""
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        """What it could gain in the recorded job, and with which settings."""
         return []
 
     @classmethod

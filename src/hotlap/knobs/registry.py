@@ -12,6 +12,7 @@ from hotlap import recipe as recipes
 from hotlap.engines.session import piece_size
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.base import Knob
+from hotlap.knobs.opportunities import Opportunity
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Recipe, RecipeLike, Value
 from hotlap.results.schema import Risk
@@ -134,6 +135,10 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
         amp=str(in_engine.get("amp", "")),
         engine_tf32="tf32" in in_engine,
     )
+
+
+def opportunities(knob: type[Knob], situation: Situation) -> list[Opportunity]:
+    return knob.opportunities(situation) if situation.mode in knob.modes else []
 
 
 def risks(recipe: Mapping[str, Value], base: Mapping[str, Value], mode: Mode) -> set[Risk]:

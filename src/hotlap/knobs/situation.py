@@ -1,5 +1,6 @@
 """The facts about a machine and a workload that decide which knobs are available."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -8,16 +9,16 @@ from torch.utils.data import DataLoader
 
 from hotlap.data.images import ImageDataset
 from hotlap.engines.onnx_model import OnnxModel
+from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, limits
+from hotlap.pytorch.repeats import repeated_blocks
 from hotlap.recipe import Mode
 
 
-def is_wide_depthwise(conv: torch.nn.Module) -> bool:
-    return (
-        isinstance(conv, torch.nn.Conv2d)
-        and 1 < conv.groups == conv.in_channels == conv.out_channels
-        and max(conv.kernel_size) > 3
-    )
+def _architecture(model: nn.Module) -> str:
+    layers = [type(module).__name__ for module in model.modules()]
+    weights = [(each.numel(), each.requires_grad) for each in model.parameters()]
+    return hashlib.sha256(repr([layers, weights]).encode()).hexdigest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +36,8 @@ class Situation:
     workers: int = 0
     optimizer: str = "Adam"
     optimizers: int = 1
+    is_fused: bool = False
     has_conv2d: bool = True
-    may_have_tiny_maps: bool = True
-    has_wide_depthwise: bool = False
     is_mostly_linear: bool = False
     is_onnx_file: bool = False
     is_script: bool = False
@@ -52,9 +52,13 @@ class Situation:
     streams: int = 1
     piece_size: int | None = None
     modules: int = 1
+    # Those in blocks that only repeat an earlier block.
+    repeated_modules: int = 0
     parameters: int = 0
+    # The same for two models whose layers and weights have the same kinds and shapes.
+    architecture: str = ""
     batch_size: int = 1
-    data_share: float = 0.0
+    recording: Recording = field(default_factory=Recording)
     # How long decoding all the images would take; None where hotlap doesn't load them itself.
     decoding_seconds: float | None = 0.0
 
@@ -85,10 +89,14 @@ class Situation:
             has_loader=isinstance(data, DataLoader),
             workers=getattr(data, "num_workers", 0),
             optimizer=type(optimizer).__name__,
+            is_fused=bool(optimizer and all(g.get("fused") for g in optimizer.param_groups)),
             has_conv2d=any(parameter.ndim == 4 for parameter in model.parameters()),
-            has_wide_depthwise=any(map(is_wide_depthwise, model.modules())),
             is_mostly_linear=2 * in_matrices >= parameters,
             is_onnx_file=isinstance(model, OnnxModel),
             parameters=parameters,
+            repeated_modules=sum(
+                1 for group in repeated_blocks(model) for each in group[1:] for _ in each.modules()
+            ),
+            architecture=_architecture(model),
             modules=sum(1 for _ in model.modules()),
         )

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import random
 import re
 import sys
 from contextlib import suppress
@@ -12,6 +13,8 @@ import psutil
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+# From the smallest that Python takes from the C library, to below the size that glibc maps apart.
+_SHUFFLED_BITS, _MOST_SHUFFLED_BLOCKS = (9, 16), 300
 
 
 def has_glibc() -> bool:
@@ -64,3 +67,16 @@ def is_out_of_memory(error: BaseException) -> bool:
         or type(error).__name__ == "OutOfMemoryError"
         or re.search(signs, str(error), re.IGNORECASE) is not None
     )
+
+
+def shuffle_heap() -> list[bytearray]:
+    """Leave holes of random sizes in the heap, between blocks that the caller must keep.
+
+    How often a step gives memory back and faults it in again depends on where small blocks happen
+    to lie. Forks of one process would repeat that chance, and pass it off as a recipe's effect.
+    """
+    chance = random.Random()
+    count = chance.randrange(_MOST_SHUFFLED_BLOCKS)
+    blocks = [bytearray(int(2 ** chance.uniform(*_SHUFFLED_BITS))) for _ in range(count)]
+    chance.shuffle(blocks)
+    return blocks[: chance.randint(count // 2, count)]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import psutil
@@ -40,18 +41,30 @@ def machine_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
     return known[key]
 
 
+def fastest(work: Callable[[], object], device: torch.device, seconds: float) -> float:
+    """The shortest of at least two runs, and as many more as fit in `seconds`."""
+    best, end = float("inf"), time.perf_counter() + seconds
+    for attempt in range(10_000):
+        devices.synchronize(device)
+        start = time.perf_counter()
+        if attempt > 1 and start > end:
+            break
+        work()
+        devices.synchronize(device)
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def call_seconds(device: torch.device, seconds: float) -> float:
+    """What calling a tiny layer takes."""
+    with seeded(0):
+        small = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
+    small, pixels = small.to(device).eval(), torch.ones(2, 4, 4, 4, device=device)
+    return fastest(lambda: [small(pixels) for _ in range(20)], device, seconds) / (20 * len(small))
+
+
 def _measure(device: torch.device, dtype: torch.dtype) -> Peaks:
-    def fastest(work: Callable[[], object]) -> float:
-        best, end = float("inf"), time.perf_counter() + _SECONDS_EACH
-        for attempt in range(10_000):
-            devices.synchronize(device)
-            start = time.perf_counter()
-            if attempt > 1 and start > end:
-                break
-            work()
-            devices.synchronize(device)
-            best = min(best, time.perf_counter() - start)
-        return best
+    timed = partial(fastest, device=device, seconds=_SECONDS_EACH)
 
     def ones(*shape: int) -> torch.Tensor:
         return torch.ones(shape, device=device, dtype=dtype)
@@ -63,12 +76,10 @@ def _measure(device: torch.device, dtype: torch.dtype) -> Peaks:
     images = ones(4 * scale**2, 128, 32, 32).to(memory_format=torch.channels_last)
     kernel = ones(128, 128, 3, 3).to(memory_format=torch.channels_last)
     flops = max(
-        2 * side**3 / fastest(lambda: matrix @ matrix),
-        2 * images.numel() * 128 * 9 / fastest(lambda: F.conv2d(images, kernel, padding=1)),
+        2 * side**3 / timed(lambda: matrix @ matrix),
+        2 * images.numel() * 128 * 9 / timed(lambda: F.conv2d(images, kernel, padding=1)),
     )
     source, target = (torch.ones(2**25, device=device) for _ in range(2))  # far beyond the caches
-    bandwidth = 2 * source.nbytes / fastest(lambda: target.copy_(source))
-    small = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
-    small, pixels = small.to(device).eval(), torch.ones(2, 4, 4, 4, device=device)
-    call = fastest(lambda: [small(pixels) for _ in range(20)]) / (20 * len(small))
+    bandwidth = 2 * source.nbytes / timed(lambda: target.copy_(source))
+    call = call_seconds(device, _SECONDS_EACH)
     return Peaks(flops_per_second=flops, bytes_per_second=bandwidth, call_seconds=call)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hotlap.errors import HotlapError, one_line, user_traceback
-from hotlap.machine.memory import is_out_of_memory
+from hotlap.machine.memory import is_out_of_memory, shuffle_heap
 from hotlap.processes.compile_cache import cache_only_finished_builds
 
 _PR_SET_PDEATHSIG = 1
@@ -46,6 +46,7 @@ class Raised:
 def serve(connection: Connection) -> NoReturn:
     """The first function sent builds an object, and each later one is called with it."""
     try:
+        _padding = shuffle_heap()
         _settle_in(connection.recv())
         held: list[Any] = []
         while True:

@@ -7,8 +7,8 @@ coordinator, and then ends every worker and removes the scratch folders.
 
 import ctypes
 import gc
-import importlib
 import os
+import pkgutil
 import shutil
 import signal
 import socket
@@ -20,7 +20,10 @@ from multiprocessing.reduction import recv_handle
 
 import psutil
 
+from hotlap.processes.preloading import in_libraries
+
 _PRELOADED = ("torch", "torch._dynamo", "torchvision", "hotlap.processes.child")
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -31,9 +34,7 @@ def run_fork_server(descriptor: int, preloaded: list[str], scratch: str) -> None
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     workers: set[int] = set()
     try:
-        for name in (*_PRELOADED, *preloaded):
-            with suppress(Exception), warnings.catch_warnings(action="ignore"):
-                importlib.import_module(name)
+        _preload([*_PRELOADED, *preloaded])
         gc.freeze()  # so that collections in the workers don't copy these shared pages
         control.send("ready")
         while True:
@@ -63,6 +64,19 @@ def run_spawned_worker(descriptor: int | None) -> None:
     if descriptor is None:  # Windows passes a socket by sharing it
         descriptor = socket.fromshare(sys.stdin.buffer.read()).detach()  # type: ignore[attr-defined]
     serve(Connection(descriptor))
+
+
+def _preload(names: list[str]) -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # it is read at import
+    for name in names:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            # A library may start a GPU's driver, after which no worker could use it.
+            if not (in_libraries([name]) and _has_gpu()):
+                pkgutil.resolve_name(name)
+
+
+def _has_gpu() -> bool:
+    return any(map(os.path.exists, _GPU_DEVICES))
 
 
 def _fork(control: Connection, descriptor: int) -> int:

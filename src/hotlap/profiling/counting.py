@@ -1,4 +1,4 @@
-"""The counting pass: FLOPs, bytes, operator calls and shapes of one step. Nothing is timed."""
+"""The counting pass: FLOPs, bytes, operators and shapes of one step."""
 
 import itertools
 import re
@@ -13,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hotlap.knobs.recording import OperatorTimes
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.flops import FORMULAS
+from hotlap.profiling.operator_times import OperatorClock
 from hotlap.profiling.recorder import Recorder, Shapes
 from hotlap.profiling.sites import Site
 from hotlap.pytorch.calls import calling
@@ -27,7 +29,7 @@ _HEAVY = re.compile(r"conv(?!ert)|mm$|matmul|linear$|attention|rnn|lstm|gru|fft|
 _NO_WORK = re.compile(r"empty|^_?unsafe_view|^detach|^lift_fresh|^_local_scalar|^set_|^sym_")
 # These read a few rows of their first argument, not all of it.
 _LOOKUPS = ("embedding", "_embedding_bag", "index", "index_select", "gather")
-_SUBNORMAL_SHARE = 0.01
+_SUBNORMAL_SHARE, _SUBNORMAL_SAMPLE = 0.01, 2**16
 _FORBID_HOOKS = "_saved_tensors_hooks_disable"
 
 
@@ -38,10 +40,11 @@ class Counts:
     shapes: dict[str, tuple[Shapes, Shapes]]  # of each path's first call
     without_formula: list[str]
     has_saved: bool
+    operators: OperatorTimes
 
 
 def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
-    counter = _Counter(runner.model)
+    counter = _Counter(runner.model, OperatorClock(runner.device))
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
     converted = [site.module for site in sites if site.by_recipe]
     with ExitStack() as stack:
@@ -62,21 +65,28 @@ def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
         if start in recorder.shapes
     }
     in_step = np.array(reading.phases[:-1]) != VALIDATION
+    calls = [event[2][CALLS] for event in recorder.events]
+    in_model = (
+        range(calls[index], calls[index + 1])
+        for index, phase in enumerate(reading.phases[:-1])
+        if phase in ("forward", "backward")
+    )
     return Counts(
         by_slot[:-1],
         stretches[in_step].sum(0),
         shapes,
         sorted(counter.without_formula),
         counter.has_saved,
+        counter.clock.times(itertools.chain.from_iterable(in_model)),
     )
 
 
 class _Counter(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, clock: OperatorClock) -> None:
         super().__init__()
-        self.totals = [0] * 5
+        self.clock, self.totals = clock, [0] * 5
         self.without_formula: set[str] = set()
         self.has_saved = True
         held = itertools.chain(model.parameters(), model.buffers())
@@ -92,13 +102,14 @@ class _Counter(TorchDispatchMode):
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        result = func(*args, **kwargs)
+        result, seconds = self.clock.timed(func, args, kwargs)
         if getattr(func, "is_view", False) or _NO_WORK.search(name):
             return result
         if func.namespace in ("prim", "profiler", "c10d"):
             return result
         read = [result] if name in _LOOKUPS else [args, kwargs]
         self.totals[CALLS] += 1
+        self.clock.note(name, func, args, result, seconds, is_product=bool(formula))
         self.totals[MOVED] += sum(map(_bytes, tensors_in([read, result])))
         if formula:
             self.totals[FLOPS] += 2 * formula(args, result)
@@ -145,6 +156,7 @@ def _is_often_subnormal(tensor: torch.Tensor) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_nested
     if not dense or tensor.dtype not in (torch.float32, torch.float64) or not tensor.numel():
         return False
-    size = tensor.detach().abs()
+    stride = tensor.numel() // _SUBNORMAL_SAMPLE | 1  # odd, so that it doesn't stay in a column
+    size = tensor.detach().flatten()[::stride].abs()
     subnormal = (size > 0) & (size < torch.finfo(tensor.dtype).tiny)
-    return int(subnormal.sum()) > _SUBNORMAL_SHARE * tensor.numel()
+    return int(subnormal.sum()) > _SUBNORMAL_SHARE * size.numel()

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,8 +15,8 @@ import numpy as np
 import torch
 
 from hotlap.basics import size_limits
-from hotlap.knobs import registry
 from hotlap.knobs.execution.compilation import graph_break_reasons
+from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, memory
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import counting
@@ -252,10 +253,10 @@ class Profiler:
         )
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
-        situation = registry.under(self._recipe, self._description.situation)
-        profile.findings = Advisor(target, situation, graph_break_reasons(), subnormal).of_profile(
-            profile
-        )
+        recording = Recording(step, phases, counts.operators)
+        situation = replace(self._description.situation, recording=recording)
+        advisor = Advisor(target, self._recipe, situation, graph_break_reasons(), subnormal)
+        profile.findings = advisor.of_profile(profile)
         return profile
 
     def _calling_seconds(self, outside_layers: float) -> float:

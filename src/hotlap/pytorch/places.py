@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 def calling_place() -> Place | None:
     """None where a library made the call, since the user then has no such line."""
-    frame = next(_frames(), None)
+    frame = next(callers(sys._getframe()), None)
     if frame is None or frame.f_code.co_filename.startswith(_LIBRARIES):
         return None
     return Place.at(frame.f_code.co_filename, frame.f_lineno)
@@ -38,7 +38,7 @@ def calling_place() -> Place | None:
 
 def name_of(module: nn.Module) -> str:
     """The variable or attribute that the callers know it by; or else its class."""
-    for frame, _ in zip(_frames(), range(_FRAMES_SEARCHED), strict=False):
+    for frame, _ in zip(callers(sys._getframe()), range(_FRAMES_SEARCHED), strict=False):
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             owner = frame.f_locals.get("self")
             attributes = owner._modules if isinstance(owner, nn.Module) else {}
@@ -49,8 +49,8 @@ def name_of(module: nn.Module) -> str:
     return type(module).__name__
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """From this frame outwards, without those of hotlap and of PyTorch."""
     while frame:
         if not frame.f_code.co_filename.startswith(_PASSING_THROUGH):
             yield frame

@@ -31,11 +31,27 @@ def tuning_answer(record: Tuning) -> str:
     best = record.best
     if best is None:
         found = "No winner was confirmed."
+    elif best.verdict == "inconclusive":
+        found = f"Inconclusive: {best.reason}."
     elif best.speedup is None:
         found = f"Keep the baseline: {best.reason}."
     else:
         found = f"Use {best.name.replace(',', ', ')}: {_gain(record, best)}"
-    return text.sentences(found, _bound(record.baseline))
+    more = ""
+    if record.budget_needed:
+        purpose = "try the rest" if best and best.speedup else "be enough"
+        more = f"A --budget of about {record.budget_needed:.0f} s should {purpose}."
+    return text.sentences(found, _whole_job(record), more, _bound(record.baseline))
+
+
+def _whole_job(record: Tuning) -> str:
+    if not (record.best and record.best.saved_seconds and record.job_steps):
+        return ""
+    before = record.job_steps * (record.baseline.seconds or 0.0)
+    return (
+        f"Over the job's {record.job_steps:,} steps, which take {text.duration(before)}, it saves "
+        f"about {text.duration(record.best.saved_seconds)}, its own start-up counted."
+    )
 
 
 def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]]:
@@ -79,12 +95,12 @@ def _gain(record: Comparison, row: Variant) -> str:
         f"(95% interval {row.speedup.low:.2f} to {row.speedup.high:.2f})."
     )
     changes = "It changes what the model learns." if row.risk == "model-changing" else ""
-    checked = f"Checked: {row.check}." if row.check and not changes else ""
+    checked = f"Checked: {row.check}." if row.check else "It has not been checked."
     held_out = ""
     if _is_comparable(record, row) and row.metric is not None:
         ours, theirs = (text.metric(record.metric_name, m.metric) for m in (row, record.baseline))
         held_out = f"Held-out {record.metric_name}: {ours}, against {theirs}."
-    return text.sentences(gain, changes, checked, held_out)
+    return text.sentences(gain, changes or checked, held_out)
 
 
 def _versions(record: Comparison) -> str:

@@ -15,11 +15,17 @@ _UNFINISHED = {
 }
 
 
+def promise(finding: Finding) -> str:
+    if finding.gain:
+        return f"about {finding.gain:.2f}×" + (f" with {finding.recipe}" if finding.recipe else "")
+    return f"at most {finding.max_gain:.2f}×" if finding.max_gain else ""
+
+
 def findings_section(
     findings: Sequence[Finding], only: Literal["terminal", "html"] | None = None
 ) -> Section:
     def lines(finding: Finding) -> str:
-        gain = f" Fixing it could gain at most {finding.max_gain:.2f}×." if finding.max_gain else ""
+        gain = f" Fixing it could gain {promise(finding)}." if promise(finding) else ""
         return f"{finding.message}\nEvidence: {finding.evidence}.{gain}\n$ {finding.command}"
 
     return Section("Findings", [Facts([(each.code, lines(each)) for each in findings])], only)

@@ -6,7 +6,7 @@ from hotlap.recipe import label
 from hotlap.report import charts, layer_tables, text
 from hotlap.report.charts.limits import on_roofline
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
-from hotlap.report.framing import findings_section, framed
+from hotlap.report.framing import findings_section, framed, promise
 from hotlap.report.layer_tables import hot_paths, share_cell
 from hotlap.report.models import node_sections
 from hotlap.report.operators import operator_sections
@@ -81,10 +81,7 @@ def _advice(profile: Profile) -> str:
     top = next((finding for finding in profile.findings if finding.max_gain), None)
     if top is None:
         return "No single waste stands out; hotlap tune tries the speed-ups and checks each."
-    return (
-        f"{top.message} That could gain at most {top.max_gain:.2f}×, "
-        "which has not been tried or checked."
-    )
+    return f"{top.message} That could gain {promise(top)}, which has not been tried or checked."
 
 
 def _phases(profile: Profile) -> list[Block]:

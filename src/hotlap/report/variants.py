@@ -79,7 +79,8 @@ def cost_table(baseline: Measured, rows: Sequence[Variant]) -> Table:
 def details(rows: Sequence[Variant]) -> Facts:
     def lines(row: Variant) -> list[str]:
         found = [row.reason] if row.verdict != "faster" else []
-        found += [f"{row.risk}: {row.check}"] if row.check else []
+        if row.check or row.speedup:
+            found.append(f"{row.risk}: {row.check or 'only timed, and not checked'}")
         return found + [
             f"{k}: {effect}" for k, effect in row.effects.items() if effect not in "".join(found)
         ]

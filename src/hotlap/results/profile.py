@@ -148,3 +148,8 @@ class Finding(Struct, kw_only=True):
     max_gain: float | None
     command: str
     knobs: list[str] = []
+    # Its share of the step, and the speed-up that is expected of the best fix.
+    share: float | None = None
+    gain: float | None = None
+    # That fix, if it is a recipe.
+    recipe: str = ""

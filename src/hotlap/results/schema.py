@@ -28,7 +28,7 @@ from hotlap.stats.speedup import Speedup
 FORMAT = 1
 
 Verdict: TypeAlias = Literal[
-    "faster", "slower", "same", "unresolved", "rejected", "failed", "unavailable"
+    "faster", "slower", "same", "unresolved", "rejected", "failed", "unavailable", "inconclusive"
 ]
 Risk: TypeAlias = Literal["exact", "same distribution", "approximate", "model-changing"]
 Status: TypeAlias = Literal["running", "complete", "interrupted", "failed"]
@@ -114,6 +114,8 @@ class Contribution(Struct, kw_only=True):
 class Best(Variant, kw_only=True):
     contributions: list[Contribution] = []
     code: str = ""
+    # On the whole job, start-up included, where its length is known.
+    saved_seconds: float | None = None
 
 
 class Sweep(Struct, kw_only=True):
@@ -167,6 +169,9 @@ class Tuning(Comparison, kw_only=True, tag="tune"):
     untried: dict[str, str] = {}
     findings: list[Finding] = []
     artifact: Artifact | None = None
+    job_steps: int | None = None
+    # Where time ran out: the budget that would have been enough.
+    budget_needed: float | None = None
 
     def made_files(self) -> list[str]:
         return self.artifact.files if self.artifact else []

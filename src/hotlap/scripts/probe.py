@@ -14,10 +14,10 @@ from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.targets.packing import PackedJob
 
 # A script that only calls its models for this long, or this often, is taken for inference.
-_CALLS, _SECONDS = 20, 3.0
+_CALLS, _SECONDS = 20, 0.5
 # One that speaks of training may evaluate first, and gets longer.
 _TRAINING_WORDS = re.compile(r"backward|\boptim|Trainer|\.fit\(")
-_PATIENCE = 20
+_PATIENT_CALLS, _PATIENT_SECONDS = 8000, 60.0
 
 
 def find_mode(packed: PackedJob, scratch: Path) -> Mode:
@@ -27,15 +27,17 @@ def find_mode(packed: PackedJob, scratch: Path) -> Mode:
     speaks_of_training = not source.is_file() or _TRAINING_WORDS.search(
         source.read_text(errors="replace")
     )
-    patience = _PATIENCE if speaks_of_training else 1
-    finder, give_up = runner.finder, time.monotonic() + _SECONDS * patience
+    calls, seconds = (
+        (_PATIENT_CALLS, _PATIENT_SECONDS) if speaks_of_training else (_CALLS, _SECONDS)
+    )
+    finder, give_up = runner.finder, time.monotonic() + seconds
 
     def trains() -> Any:
         return finder.backward_passes or finder.optimizers
 
     with runner.unbroken(), suppress(OutOfSteps):
-        while not trains() and finder.calls < _CALLS * patience**2:
-            if finder.calls > 3 and time.monotonic() > give_up:
+        while not trains() and finder.calls < calls:
+            if finder.calls > 1 and time.monotonic() > give_up:
                 break
             runner.advance(1)
     return "train" if trains() else "infer"

@@ -1,72 +1,81 @@
 """Guesses at how long each part of the search will take, to fit it into the budget."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from hotlap.knobs import registry
+from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
-from hotlap.recipe import Value
 from hotlap.runners.blocks import BLOCK_SECONDS
-from hotlap.trials.entry import Entry
+from hotlap.search.candidates import Settings
+from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry
+from hotlap.trials.race import Rule
 
-# A race with slow steps ends after its fewest rounds.
-_ROUNDS, _SLOW_ROUNDS = 8, 5
-_SLOW_STEP_SECONDS = 0.25
-# Starting again with a warm cache, as a share of the first time.
-_COMPILED_SHARE = 0.4
-_EXPORTED_SHARE = 0.15
+_WARM_STEPS, _CHECKED_STEPS = 2, 4
+# Preparing again with a warm cache, as a share of the first time.
+_COMPILED_SHARE, _EXPORTED_SHARE = 0.4, 0.1
 
 
-@dataclass(frozen=True)
 class Costs:
-    baseline: Entry
-    situation: Situation
-    step_seconds: float
+    def __init__(self, baseline: Entry, situation: Situation, step_seconds: float) -> None:
+        self._baseline, self._situation, self._baseline_step = baseline, situation, step_seconds
+        self._starting = max(0.1, baseline.opening_seconds[-1] - _WARM_STEPS * step_seconds)
+        self._prepared: set[object] = set()
+        # The speed-up of the best recipe so far, which any worth trying will be near.
+        self.lead = 1.0
 
     @property
-    def has_slow_steps(self) -> bool:
-        return self.step_seconds > _SLOW_STEP_SECONDS
+    def step_seconds(self) -> float:
+        return self._baseline_step / self.lead
 
-    def preparing(self, recipe: Mapping[str, Value], after: Mapping[str, Value]) -> float:
-        """Compiling, exporting or quantizing, less what the recipe `after` has left on disk."""
-        knobs = registry.switched_on(recipe)
-        if registry.runs_in_engine(recipe) and registry.runs_in_engine(after):
-            if _model_file(recipe) == _model_file(after):
-                knobs = [knob for knob in knobs if knob.name not in after]
-            elif self.situation.device == "cpu":  # where an engine has nothing slow to build
-                knobs = [knob for knob in knobs if not knob.is_foreign]
-        return sum(knob.preparation_seconds(self.situation) for knob in knobs)
+    @property
+    def rule(self) -> Rule:
+        """For a trial of the search. Slow steps are ranked on as few as two of them."""
+        return Rule(
+            fewest_rounds=2 if self.step_seconds > SLOW_STEP_SECONDS else 5,
+            most_rounds=20,
+            standard_error=0.02,
+            seconds_per_entry=max(1.5, 3.5 * self.step_seconds),
+            steers=True,
+        )
 
-    def first_opening(self, recipe: Mapping[str, Value], after: Mapping[str, Value] = {}) -> float:
-        """Starting, preparing and checking a recipe that has not run yet."""
-        return self.reopening(self.baseline) + 6 * self.step_seconds + self.preparing(recipe, after)
+    def note_prepared(self, recipe: Settings) -> None:
+        self._prepared.update(self._product(knob, recipe) for knob in registry.switched_on(recipe))
 
-    def reopening(self, entry: Entry) -> float:
-        if not entry.opening_seconds:
-            return self.first_opening(entry.recipe)
-        if len(entry.opening_seconds) > 1 or entry is self.baseline:
-            return entry.opening_seconds[-1]
-        share = _EXPORTED_SHARE if registry.runs_in_engine(entry.recipe) else _COMPILED_SHARE
-        return max(self.reopening(self.baseline), share * entry.opening_seconds[0])
+    def preparing(self, recipe: Settings, is_cached: bool = False) -> float:
+        """Compiling, exporting or quantizing, less what earlier trials have left on disk."""
+        share = _EXPORTED_SHARE if registry.runs_in_engine(recipe) else _COMPILED_SHARE
+        slow = (k for k in registry.switched_on(recipe) if k.preparation_seconds(self._situation))
+        return sum(
+            knob.preparation_seconds(registry.under(recipe, self._situation))
+            * (share if is_cached or self._product(knob, recipe) in self._prepared else 1.0)
+            for knob in slow
+        )
 
-    def timing(self, workers: int) -> float:
-        rounds = _SLOW_ROUNDS if self.has_slow_steps else _ROUNDS
-        return workers * rounds * (max(BLOCK_SECONDS, self.step_seconds) + 0.02)
+    def trial(self, recipe: Settings) -> float:
+        """Starting, checking and timing a recipe that has not run yet."""
+        steps = _WARM_STEPS + _CHECKED_STEPS
+        return self._starting + self.preparing(recipe) + steps * self.step_seconds + self.timing()
+
+    def timing(self, entry: Entry | None = None) -> float:
+        step = self._baseline_step if entry is self._baseline else self.step_seconds
+        return (3 if step > SLOW_STEP_SECONDS else 8) * (max(BLOCK_SECONDS, step) + 0.02)
 
     def replicate(self, entries: Sequence[Entry]) -> float:
-        return sum(map(self.reopening, entries)) + self.timing(len(entries))
+        return sum(self._reopening(entry) + self.timing(entry) for entry in entries)
 
     def saving(self) -> float:
-        if self.situation.mode == "train" or self.situation.is_script:
+        if self._situation.mode == "train" or self._situation.is_script:
             return 0.0
-        return self.reopening(self.baseline) + 2 + 0.03 * self.situation.modules
+        return self._starting + 2 + 0.03 * self._situation.modules + 4 * self.step_seconds
 
+    def _reopening(self, entry: Entry) -> float:
+        if len(entry.opening_seconds) > 1 or entry is self._baseline:
+            return entry.opening_seconds[-1]
+        return self._starting + self.preparing(entry.recipe) + _WARM_STEPS * self.step_seconds
 
-def _model_file(recipe: Mapping[str, Value]) -> dict[str, Value]:
-    """The settings that decide which file an engine runs."""
-    return {
-        name: value
-        for name, value in registry.completed(recipe).items()
-        if (knob := registry.find_knob(name)).is_foreign
-        or (name in registry.delegated(recipe) and not knob.refines_engine)
-    }
+    def _product(self, knob: type[Knob], recipe: Settings) -> object:
+        """What it leaves in a cache. Engines on a CPU share one export, and build nothing slow."""
+        if knob.is_foreign and self._situation.device == "cpu":
+            return knob
+        shaping = (k for k in registry.switched_on(recipe) if k.is_backend or k.tunes_kernels)
+        return knob, recipe.get(knob.name), *((k, recipe.get(k.name)) for k in shaping)

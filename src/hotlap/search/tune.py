@@ -1,5 +1,6 @@
-"""`tune`: search, prune, measure the winner again, and hand it back."""
+"""`tune`: search, measure the winner again, and hand it back."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,22 +11,24 @@ from hotlap.basics.defaults import PAIRS
 from hotlap.errors import HotlapError
 from hotlap.knobs.plain_code import plain_code
 from hotlap.processes.workers import OutOfTime
-from hotlap.results.schema import Best, Contribution, Tuning, Variant
+from hotlap.results.schema import Best, Contribution, Tuning, Variant, Verdict
 from hotlap.scripts.edits import script_edits
-from hotlap.search.climb import Champion
+from hotlap.search import winners
+from hotlap.search.candidates import Candidates, Limits
+from hotlap.search.climb import PROMISING, Climb, saved_seconds
 from hotlap.search.costs import Costs
-from hotlap.search.ideas import Limits, gather_ideas
-from hotlap.search.lineages import search
-from hotlap.search.prune import as_added, prune
+from hotlap.search.planner import Planner
 from hotlap.trials import rows
 from hotlap.trials.entry import Entry
 from hotlap.trials.race import Race, run_pairs
 from hotlap.trials.session import Session
 
-# The most that pruning and confirming get of the time that is left when the search begins.
-_MOST_RESERVED = 0.4
+# The most that confirming in more pairs than one gets of the time left when the search begins.
+_MOST_FOR_PAIRS = 0.2
 # The share of the budget by which saving may overrun it.
 _OVERRUN = 0.05
+# On top of the guesses at how long the rest would take.
+_MARGIN = 1.3
 
 
 def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
@@ -33,72 +36,77 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     bench, record = session.bench, session.record
     situation, baseline, budget = bench.description.situation, bench.baseline, record.budget_seconds
     costs = Costs(baseline, situation, bench.step_seconds)
-    end = session.began + budget
-    saving = min(costs.saving(), budget / 5)
-    most_reserved = _MOST_RESERVED * max(0.0, end - saving - bench.now())
+    end = session.began + budget - min(costs.saving(), budget / 5)
+    available = max(0.0, end - bench.now())
 
-    def confirming(winner: Entry) -> float:
-        return PAIRS * costs.replicate([baseline, winner]) + _scoring_seconds(session)
+    def pair_seconds(winner: Entry) -> float:
+        return costs.replicate([baseline, winner])
 
-    def search_deadline(best: Champion) -> float:
-        pruning = costs.replicate([best.entry] * (len(best.evidence) + 1))
-        return end - saving - min(confirming(best.entry) + pruning, most_reserved)
+    def leaving_time_to_confirm(best: Entry) -> tuple[float, float]:
+        last_moment = end - min(pair_seconds(best), available / 3)
+        more_pairs = min((PAIRS - 1) * pair_seconds(best), _MOST_FOR_PAIRS * available)
+        return last_moment - (0 if best is baseline else more_pairs), last_moment
 
-    ideas, record.untried = gather_ideas(baseline.recipe, situation, limits, record.findings)
-    champions = search(session, costs, ideas, search_deadline)
-    winner, row, race = champions[-1].entry, None, None
-    if winner is not baseline:
-        bench.close(baseline)
-        bench.deadline = end - saving - min(confirming(winner), 0.7 * most_reserved)
-        winner, contributions = prune(session, costs, champions[-1])
-        bench.deadline = end - saving
-        race = _confirm(session, winner)
-        row = session.row(race.entries[0], race)
-        # The winner meets all the held-out data only now. If that breaks it, the one before stands.
-        for earlier in champions[-2:0:-1]:
-            if row is None or row.speedup:
-                break
-            record.notes.append(
-                f"{winner.name} won the search, but then {row.verdict}: {row.reason}"
-            )
-            winner, contributions = earlier.entry, as_added(earlier)
-            race = _confirm(session, winner)
-            row = session.row(race.entries[0], race)
-    session.update()
+    candidates = Candidates(baseline.recipe, situation, limits)
+    record.untried = dict(candidates.untried)
+    winner_file = winners.winner_file(record, situation.architecture)
+    planner = Planner(candidates, costs, record.job_steps, winners.recall(winner_file))
+    climb = Climb(session, costs, planner)
+    climb.run(leaving_time_to_confirm)
+    if climb.best.entry is baseline and not climb.unchecked:  # which needs no confirming
+        climb.run(lambda best: (end if best is baseline else 0.0, end))
+    record.untried = planner.untried(climb.best.entry.recipe) | record.untried
+    missing = planner.seconds_to_finish(climb.best.entry.recipe)
+    bench.deadline, best, row, race = end, climb.best, None, None
+    # The winner meets all the data only now. If that breaks it, the one before stands.
+    for best in climb.incumbents[:0:-1]:
+        if row:
+            record.notes.append(f"{row.name} won the search, but then {row.verdict}: {row.reason}")
+        race, row = _confirm(session, best.entry)
+        if row is None or row.speedup:
+            break
+    winner = best.entry
     bench.close(baseline)
+    bench.deadline = end
+    with suppress(OutOfTime):
+        bench.score_baseline()
+    session.update()
 
-    if row and race and row.verdict == "faster":
+    saved = saved_seconds(record, race, race.entries[0]) if race else None
+    if row and race and row.verdict == "faster" and (saved is None or saved > 0):
         record.baseline = rows.baseline_row(baseline, race.replicates, session.mode)
-        record.best = _best(session, row, contributions)
+        record.best = _best(session, row, best.contributions())
+        record.best.saved_seconds = saved
+        winners.remember(winner_file, candidates.added(winner.recipe), session.mode)
     else:
-        record.best = _nothing_gained(record, winner if winner is not baseline else None, row)
-        winner = baseline
+        hopeful = climb.unchecked if winner is baseline else winner
+        if hopeful and _lacked_time(row):
+            missing += costs.trial(hopeful.recipe) + PAIRS * pair_seconds(hopeful)
+            winners.remember(winner_file, candidates.added(hopeful.recipe), session.mode)
+        record.best, winner = _nothing_gained(record, hopeful, row, bool(missing)), baseline
+    if missing:
+        record.budget_needed = 10 * math.ceil((budget + _MARGIN * missing) / 10)
     if bench.landmarks:
         record.best.code = script_edits(record.best.recipe, situation, bench.landmarks)
     else:
         record.best.code = plain_code(record.best.recipe, situation)
     session.save()
     if session.mode == "infer" and not situation.is_script:
-        bench.deadline = end + _OVERRUN * budget
+        bench.deadline = session.began + (1 + _OVERRUN) * budget
         _save_model(session, winner, models)
 
 
-def _scoring_seconds(session: Session[Tuning]) -> float:
-    per_sample = session.bench.step_seconds / session.record.job.batch_size
-    return min(session.record.metric_samples * per_sample / 4, session.record.budget_seconds / 10)
-
-
-def _confirm(session: Session[Tuning], winner: Entry) -> Race:
+def _confirm(session: Session[Tuning], winner: Entry) -> tuple[Race, Variant | None]:
     """The search favours lucky measurements, so none of them goes into the reported figure."""
     session.say(f"Measuring the winner again: {winner.name}")
     fresh = replace(winner, cut_short=False, peak_bytes=None)
-    race = session.new_race([session.bench.baseline], [fresh], listed=False)
+    race = session.new_race(session.bench.baseline, [fresh], listed=False)
     session.bench.close(winner)
     race.close()
     with suppress(OutOfTime):
         run_pairs(race, PAIRS, session.bench.deadline, judge=True, say=session.say)
     race.close()
-    return race
+    return race, session.row(fresh, race)
 
 
 def _best(session: Session[Tuning], row: Variant, contributions: list[Contribution]) -> Best:
@@ -112,18 +120,32 @@ def _best(session: Session[Tuning], row: Variant, contributions: list[Contributi
     return best
 
 
-def _nothing_gained(record: Tuning, hopeful: Entry | None, row: Variant | None) -> Best:
+def _lacked_time(row: Variant | None) -> bool:
+    """Whether measuring the winner again was cut short while it still looked good."""
+    if row is None or row.speedup is None:
+        return row is None
+    return (
+        row.verdict == "unresolved" and row.speedup.value > PROMISING and len(row.timings) < PAIRS
+    )
+
+
+def _nothing_gained(
+    record: Tuning, hopeful: Entry | None, row: Variant | None, is_unfinished: bool
+) -> Best:
     if hopeful is None and record.variants:
         reason = "nothing that was tried is shown to be faster than the baseline"
+        reason += ", and the budget ran out before the rest" if is_unfinished else ""
     elif hopeful is None:
-        out_of_time = any("budget" in reason for reason in record.untried.values())
-        reason = "the budget left no time to try anything" if out_of_time else "nothing to try"
-    elif row is None:
+        reason = "the budget left no time to try anything" if is_unfinished else "nothing to try"
+    elif row is None or _lacked_time(row):
         reason = f"{hopeful.name} looked faster, but the budget left no time to confirm it"
+    elif row.verdict == "faster":
+        reason = f"{hopeful.name} is faster, but would not pay back in {record.job_steps:,} steps"
     else:
         reason = f"{hopeful.name} looked faster, but not when measured again: {row.reason}"
     fields = msgspec.structs.asdict(msgspec.structs.replace(record.baseline, timings=[]))
-    return Best(**fields, name="baseline", verdict="same", reason=reason)
+    verdict: Verdict = "inconclusive" if is_unfinished else "same"
+    return Best(**fields, name="baseline", verdict=verdict, reason=reason)
 
 
 def _save_model(session: Session[Tuning], winner: Entry, folder: Path) -> None:

@@ -37,6 +37,16 @@ class Speedup(msgspec.Struct, frozen=True):
     def inverse(self) -> "Speedup":
         return Speedup(1 / self.value, 1 / self.high, 1 / self.low)
 
+    @property
+    def log_margin(self) -> float:
+        return math.log(self.high / self.low) / 2
+
+    def times(self, other: "Speedup") -> "Speedup":
+        """On top of another, which was measured apart from it."""
+        value = self.value * other.value
+        margin = math.exp(math.hypot(self.log_margin, other.log_margin))
+        return Speedup(value, value / margin, value * margin)
+
 
 def log_ratios(baseline: Sequence[float], variant: Sequence[float]) -> list[float]:
     """Round by round, for the rounds that both took part in."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hotlap.basics.files import expanded
 from hotlap.errors import BadInput, flag, missing_file, unknown
+from hotlap.processes.preloading import leading_imports
 from hotlap.recipe import MODES, Mode
 
 # A script that is run as `python -m NAME` has this before its name.
@@ -61,6 +62,13 @@ class TargetSpec:
     @property
     def is_script(self) -> bool:
         return is_script(self.target)
+
+    def slow_imports(self) -> list[str]:
+        """The libraries that each worker would begin by importing."""
+        if self.target.startswith("timm:"):
+            return ["timm"]
+        file = self.target if self.is_script else self.target.rpartition(":")[0]
+        return leading_imports(expanded(file)) if file.endswith(".py") else []
 
     def require_files(self) -> None:
         """It needs no torch, so a mistyped name is reported at once."""

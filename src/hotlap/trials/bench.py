@@ -3,25 +3,26 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hotlap.errors import HotlapError, Rejected, Unavailable
 from hotlap.knobs import registry
+from hotlap.knobs.recording import OperatorTimes, Recording
 from hotlap.processes.workers import Worker, WorkerFailed, Workers
 from hotlap.profiling.step_times import StepTimes
 from hotlap.results.models import Artifact
 from hotlap.results.schema import Risk
 from hotlap.results.training import Plan
 from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
-from hotlap.runners.evaluation import Evaluation, check_metric
+from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
 from hotlap.runners.startup import Description
 from hotlap.runners.stepper import Steps
 from hotlap.scripts.edits import Landmarks
 from hotlap.targets.packing import PackedJob
 from hotlap.trials import verification
-from hotlap.trials.entry import Entry, Stopped
+from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Stopped
 from hotlap.trials.full_training import FullTraining
 from hotlap.trials.trial import TooSlow, Trial
 from hotlap.trials.verification import Check
@@ -31,6 +32,10 @@ _BASELINE_SECONDS = 900.0
 _PATIENCE_SECONDS = 30.0
 _PATIENCE_FACTOR = 30
 _MOST_RECOMPILED_BLOCKS = 12
+# How many times as long the baseline is scored, once its samples have proved too few.
+_MORE_SAMPLES = 3
+# The most time for watching the baseline's first steps, and its most as a share of a budget.
+_PACE_SECONDS, _PACE_SHARE = 8.0, 0.04
 
 
 @dataclass
@@ -43,6 +48,9 @@ class ProcessBench:
     description: Description
     evaluation: Evaluation | None = None
     landmarks: Landmarks | None = None
+    job_steps: int | None = None
+    # How often the baseline has been scored, or found to have nothing to score.
+    scorings = 0
 
     def __init__(
         self,
@@ -70,41 +78,59 @@ class ProcessBench:
     def now(self) -> float:
         return time.monotonic()
 
-    def begin(self, approximate: bool, evaluation_seconds: float) -> None:
-        """Start the baseline, and record all that the variants will be held to."""
+    def begin(self, approximate: bool, scoring_seconds: float, budget: float | None = None) -> None:
+        """Start the baseline, and record all that the variants will be held to.
+
+        A search has a `budget`, and also needs the recording in which knobs find opportunities.
+        """
         self._say("Starting the baseline")
-        limit = _BASELINE_SECONDS
+        limit, self._scoring_seconds = _BASELINE_SECONDS, scoring_seconds
+        patience = min(_PACE_SECONDS, (budget or math.inf) * _PACE_SHARE)
         try:
             worker = self._record_reference(approximate, float64=True)
         except WorkerFailed as error:
             if not error.out_of_memory:
                 raise
             worker = self._record_reference(approximate, float64=False)
-        self._pace = worker.call(limit, Trial.find_pace)
+        self._pace = worker.call(limit, Trial.find_pace, patience)
         self.landmarks = worker.call(limit, verification.landmarks)
-        self._warm_up(self.baseline, worker, limit)
-        self.baseline.lone_blocks = [self.run_block(self.baseline) for _ in range(2)]
-        self.first_times = StepTimes(self.baseline.lone_blocks)
-        self.inspect(self.baseline)
-        if self.baseline.phase_block:
-            self.first_times.add_phases(self.baseline.phase_block)
-        phases = self.first_times.phases()
-        assert phases
-        situation = replace(self.description.situation, data_share=phases.data / phases.total)
-        situation = replace(
-            situation, may_have_tiny_maps=worker.call(limit, Trial.may_have_tiny_maps)
-        )
-        self.description = replace(self.description, situation=situation)
-        self._say("Scoring the baseline on held-out data")
-        self.evaluation = worker.call(
-            limit, verification.score, self.reference, None, evaluation_seconds
-        )
-        self.baseline.metric = self.evaluation.value if self.evaluation else None
+        self.scorings = int(not worker.call(limit, Trial.has_held_out_data))
+        operators = OperatorTimes()
+        if budget:
+            with suppress(WorkerFailed):  # without them, ideas are only tried in a worse order
+                self.job_steps = worker.call(limit, Trial.job_steps)
+                operators = worker.call(limit, Trial.time_operators)
         # Timing starts in a process like every other, not in one that did all this besides.
-        self.close(self.baseline)
+        worker.close()
         self._opening_seconds = 0.0
-        self.open(self.baseline)
-        self._opening_seconds = self.baseline.opening_seconds[-1]
+        self.open(baseline := self.baseline)
+        self._opening_seconds = baseline.opening_seconds[-1]
+        blocks = 1 if self.step_seconds > SLOW_STEP_SECONDS else 3
+        baseline.lone_blocks = [self.run_block(baseline) for _ in range(blocks)]
+        self.inspect(baseline)
+        times = StepTimes(baseline.lone_blocks)
+        if baseline.phase_block:
+            times.add_phases(baseline.phase_block)
+        phases = times.phases()
+        assert phases
+        recording = Recording(times.step(), phases, operators)
+        situation = replace(self.description.situation, recording=recording)
+        self.description = replace(self.description, situation=situation)
+
+    def score_baseline(self) -> None:
+        """It waits until something is held to it, so that the first answer doesn't."""
+        if not self.scorings:
+            self._score_baseline(self._scoring_seconds)
+
+    def _score_baseline(self, seconds: float) -> None:
+        self._say("Scoring the baseline")
+        limit = _BASELINE_SECONDS
+        with self._trial(self.baseline, limit) as worker:
+            worker.call(limit, Trial.advance)
+            self.evaluation = worker.call(limit, verification.score, self.reference, None, seconds)
+            worker.close()
+        self.baseline.metric = self.evaluation.value if self.evaluation else None
+        self.scorings += 1
 
     @property
     def checks_accuracy(self) -> bool:
@@ -131,23 +157,15 @@ class ProcessBench:
             entry.check = "another version of the code, so its outputs were not compared"
         elif reason := registry.why_unavailable(entry.recipe, situation):
             raise Stopped("unavailable", reason)
-        unchecked = entry is not self.baseline and not entry.check
-        if unchecked:
-            self._say(f"Starting and checking {entry.name}")
-        began = self.now()
-        if entry.other_target or (entry is self.baseline and not self._opening_seconds):
-            limit = _BASELINE_SECONDS
-        else:
-            limit = self._limit(entry, self._opening_seconds + 12 * self.step_seconds)
-        with self._costing_one_row(entry):
-            if unchecked and self._needs_own_check(entry):
-                with self._trial(entry, limit, matching_draws=True) as checker:
-                    self._check(entry, checker, limit)
-                    checker.close()
-            with self._trial(entry, limit) as worker:
-                if entry is not self.baseline and not entry.check:
-                    self._check(entry, worker, limit)
-                self._warm_up(entry, worker, limit)
+        is_unchecked = entry is not self.baseline and not entry.check
+        checks_now = is_unchecked and not self._check_waits(entry)
+        if is_unchecked:
+            self._say(f"Starting {'and checking ' if checks_now else ''}{entry.name}")
+        began, limit = self.now(), self._opening_limit(entry)
+        with self._costing_one_row(entry), self._trial(entry, limit) as worker:
+            if checks_now:
+                self._check(entry, worker, limit)
+            self._warm_up(entry, worker, limit)
         entry.opening_seconds.append(self.now() - began)
 
     def run_block(self, entry: Entry) -> Steps:
@@ -176,28 +194,27 @@ class ProcessBench:
         on_cpu = self.description.situation.device == "cpu"
         self._largest_bytes = max(self._largest_bytes, peak if on_cpu else worker.held_bytes())
 
+    def verify(self, entry: Entry) -> None:
+        is_approximate = "approximate" in self.risks(entry)
+        if not entry.check:
+            if not self.has_room():
+                self.close(entry)
+            if is_approximate:
+                self.score_baseline()
+            self._say(f"Checking {entry.name}")
+            limit = self._opening_limit(entry)
+            with self._costing_one_row(entry), self._trial(entry, limit, True) as checker:
+                self._check(entry, checker, limit)
+                checker.close()
+        if is_approximate and self.checks_accuracy:
+            self._score(entry)
+
     def judge(self, entry: Entry) -> None:
-        approximate = "approximate" in self.risks(entry)
+        self.verify(entry)
         # In training only the starting weights can be scored, which seldom says anything.
-        wanted = (
-            self._packed.spec.mode == "infer"
-            or "model-changing" in self.risks(entry)
-            or (approximate and self.checks_accuracy)
-        )
-        if entry.judged or self.evaluation is None or not wanted:
-            return
-        self._say(f"Scoring {entry.name} on held-out data")
-        limit = self._limit(entry, len(self.evaluation.scores) * self._pace.steady_per_sample)
-        with self._costing_one_row(entry):
-            ours = self._lanes[entry].worker.call(
-                limit, verification.score, self.reference, self.evaluation.batches, math.inf
-            )
-            entry.judged, entry.metric = True, ours.value if ours else None
-            if self.checks_accuracy and self._kind_of_check(entry) != "changed":
-                if ours is None:
-                    raise Rejected("its outputs no longer fit the metric")
-                found = check_metric(ours, self.evaluation, self.tolerance, approximate)
-                entry.check += f"; {found}"
+        if self._packed.spec.mode == "infer" or "model-changing" in self.risks(entry):
+            self.score_baseline()
+            self._score(entry)
 
     def train(self, entry: Entry, plan: Plan) -> Iterator[None]:
         """Train it to the end in a fresh process, yielding after each epoch."""
@@ -247,16 +264,47 @@ class ProcessBench:
         self.reference, self.description = found
         return worker
 
-    def _needs_own_check(self, entry: Entry) -> bool:
-        """Whether checking would leave the process unfit for timing."""
-        knobs = registry.switched_on(entry.recipe)
+    def _check_waits(self, entry: Entry) -> bool:
+        """Whether checking needs the baseline's score, or would leave the process unfit to time.
+
+        Such a check costs a process of its own, which most of a search's trials never deserve.
+        """
+        situation, knobs = self.description.situation, registry.switched_on(entry.recipe)
         resized = entry.recipe.get("batch_size") != self.baseline.recipe.get("batch_size")
-        # Replayed steps would spoil a graph that a script keeps from one optimizer to the next.
-        if self.description.situation.is_script and self.description.situation.optimizers > 1:
-            return True
-        return self.reference.draws_random or (
-            resized and any(k.fixes_shapes or k.is_foreign for k in knobs)
+        return (
+            self.reference.draws_random
+            or ("approximate" in self.risks(entry) and not self.scorings)
+            or (resized and any(knob.fixes_shapes or knob.is_foreign for knob in knobs))
+            # Replayed steps would spoil a graph that a script keeps from one optimizer to the next.
+            or (situation.is_script and situation.optimizers > 1)
         )
+
+    def _score(self, entry: Entry) -> None:
+        if entry.judged or self.evaluation is None:
+            return
+        if not self.is_open(entry):
+            self.open(entry)
+        with self._costing_one_row(entry):
+            try:
+                self._hold_to_metric(entry, self.evaluation)
+            except Undecided:
+                if self.evaluation.complete or self.scorings > 1:
+                    raise
+                self._score_baseline(_MORE_SAMPLES * self._scoring_seconds)
+                self._hold_to_metric(entry, self.evaluation)
+        entry.judged = True
+
+    def _hold_to_metric(self, entry: Entry, expected: Evaluation) -> None:
+        self._say(f"Scoring {entry.name}")
+        limit = self._limit(entry, len(expected.scores) * self._pace.steady_per_sample)
+        worker, reference = self._lanes[entry].worker, self.reference
+        ours = worker.call(limit, verification.score, reference, expected.batches, math.inf)
+        entry.metric = ours.value if ours else None
+        if self.checks_accuracy and self._kind_of_check(entry) != "changed":
+            if ours is None:
+                raise Rejected("its outputs no longer fit the metric")
+            is_approximate = "approximate" in self.risks(entry)
+            entry.check += "; " + check_metric(ours, expected, self.tolerance, is_approximate)
 
     def _kind_of_check(self, entry: Entry) -> Check:
         changes = [registry.model_changes(each.recipe) for each in (entry, self.baseline)]
@@ -274,7 +322,7 @@ class ProcessBench:
 
     def _warm_up(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
         warmed = worker.call(limit, Trial.warm_up)
-        entry.first_steps = entry.first_steps or (warmed.seconds_so_far, warmed.samples_so_far)
+        entry.first_steps.append((warmed.seconds_so_far, warmed.samples_so_far))
         # A GPU's queue is empty when a block starts, which longer blocks make up for.
         device = registry.under(entry.recipe, self.description.situation).device
         seconds = BLOCK_SECONDS * (1 if device == "cpu" else 4)
@@ -297,6 +345,11 @@ class ProcessBench:
         except HotlapError:
             worker.close()
             raise
+
+    def _opening_limit(self, entry: Entry) -> float:
+        if entry.other_target or (entry is self.baseline and not self._opening_seconds):
+            return _BASELINE_SECONDS
+        return self._limit(entry, self._opening_seconds + 12 * self.step_seconds)
 
     def _limit(self, entry: Entry, expected_seconds: float) -> float:
         situation = self.description.situation

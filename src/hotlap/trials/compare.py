@@ -32,7 +32,7 @@ def compare(
         entries.insert(0, Entry(against.spec.target, dict(base), other_target=against))
     swept = [[_entry(base, variant) for variant in sweep] for sweep in sweeps]
     listed = entries + [entry for sweep in swept for entry in sweep]
-    race = session.new_race([session.bench.baseline], listed, listed=True)
+    race = session.new_race(session.bench.baseline, listed, listed=True)
     for sweep, members in zip(sweeps, swept, strict=True):
         if "batch_size" in sweep[0]:
             ascending = sorted(members, key=lambda entry: int(entry.recipe["batch_size"]))
@@ -40,6 +40,9 @@ def compare(
                 larger.follows = smaller
     try:
         run_pairs(race, pairs, session.began + budget, judge=True, say=session.say)
+        race.close()
+        session.bench.score_baseline()
+        session.update()
         if plan:
             train_each(
                 session, [e for e in (session.bench.baseline, *listed) if e.is_running], plan

@@ -11,6 +11,9 @@ from hotlap.results.training import Trained
 from hotlap.runners.stepper import Steps
 from hotlap.targets.packing import PackedJob
 
+# With steps of more than this, a search can afford only a few for each recipe.
+SLOW_STEP_SECONDS = 0.25
+
 
 class Stopped(Exception):
     """This variant can't go on. It costs one row, never the run."""
@@ -24,7 +27,7 @@ class Isolation(IntEnum):
     """Which other workers may be alive beside a variant's. It narrows when memory runs out."""
 
     SHARED = 0
-    WITH_ANCHORS = 1
+    WITH_ANCHOR = 1
     ALONE = 2
 
 
@@ -48,8 +51,8 @@ class Entry:
     peak_bytes: int | None = None
     footprint: Footprint | None = None
     inference: list[Inference] = field(default_factory=list)
-    # Seconds and samples of the first process, from applying the recipe to the end of warm-up.
-    first_steps: tuple[float, int] | None = None
+    # Seconds and samples in each process, from applying the recipe to the end of warm-up.
+    first_steps: list[tuple[float, int]] = field(default_factory=list)
     recompile_seconds: float = 0.0
     # The baseline's, from before any race. They give its time if no variant ever runs.
     lone_blocks: list[Steps] = field(default_factory=list)
@@ -60,6 +63,11 @@ class Entry:
     @property
     def is_running(self) -> bool:
         return self.stopped is None and not self.cut_short
+
+    def startup_seconds(self, per_sample: float, process: int = 0) -> float:
+        """What its first steps took beyond steady ones. Later processes find the caches filled."""
+        seconds, samples = self.first_steps[process] if self.first_steps else (0.0, 0)
+        return max(0.0, seconds - samples * per_sample)
 
 
 class Bench(Protocol):
@@ -78,14 +86,17 @@ class Bench(Protocol):
     def is_open(self, entry: Entry) -> bool: ...
 
     def open(self, entry: Entry) -> None:
-        """Start a fresh process, check its results if that wasn't done yet, and warm it up."""
+        """Start a fresh process, check its results if that costs little, and warm it up."""
 
     def run_block(self, entry: Entry) -> Steps: ...
 
     def inspect(self, entry: Entry) -> None:
         """Read back its peak memory and what really ran."""
 
+    def verify(self, entry: Entry) -> None:
+        """Make the checks that `open` left, and hold an approximate recipe to the metric."""
+
     def judge(self, entry: Entry) -> None:
-        """Measure its held-out metric, and stop it if that moved too far."""
+        """The same, with all else that a reported result needs."""
 
     def close(self, entry: Entry) -> None: ...

@@ -1,33 +1,35 @@
 """Variants taking turns.
 
 A *round* is one block of each, in random order. A *replicate* is some rounds among one set of
-processes. It gives every variant one pair with each anchor (the baseline, the best so far).
+processes. It gives every variant one pair with the *anchor*: the baseline, or the best so far.
 """
 
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import geometric_mean
 
 from hotlap.errors import HotlapError
 from hotlap.runners.stepper import Steps
 from hotlap.stats import speedup as stats
 from hotlap.trials.entry import Bench, Entry, Isolation, Stopped
 
-_ROUNDS_TO_DROP = 3
+# A variant is cut short when after this many rounds its whole interval lies below this speed-up.
+_ROUNDS_TO_DROP, _HOPELESS = 3, 0.25
 _BLOCKS_APART = 5
 
 
 @dataclass(frozen=True)
 class Rule:
-    """When a replicate ends. It looks at precision, never at the result, which would bias it."""
+    """When a replicate ends. It looks at precision, since the result would bias it."""
 
     fewest_rounds: int = 6
     most_rounds: int = 30
     standard_error: float = 0.012
     seconds_per_entry: float = 2.5
-    # A variant whose whole interval lies below this speed-up over the last anchor is cut short.
-    drop_below: float = 0.25
+    # A search's figures are never the reported ones, so it may stop at a verdict.
+    steers: bool = False
 
 
 @dataclass(eq=False)
@@ -43,29 +45,36 @@ class Replicate:
 
 
 class _Crowded(Exception):
-    """An anchor ran out of memory beside other workers."""
+    """The anchor ran out of memory beside other workers."""
 
 
 class Race:
     def __init__(
         self,
         bench: Bench,
-        anchors: Sequence[Entry],
+        anchor: Entry,
         entries: Sequence[Entry],
         rng: random.Random,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self.bench, self.entries, self.replicates = bench, list(entries), list[Replicate]()
-        self.anchors = list(dict.fromkeys(anchors))
-        self._rng, self._on_change = rng, on_change
+        self.anchor, self._rng, self._on_change = anchor, rng, on_change
+        # The anchor's speed-up over the baseline, where it is not the baseline.
+        self.lead: stats.Speedup | None = None
 
-    def speedup(self, entry: Entry, over: Entry) -> stats.Speedup | None:
-        replicates = [replicate for replicate in self.replicates if replicate.blocks.get(entry)]
-        in_turns = all(replicate.in_turns for replicate in replicates)
+    def speedup(self, entry: Entry) -> stats.Speedup | None:
+        """Over the anchor."""
+        found = [each for each in self.replicates if each.blocks.get(entry)]
+        in_turns = all(each.in_turns for each in found)
         spread = stats.PROCESS_SPREAD if in_turns else stats.DRIFT_SPREAD
-        return stats.estimate(
-            [replicate.log_ratios(entry, over) for replicate in replicates], spread
-        )
+        return stats.estimate([each.log_ratios(entry, self.anchor) for each in found], spread)
+
+    def seconds_per_sample(self, entry: Entry) -> float:
+        return geometric_mean(t for each in self.replicates for t in each.per_sample(entry))
+
+    def over_baseline(self, entry: Entry) -> stats.Speedup | None:
+        found = self.speedup(entry)
+        return found.times(self.lead) if found and self.lead else found
 
     def replicate(
         self, rule: Rule, entries: Iterable[Entry] | None = None, judge: bool = False
@@ -77,7 +86,7 @@ class Race:
         waiting = [entry for entry in entries or self.entries if entry.is_running]
         while waiting:
             self.close(self.entries)
-            if any(entry.isolation is Isolation.ALONE for entry in (*self.anchors, waiting[0])):
+            if any(entry.isolation is Isolation.ALONE for entry in (self.anchor, waiting[0])):
                 group = [waiting.pop(0)]
                 self._run_apart(group[0], judge)
             else:
@@ -85,7 +94,7 @@ class Race:
                 try:
                     self._admit(waiting, group)
                     self._take_turns(group, rule)
-                    for entry in [*self.anchors, *group]:
+                    for entry in [self.anchor, *group]:
                         self._finish(entry, judge and entry in group)
                 except _Crowded:
                     for entry in group:
@@ -94,17 +103,16 @@ class Race:
             waiting[:0] = [entry for entry in group if self._gets_more_room(entry, len(group))]
             self._on_change()
 
-    def judge(self, entry: Entry) -> bool:
-        """Whether the entry's held-out metric is acceptable."""
-        if not self.bench.is_open(entry):
-            self.close(self.entries + (self.anchors if entry.isolation is Isolation.ALONE else []))
-        self._attempt(entry, self._ensure_open)
-        self._attempt(entry, self.bench.judge)
+    def passes(self, entry: Entry) -> bool:
+        """Make the checks that have waited until the entry was shown to be worth them."""
+        if entry.isolation is Isolation.ALONE:
+            self.close()
+        self._attempt(entry, self.bench.verify)
         self._on_change()
         return entry.stopped is None
 
     def close(self, entries: Iterable[Entry] | None = None) -> None:
-        for entry in [*self.anchors, *self.entries] if entries is None else entries:
+        for entry in [self.anchor, *self.entries] if entries is None else entries:
             self.bench.close(entry)
 
     def _admit(self, waiting: list[Entry], group: list[Entry]) -> None:
@@ -115,8 +123,7 @@ class Race:
             if others and (entry.isolation or others[0].isolation or not self.bench.has_room()):
                 return
             group.append(waiting.pop(0))
-            for anchor in self.anchors:
-                self._attempt(anchor, self._ensure_open)
+            self._attempt(self.anchor, self._ensure_open)
             self._attempt(entry, self._ensure_open)
             if entry.stopped:
                 self._on_change()
@@ -127,32 +134,35 @@ class Race:
         running = [entry for entry in group if entry.is_running]
         if not running:
             return
-        replicate = Replicate({entry: [] for entry in [*self.anchors, *running]})
+        replicate = Replicate({entry: [] for entry in [self.anchor, *running]})
         self.replicates.append(replicate)
         began, allowance = self.bench.now(), rule.seconds_per_entry * len(replicate.blocks)
         for done in range(1, rule.most_rounds + 1):
-            order = [*self.anchors, *running]
+            order = [self.anchor, *running]
             self._rng.shuffle(order)
             for entry in order:
                 self._attempt(entry, lambda e: replicate.blocks[e].append(self.bench.run_block(e)))
-            ratios = {entry: replicate.log_ratios(entry, self.anchors[-1]) for entry in running}
-            if done >= _ROUNDS_TO_DROP:
-                for entry in running:
-                    so_far = stats.estimate([ratios[entry]])
-                    entry.cut_short |= so_far is not None and so_far.high < rule.drop_below
+            ratios = {entry: replicate.log_ratios(entry, self.anchor) for entry in running}
+            is_settled = True
+            for entry in running:
+                so_far = stats.estimate([ratios[entry]])
+                if so_far and done >= _ROUNDS_TO_DROP:
+                    entry.cut_short |= so_far.high < _HOPELESS
+                is_shown = rule.steers and so_far and so_far.verdict() in ("faster", "slower")
+                is_precise = stats.standard_error(ratios[entry]) <= rule.standard_error
+                is_settled &= bool(is_shown or is_precise or not entry.is_running)
             running = [entry for entry in running if entry.is_running]
             spent = self.bench.now() - began
             if not running or (done > 1 and self.bench.now() + spent / done > self.bench.deadline):
                 return
-            precise = all(stats.standard_error(ratios[e]) <= rule.standard_error for e in running)
-            if done >= rule.fewest_rounds and (precise or spent > allowance):
+            if done >= rule.fewest_rounds and (is_settled or spent > allowance):
                 return
 
     def _run_apart(self, entry: Entry, judge: bool) -> None:
-        """One process at a time, for a variant that doesn't fit in memory beside the anchors."""
+        """One process at a time, for a variant that doesn't fit in memory beside the anchor."""
         self.close()
         entry.isolation = Isolation.ALONE
-        order = [*self.anchors, entry]
+        order = [self.anchor, entry]
         self._rng.shuffle(order)
         replicate = Replicate({member: [] for member in order}, in_turns=False)
         for member in order:
@@ -193,7 +203,7 @@ class Race:
         try:
             action(entry)
         except Stopped as stop:
-            if entry not in self.anchors:
+            if entry is not self.anchor:
                 self._stop(entry, stop)
             elif stop.out_of_memory:
                 raise _Crowded from None
@@ -213,7 +223,7 @@ class Race:
         ):
             return False
         entry.stopped = None
-        entry.isolation = Isolation.ALONE if group_size == 1 else Isolation.WITH_ANCHORS
+        entry.isolation = Isolation.ALONE if group_size == 1 else Isolation.WITH_ANCHOR
         return True
 
 

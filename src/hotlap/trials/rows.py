@@ -38,10 +38,12 @@ def variant_row(
             risk=risk,
             metric=entry.metric,
         )
-    speedup = race.speedup(entry, baseline)
+    speedup = race.over_baseline(entry)
     if speedup is None:
         return None
     verdict = speedup.verdict()
+    if verdict == "faster" and is_idle(entry, baseline):
+        verdict = "unresolved"
     row = Variant(
         **_measurements(entry, baseline, race.replicates, mode),
         name=entry.name,
@@ -70,6 +72,13 @@ def has_no_effect(effect: str) -> bool:
     return effect.startswith(NO_EFFECT)
 
 
+def is_idle(entry: Entry, other: Entry) -> bool:
+    """Whether it only adds settings to the other's, none of which had any effect."""
+    added = [name for name in entry.recipe if name not in other.recipe]
+    only_adds = added and other.recipe.items() <= entry.recipe.items()
+    return bool(only_adds) and all(has_no_effect(entry.effects.get(name, "")) for name in added)
+
+
 def _measurements(
     entry: Entry, baseline: Entry, replicates: Sequence[Replicate], mode: Mode
 ) -> dict[str, Any]:
@@ -90,7 +99,6 @@ def _measurements(
     steps = [seconds for block in blocks for seconds in block.each]
     per_sample = math.exp(fmean(math.log(geometric_mean(h.per_sample(entry))) for h in replicates))
     samples = sum(block.samples for block in blocks) / len(steps)
-    first_seconds, first_samples = entry.first_steps or (0.0, 0)
     times = StepTimes(blocks)
     if entry.phase_block:
         times.add_phases(entry.phase_block)
@@ -102,7 +110,7 @@ def _measurements(
         "latency": Latency(*(percentile(steps, p) for p in (50, 90, 99)))
         if mode == "infer"
         else None,
-        "startup_seconds": max(0.0, first_seconds - first_samples * per_sample),
+        "startup_seconds": entry.startup_seconds(per_sample),
         "timings": [_pair(entry, baseline, replicate) for replicate in replicates],
     }
 

@@ -28,6 +28,10 @@ class Session(Generic[R]):
     on_change: Callable[[R], None]
     rng: random.Random = field(default_factory=random.Random)
     races: list[Race] = field(default_factory=list)
+    # Like `say`, for a line that should stay on the screen.
+    announce: Callable[[str], None] = lambda _: None
+    _scorings: int = 0
+    _accuracy_notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._updates = Pacer(self.bench.now)
@@ -36,9 +40,9 @@ class Session(Generic[R]):
     def mode(self) -> Mode:
         return self.record.job.mode
 
-    def new_race(self, anchors: Sequence[Entry], entries: Sequence[Entry], listed: bool) -> Race:
+    def new_race(self, anchor: Entry, entries: Sequence[Entry], listed: bool) -> Race:
         """The entries of a `listed` race become rows of the result."""
-        race = Race(self.bench, anchors, entries, self.rng, self.update_if_due)
+        race = Race(self.bench, anchor, entries, self.rng, self.update_if_due)
         if listed:
             self.races.append(race)
         return race
@@ -56,43 +60,55 @@ class Session(Generic[R]):
         self.record.baseline = rows.baseline_row(self.bench.baseline, replicates, self.mode)
         found = (self.row(entry, race) for race in self.races for entry in race.entries)
         self.record.variants = [row for row in found if row]
+        if self.bench.scorings != self._scorings:
+            self._note_scores()
         self.save()
 
     def save(self) -> None:
         self.on_change(self.record)
 
+    def _note_scores(self) -> None:
+        record, evaluation, self._scorings = self.record, self.bench.evaluation, self.bench.scorings
+        record.metric_name = evaluation.name if evaluation else None
+        record.metric_samples = len(evaluation.scores) if evaluation else 0
+        record.accuracy_checked = self.bench.checks_accuracy
+        others = [note for note in record.notes if note not in self._accuracy_notes]
+        self._accuracy_notes = _accuracy_notes(self.bench)
+        record.notes = [*self._accuracy_notes, *others]
+
 
 def opening_fields(bench: ProcessBench) -> dict[str, Any]:
     """The fields of a record that are known once the baseline has started."""
-    evaluation = bench.evaluation
     return {
         "started": timestamp(),
         "environment": bench.description.environment,
         "job": bench.description.job,
         "baseline": rows.baseline_row(bench.baseline, [], bench.description.job.mode),
-        "metric_name": evaluation.name if evaluation else None,
-        "metric_samples": len(evaluation.scores) if evaluation else 0,
-        "accuracy_checked": bench.checks_accuracy,
         "tolerance": bench.tolerance,
         "notes": _notes(bench),
     }
 
 
-def _notes(bench: ProcessBench) -> list[str]:
-    notes, evaluation, environment = [], bench.evaluation, bench.description.environment
-    if not bench.reference.finite:
-        notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
+def _accuracy_notes(bench: ProcessBench) -> list[str]:
+    evaluation = bench.evaluation
     if bench.description.job.script and evaluation:
         count = f"{len(evaluation.scores):,} {evaluation.samples}"
-        notes.append(f"Approximate variants were held to {evaluation.name} on {count}.")
-    elif bench.description.job.script:
-        notes.append(f"{ACCURACY_UNCHECKED}: variants were held to the script's outputs and loss.")
-    elif evaluation is None:
-        notes.append(f"{ACCURACY_UNCHECKED}: there is no labelled val_data that a metric fits.")
-    elif not evaluation.trained:
-        notes.append(f"{ACCURACY_UNCHECKED}: the model scores no better than chance.")
-    elif not evaluation.complete:
-        notes.append(f"There was time to score {len(evaluation.scores):,} held-out samples only.")
+        return [f"Approximate variants were held to {evaluation.name} on {count}."]
+    if bench.description.job.script:
+        return [f"{ACCURACY_UNCHECKED}: variants were held to the script's outputs and loss."]
+    if evaluation is None:
+        return [f"{ACCURACY_UNCHECKED}: there is no labelled val_data that a metric fits."]
+    if not evaluation.trained:
+        return [f"{ACCURACY_UNCHECKED}: the model scores no better than chance."]
+    if not evaluation.complete:
+        return [f"There was time to score {len(evaluation.scores):,} held-out samples only."]
+    return []
+
+
+def _notes(bench: ProcessBench) -> list[str]:
+    notes, environment = [], bench.description.environment
+    if not bench.reference.finite:
+        notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
     if environment.threads > environment.cores:
         notes.append(
             f"The baseline uses {environment.threads} threads, but this process may use "

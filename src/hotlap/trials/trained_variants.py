@@ -50,9 +50,9 @@ def time_inference(session: Session[Comparison], entries: Sequence[Entry], pairs
         }
         baseline, *others = twins.values()
         bench = session.bench.for_inference(baseline, size)
-        race = Race(bench, [baseline], others, session.rng)
+        race = Race(bench, baseline, others, session.rng)
         try:
-            bench.begin(approximate=True, evaluation_seconds=0)
+            bench.begin(approximate=True, scoring_seconds=0)
             run_pairs(race, min(pairs, _INFERENCE_PAIRS), say=session.say)
         except (HotlapError, Stopped) as error:
             session.record.notes.append(f"Inference at batch {size} was not timed: {error}")
@@ -60,7 +60,7 @@ def time_inference(session: Session[Comparison], entries: Sequence[Entry], pairs
         for entry, twin in twins.items():
             row = baseline_row(twin, race.replicates, "infer")
             if row.seconds and not twin.stopped:
-                speedup = None if twin is baseline else race.speedup(twin, baseline)
+                speedup = None if twin is baseline else race.speedup(twin)
                 entry.inference.append(
                     Inference(
                         batch_size=size,

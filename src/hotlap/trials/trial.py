@@ -1,30 +1,29 @@
 """One variant, inside its worker process."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import torch
-
-from hotlap.data import batches
 from hotlap.errors import HotlapError
-from hotlap.knobs.layers.dead_taps import meets_tiny_maps
+from hotlap.knobs.recording import OperatorTimes
 from hotlap.machine import devices
-from hotlap.pytorch.calls import is_compiled_module, rehearsing
+from hotlap.profiling.call_tree import CallTree
+from hotlap.profiling.counting import count_step
+from hotlap.profiling.sites import find_sites
 from hotlap.recipe import Value
 from hotlap.results.models import Footprint
 from hotlap.runners.blocks import Warmed
 from hotlap.runners.runner import Runner
 from hotlap.runners.stepper import Steps
+from hotlap.scripts.length import planned_steps
+from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.scripts.starting import start_runner
 from hotlap.targets.packing import PackedJob
 from hotlap.trials.draws import draw_in_logical_order
 
 _BASELINE_WARM_STEPS = 12
-_BASELINE_WARM_SECONDS = 8.0
 _HOPELESS_RATIO = 8
 _WORTH_CUTTING_SECONDS = 0.25
 
@@ -67,10 +66,10 @@ class Trial:
         self.slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
         self._compilations = self._hopeless_steps = 0
 
-    def find_pace(self) -> Pace:
+    def find_pace(self, most_seconds: float) -> Pace:
         """Run the baseline well past any slow first calls, to learn how many there are."""
         while len(self.first_steps) < _BASELINE_WARM_STEPS and (
-            sum(seconds for seconds, _ in self.first_steps) < _BASELINE_WARM_SECONDS
+            sum(seconds for seconds, _ in self.first_steps) < most_seconds
         ):
             self.advance()
         times = [seconds for seconds, _ in self.first_steps]
@@ -79,20 +78,22 @@ class Trial:
         self._pace = Pace(per_sample, median(per_sample[-3:]), slow)
         return self._pace
 
-    def may_have_tiny_maps(self) -> bool:
-        """It looks only at eager workloads, since looking would make the others compile again."""
-        runner, situation = self.runner, self.runner.situation
-        is_eager = not (
-            runner.settings.backend or any(map(is_compiled_module, runner.model.modules()))
-        )
-        if not (isinstance(runner, Runner) and is_eager and situation.has_conv2d):
-            return True
-        batch = runner.next_batch()
-        # Not every batch can be cut, and then the knob is simply tried.
-        with torch.no_grad(), rehearsing(runner.model), suppress(Exception):
-            batch = runner.transfer(next(batches.pieces(batch, 8)))
-            return meets_tiny_maps(lambda: runner.infer(batch))
-        return True
+    def time_operators(self) -> OperatorTimes:
+        runner = self.runner
+        runner.make_room(2)
+        runner.ready_to_count()
+        return count_step(runner, find_sites(runner), CallTree(runner.mode)).operators
+
+    def job_steps(self) -> int | None:
+        runner = self.runner
+        if not isinstance(runner, ScriptRunner):
+            return None
+        return runner.length or planned_steps(runner._loop.gr_frame, runner.epoch_steps())
+
+    def has_held_out_data(self) -> bool:
+        if isinstance(self.runner, Runner):
+            return self.runner.workload.val_data is not None
+        return self.runner.mode == "infer"
 
     def warm_up(self) -> Warmed:
         devices.reset_peak_memory(self.runner.device)

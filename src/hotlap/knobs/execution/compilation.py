@@ -11,10 +11,17 @@ import torch
 from torch import nn
 
 from hotlap.errors import HotlapError
-from hotlap.knobs.base import NEVER_CALLED, Candidate, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, Code, Knob
 from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    eager_execution,
+    gain_of,
+    saved_by_graph,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.repeats import repeated_blocks
 from hotlap.pytorch.tensors import map_tensors
 from hotlap.pytorch.weight_watch import WeightWatch
 from hotlap.recipe import Value
@@ -26,7 +33,14 @@ _SMALL_BATCH = 4
 class Compile(Knob):
     name = "compile"
     summary = "torch.compile, or one of its modes; weights are frozen for inference"
-    choices = ("off", "on", *CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs", "cpp-wrapper")
+    choices = (
+        "off",
+        "on",
+        *CUDA_GRAPH_MODES,
+        "max-autotune-no-cudagraphs",
+        "cpp-wrapper",
+        "blocks",
+    )
     order = 60
     is_backend = True
     fixes_shapes = True
@@ -49,23 +63,32 @@ class Compile(Knob):
         return None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        found = [Candidate("on", 1.4)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        is_frozen = situation.mode == "infer"
+        saved = saved_by_graph(situation, calls=0.5, fusing=0.5, convolutions=0.2 * is_frozen)
+        gains = {"on": gain_of(saved)}
+        with_graphs = gain_of(saved + 0.3 * situation.recording.call_share)
         if situation.device == "cuda":
-            return [*found, Candidate("reduce-overhead", 1.4), Candidate("max-autotune", 1.05)]
-        # Python's time between the kernels shows only where they are tiny.
-        is_small = (situation.mode, situation.device) == (
-            "infer",
-            "cpu",
-        ) and situation.batch_size <= _SMALL_BATCH
-        return [*found, Candidate("cpp-wrapper", 1.3)] if is_small else found
+            gains |= {"reduce-overhead": with_graphs, "max-autotune": 1.0}
+        elif is_frozen and situation.batch_size <= _SMALL_BATCH:
+            gains["cpp-wrapper"] = with_graphs  # Python's time shows only between tiny kernels
+        if 2 * situation.repeated_modules > situation.modules:
+            gains["blocks"] = gain_of(saved_by_graph(situation, 0.3, 0.45, convolutions=0.0))
+        eager = eager_execution(situation)
+        return [Opportunity({cls.name: value}, gain, eager) for value, gain in gains.items()]
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
-        return 10 + situation.modules * (0.4 if situation.mode == "train" else 0.15)
+        modules = situation.modules - situation.repeated_modules * (
+            situation.compile_mode == "blocks"
+        )
+        return 10 + modules * (0.4 if situation.mode == "train" else 0.15)
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
+        if value == "blocks":
+            advice = "# For each block that the model repeats, such as a transformer's layers:"
+            return Code(model=(advice, "#     block.compile()"))
         given = "".join(f", {k}={v!r}" for k, v in _arguments(value).items()).replace("'", '"')
         model = (f"model = torch.compile(model{given})",)
         if situation.mode == "train":
@@ -91,8 +114,11 @@ class Compile(Knob):
         if self.context.matching_draws:
             config.fallback_random = True
 
-        compiled = _compiled(forward, _arguments(self.value))
-        if self.context.mode == "infer":
+        groups = repeated_blocks(model) if self.value == "blocks" else []
+        for block in (block for group in groups for block in group):
+            block.compile()  # not frozen, since the blocks share their code and not their weights
+        compiled = forward if groups else _compiled(forward, _arguments(self.value))
+        if self.context.mode == "infer" and not groups:
             compiled = _freezing(compiled)
             if not self.context.has_private_weights:
                 compiled = self._frozen_while_unchanged(compiled, forward, model)
@@ -205,7 +231,7 @@ def _unfrozen_arguments(value: Value) -> dict[str, Any]:
 def _arguments(value: Value) -> dict[str, Any]:
     if value == "cpp-wrapper":
         return {"options": {"cpp_wrapper": True}}
-    return {} if value == "on" else {"mode": value}
+    return {} if value in ("on", "blocks") else {"mode": value}
 
 
 def graph_break_reasons() -> list[str]:

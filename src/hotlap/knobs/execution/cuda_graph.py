@@ -11,8 +11,14 @@ from hotlap.errors import HotlapError
 from hotlap.graphs.passes import Passes
 from hotlap.graphs.replayer import Tally
 from hotlap.graphs.whole_step import WholeStep
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob
 from hotlap.knobs.execution.compilation import CUDA_GRAPH_MODES
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    eager_execution,
+    gain_of,
+    saved_by_graph,
+)
 from hotlap.knobs.optimizer.fused_optimizer import FusedOptimizer
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
@@ -37,8 +43,9 @@ class CudaGraph(Knob):
         return _conflict(situation.compile_mode)
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.5)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        gain = gain_of(saved_by_graph(situation, calls=0.9, fusing=0.0, convolutions=0.0))
+        return [Opportunity({cls.name: "on"}, gain, eager_execution(situation))]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:

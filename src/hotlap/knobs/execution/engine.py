@@ -6,16 +6,22 @@ from typing import Any
 from torch import nn
 
 from hotlap.data.batches import Call
-from hotlap.engines import int8_search, onnx_export, tiny_maps
+from hotlap.engines import int8_search, onnx_export
 from hotlap.engines.runtimes import RUNTIMES
 from hotlap.engines.session import Session, why_missing
 from hotlap.engines.signature import flat_form, flat_like
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code
+from hotlap.knobs.base import NO_EFFECT, Code
 from hotlap.knobs.execution import engine_code
 from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.execution.exported import Exported
 from hotlap.knobs.execution.forms import Form, converting
-from hotlap.knobs.layers.dead_taps import DeadTaps
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    eager_execution,
+    engine_gain,
+    full_precision,
+    gain_of,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 from hotlap.report import text
@@ -44,20 +50,22 @@ class Engine(Converted):
         )
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        eager, products = eager_execution(situation), full_precision(situation)
+
+        def plain(engine: str) -> Opportunity:
+            return Opportunity({cls.name: engine}, engine_gain(situation, engine), eager)
+
+        def rounded(engine: str, part: float, **precision: Value) -> Opportunity:
+            gain = engine_gain(situation, engine) * gain_of(part * products.share)
+            return Opportunity({**precision, cls.name: engine}, gain, products)
+
         if situation.device == "cuda":
-            half = Candidate("tensorrt", 4.0, along={"amp": "fp16"})
-            found = [half, Candidate("tensorrt", 3.0), Candidate("onnxruntime", 2.0)]
+            found = [plain("tensorrt"), plain("onnxruntime"), rounded("tensorrt", 0.6, amp="fp16")]
             # PyTorch's convolutions use TF32 by default, so in full fp32 an engine may be behind.
-            rounded = Candidate("onnxruntime", 2.2, along={"tf32": "on"})
-            return [*found, rounded] if situation.is_native("tf32") else found
-        found = [] if situation.is_onnx_file else [Candidate("onnxruntime", 3.0)]
-        found.append(Candidate("openvino", 2.5))
-        # On tiny maps an engine may be no faster than PyTorch until they are rewritten.
-        if DeadTaps.candidates(situation) and situation.batch_size >= tiny_maps.SMALLEST_BATCH:
-            found += [Candidate(name, 0.8 * gain, {"dead_taps": "on"}) for name, gain, _ in found]
-        half = Candidate("openvino", 2.4, along={"amp": "bf16"})
-        return [*found, half] if situation.is_native("bf16") else found
+            return found + [rounded("onnxruntime", 0.2, tf32="on")] * situation.is_native("tf32")
+        found = [plain("onnxruntime")] * (not situation.is_onnx_file) + [plain("openvino")]
+        return found + [rounded("openvino", 0.6, amp="bf16")] * situation.is_native("bf16")
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:

@@ -2,7 +2,13 @@
 
 from typing import ClassVar
 
-from hotlap.knobs.base import Candidate, Code, Knob
+from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    engine_gain,
+    full_precision,
+    gain_of,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
@@ -31,15 +37,20 @@ class Int8(Knob):
         return None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        if situation.device == "cuda":
-            return [Candidate("static", 3.5, along={"engine": "tensorrt"})]
-        found = [
-            Candidate("static", 4.0, along={"engine": "openvino"}),
-            Candidate("static", 3.5, along={"engine": "onnxruntime"}),
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        products = full_precision(situation)
+        forms = [("tensorrt", "static", 0.5)]
+        if situation.device != "cuda":
+            forms = [("openvino", "static", 0.7), ("onnxruntime", "static", 0.55)]
+            forms += [("onnxruntime", "dynamic", 0.6)] * situation.is_mostly_linear
+        return [
+            Opportunity(
+                {"engine": engine, cls.name: form},
+                engine_gain(situation, engine) * gain_of(part * products.share),
+                products,
+            )
+            for engine, form, part in forms
         ]
-        dynamic = Candidate("dynamic", 3.6, along={"engine": "onnxruntime"})
-        return [*found, dynamic] if situation.is_mostly_linear else found
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:

@@ -2,7 +2,10 @@
 
 from typing import ClassVar
 
-from hotlap.knobs.base import Candidate, Code, Knob
+from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.opportunities import (
+    Opportunity,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 
@@ -13,7 +16,7 @@ class _Splitting(Knob):
     order = 62
     needs: ClassVar = {"engine": "onnxruntime"}
     refines_engine = True
-    why_no_candidates = "it is for batches of several samples on the CPU"
+    why_no_opportunity = "it is for batches of several samples on the CPU"
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -29,10 +32,12 @@ class Streams(_Splitting):
     summary = "Share a batch's samples among the engine's threads, instead of each operator"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
         most = min(situation.threads, situation.cores, situation.batch_size)
         counts = [count for count in dict.fromkeys((most, most // 2, most // 4)) if count > 1]
-        return [Candidate(count, 1.2) for count in counts if situation.device == "cpu"]
+        return [
+            Opportunity({cls.name: count}, 1.15) for count in counts if situation.device == "cpu"
+        ]
 
 
 class Split(_Splitting):
@@ -40,7 +45,8 @@ class Split(_Splitting):
     summary = "Run at most this many samples at a time, so that they stay in the cache"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
         sizes = dict.fromkeys(max(1, situation.batch_size // share) for share in (8, 64))
         is_useful = situation.device == "cpu" and situation.batch_size >= 4
-        return [Candidate(size, 1.15) for size in sizes if is_useful]
+        gains = zip(sizes, (1.1, 1.02), strict=False)
+        return [Opportunity({cls.name: size}, gain) for size, gain in gains if is_useful]

@@ -11,9 +11,15 @@ from hotlap.engines.signature import Flat, WrongCall
 from hotlap.engines.torch_files import to_torchscript
 from hotlap.engines.trace_limits import trace_holds
 from hotlap.errors import HotlapError, one_line
-from hotlap.knobs.base import Candidate, Code, Context
+from hotlap.knobs.base import Code, Context
 from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.execution.forms import Form, converting
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    eager_execution,
+    gain_of,
+    saved_by_graph,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.tensors import tensors_in
 from hotlap.recipe import Value
@@ -27,10 +33,12 @@ class TorchScript(Converted):
     slow_calls = 3  # the executor profiles the first calls, then optimises
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if situation.mode == "train":
-            return [Candidate("script", 1.01)]
-        return [Candidate("trace", 1.4), Candidate("script", 1.3)]
+            return [Opportunity({cls.name: "script"})]
+        gain = gain_of(saved_by_graph(situation, calls=0.4, fusing=0.2, convolutions=0.0))
+        eager = eager_execution(situation)
+        return [Opportunity({cls.name: "trace"}, gain, eager), Opportunity({cls.name: "script"})]
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:

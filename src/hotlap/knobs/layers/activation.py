@@ -41,7 +41,7 @@ class Activation(Knob):
     order = 40
     turns_off = True  # "off" undoes the swap of an earlier recipe
     changes_outputs = True
-    why_no_candidates = "a swapped model needs training again: compare it with --epochs"
+    why_no_opportunity = "a swapped model needs training again: compare it with --epochs"
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:

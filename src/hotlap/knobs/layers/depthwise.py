@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 
-from hotlap.knobs.base import Candidate, Code
+from hotlap.knobs.base import Code
 from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite, source_lines
-from hotlap.knobs.situation import Situation, is_wide_depthwise
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    relieving,
+)
+from hotlap.knobs.recording import Operator
+from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 
 _PLAIN_SWAP = """\
@@ -19,6 +25,14 @@ for conv in model.modules():
     if is_wide_depthwise(conv) and conv.padding_mode == "zeros" and type(conv.padding) is tuple:
         rest = (conv.stride, conv.padding, conv.dilation)
         conv._conv_forward = lambda x, w, b, rest=rest: DepthwiseConv2d.apply(x, w, b, *rest)"""
+
+
+def is_wide_depthwise(conv: torch.nn.Module) -> bool:
+    return (
+        isinstance(conv, torch.nn.Conv2d)
+        and 1 < conv.groups == conv.in_channels == conv.out_channels
+        and max(conv.kernel_size) > 3
+    )
 
 
 class DepthwiseConv2d(torch.autograd.Function):
@@ -60,17 +74,31 @@ class Depthwise(ConvolutionRewrite):
     summary = "A faster weight gradient for depthwise convolutions wider than 3×3"
     modes = ("train",)
     order = 56  # its plain lines must come after those of dead_taps, which swap every convolution
-    why_no_candidates = "it is for depthwise convolutions wider than 3×3, on the CPU"
+    why_no_opportunity = "it is for depthwise convolutions wider than 3×3, on the CPU"
     rewrite = _with_faster_gradient
     what_it_does = "get their weight gradient from the forward kernel"
     why_idle = "no depthwise convolution wider than 3×3 was trained"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        suits = situation.has_wide_depthwise and situation.device == "cpu"
-        return [Candidate("on", 1.3)] if suits else []
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        share = situation.recording.share(_is_slow_gradient)
+        found = Bottleneck(
+            "depthwise-gradient",
+            "PyTorch has no fast kernel for the gradient of wide depthwise convolutions.",
+            f"their backward pass takes {share:.0%} of the step",
+            share,
+        )
+        suits = share and situation.device == "cpu"
+        return [relieving({cls.name: "on"}, found, 0.7)] if suits else []
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
         process = source_lines(is_wide_depthwise, DepthwiseConv2d)
         return Code(process=process, model=tuple(_PLAIN_SWAP.splitlines()))
+
+
+def _is_slow_gradient(operator: Operator) -> bool:
+    if not (operator.name.endswith("backward") and (shapes := operator.maps_and_weight)):
+        return False
+    maps, _, weight = shapes
+    return maps[1] > 1 and weight[:2] == (maps[1], 1) and max(weight[2:]) > 3

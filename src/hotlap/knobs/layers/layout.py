@@ -11,9 +11,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob
 from hotlap.knobs.layers.convolution_rewrite import may_rewrite
 from hotlap.knobs.layers.gradient_layout import contiguous_gradient, keep_gradients_contiguous
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    convolution_share,
+    relieving,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward, is_compiled_module
 from hotlap.pytorch.tensors import map_tensors
@@ -32,11 +38,18 @@ class ChannelsLast(Knob):
     summary = "Keep images and feature maps with channels innermost"
     order = 70
     tunes_kernels = True
-    why_no_candidates = "the model has no 2-D convolution"
+    why_no_opportunity = "the model has no 2-D convolution"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.25)] if situation.has_conv2d else []
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        share = convolution_share(situation)
+        found = Bottleneck(
+            "channels-first",
+            "Convolutions rearrange their images at every call. Keep the channels innermost.",
+            f"convolutions take {share:.0%} of the step",
+            share,
+        )
+        return [relieving({cls.name: "on"}, found, 0.25)] if situation.has_conv2d else []
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:

@@ -7,7 +7,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotlap.data.batches import Call
-from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Code, Knob
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    full_precision,
+    relieving,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags
@@ -26,7 +31,7 @@ class Amp(Knob):
     summary = "Autocast the forward pass; fp16 trains with a GradScaler"
     choices = ("off", "bf16", "fp16")
     order = 80
-    why_no_candidates = "this hardware only emulates bf16 and fp16"
+    why_no_opportunity = "this hardware only emulates bf16 and fp16"
     tunes_kernels = True
 
     @classmethod
@@ -42,9 +47,15 @@ class Amp(Knob):
         return NO_CLOSURE_SCALING if situation.optimizer == "LBFGS" else None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        gains = {"bf16": 1.5, "fp16": 1.05 if situation.is_native("bf16") else 1.5}
-        return [Candidate(name, gain) for name, gain in gains.items() if situation.is_native(name)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        products, measured = full_precision(situation), situation.recording.operators.half_speedups
+        native = [name for name in _DTYPES if situation.is_native(name)]
+        # Other products gain less than the heaviest, and fp16 is no faster than bf16.
+        found = [
+            relieving({cls.name: name}, products, 0.8 * (1 - 1 / max(measured.get(name, 2.0), 1)))
+            for name in native[:1]
+        ]
+        return found + [Opportunity({cls.name: name}) for name in native[1:]]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -121,8 +132,8 @@ class Tf32(Knob):
         return None if situation.is_native("tf32") else "tf32 needs a CUDA GPU, Ampere or newer"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.3)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        return [relieving({cls.name: "on"}, full_precision(situation), 0.3)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:

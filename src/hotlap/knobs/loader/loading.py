@@ -10,7 +10,14 @@ from hotlap.data import copying_ahead
 from hotlap.data.sharding import duplicates_samples
 from hotlap.data.sources import StandIns, reconfigured, with_batch_size
 from hotlap.errors import Rejected
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    gain_of,
+    relieving,
+    waiting_for_data,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
@@ -34,10 +41,16 @@ class BatchSize(Knob):
         return "a script chooses its own batch size" if situation.is_script else None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
         size = situation.batch_size
         sizes = [size * 2, size * 4, size // 2, *([size * 16] if size < 16 else [])]
-        return [Candidate(other, 1.1) for other in sizes if other >= 1]
+        # What a step costs whatever its size is shared among more samples, or fewer.
+        fixed = situation.recording.call_share + situation.recording.phase_share("optimizer")
+        return [
+            Opportunity({cls.name: other}, gain_of(fixed * (1 - size / other)), changes_job=True)
+            for other in sizes
+            if other >= 1
+        ]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -52,7 +65,7 @@ class BatchSize(Knob):
 
 
 class _LoaderSetting(Knob):
-    why_no_candidates = "the step hardly waits for data"
+    why_no_opportunity = "the step hardly waits for data"
 
     def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
         raise NotImplementedError
@@ -83,13 +96,20 @@ class Workers(_LoaderSetting):
     order = 21
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        if situation.data_share < _WORTH_HIDING:
-            return [Candidate(0, 1.01)] if situation.workers else []
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        waiting, present = waiting_for_data(situation), situation.workers
+        if waiting.share < _WORTH_HIDING:
+            return [Opportunity({cls.name: 0})] if present else []
         counts = {min(situation.cores, most) for most in (2, 4, 8)} | {0, 1}
-        gain = 1 / (1 - min(situation.data_share, 0.9))
+        # On a CPU whose cores the model fills, loading still has to take turns with it.
+        is_crowded = situation.device == "cpu" and situation.threads >= situation.cores
+        most = 0.5 if is_crowded else 1.0
         # The present count is kept in, because the user's own workers may not be persistent.
-        return [Candidate(n, gain) for n in sorted(counts, reverse=True) if n or situation.workers]
+        return [
+            relieving({cls.name: count}, waiting, most * max(0.0, 1 - (present + 1) / (count + 1)))
+            for count in sorted(counts, reverse=True)
+            if count or present
+        ]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -126,8 +146,8 @@ class Prefetch(_LoaderSetting):
         return super().unavailable(value, situation) or idle
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate(4, 1.01)] if situation.data_share >= _WORTH_HIDING else []
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        return [Opportunity({cls.name: 4})] * (waiting_for_data(situation).share >= _WORTH_HIDING)
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -154,8 +174,8 @@ class PinMemory(_LoaderSetting):
         return super().unavailable(value, situation)
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.1)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        return [relieving({cls.name: "on"}, _copying(situation), 0.6)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -189,8 +209,8 @@ class CopyAhead(_LoaderSetting):
         return super().unavailable(value, situation)
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.15)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        return [relieving({cls.name: "on"}, _copying(situation), 0.9)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -212,3 +232,9 @@ class CopyAhead(_LoaderSetting):
         if copying_ahead.Copy.used == self._used_before:
             return f"{NO_EFFECT}no tensor went straight from a DataLoader to the GPU"
         return "batches are copied on a stream of their own"
+
+
+def _copying(situation: Situation) -> Bottleneck:
+    share = situation.recording.phase_share("transfer")
+    message = "The GPU waits while each batch is copied to it. Copy from pinned memory, and ahead."
+    return Bottleneck("slow-transfer", message, f"copies take {share:.0%} of the step", share)

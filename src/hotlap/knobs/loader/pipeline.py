@@ -11,7 +11,12 @@ from hotlap.data.batched import BatchedImages, already_batched
 from hotlap.data.images import ImageDataset
 from hotlap.data.sources import reconfigured
 from hotlap.errors import Rejected
-from hotlap.knobs.base import Candidate, Code, Knob
+from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.opportunities import (
+    Opportunity,
+    relieving,
+    waiting_for_data,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.machine.flags import seeded
 from hotlap.recipe import Mode, Value
@@ -28,7 +33,7 @@ class Pipeline(Knob):
     summary = "Crop, flip, resize and normalise whole batches of bytes, decoded once"
     choices = ("per-image", "batched")
     order = 24  # after the settings that decide where a batch is made
-    why_no_candidates = "the step hardly waits for data"
+    why_no_opportunity = "the step hardly waits for data"
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
@@ -41,9 +46,9 @@ class Pipeline(Knob):
         return None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        share = min(situation.data_share, 0.9)
-        return [Candidate("batched", 0.02 + 1 / (1 - share))] if share > 0.02 else []
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        waiting = waiting_for_data(situation)
+        return [relieving({cls.name: "batched"}, waiting, 0.9)] if waiting.share > 0.02 else []
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:

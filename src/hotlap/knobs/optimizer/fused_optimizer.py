@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    relieving,
+)
 from hotlap.knobs.optimizer.closures import Arguments, once_gradients_exist
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.aliases import is_dense, memory_order
@@ -23,6 +28,7 @@ class FusedOptimizer(Knob):
     summary = "Update all parameters in one kernel (Adam, AdamW, SGD)"
     modes = ("train",)
     turns_off = True
+    why_no_opportunity = "the optimizer is fused already"
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -31,8 +37,16 @@ class FusedOptimizer(Knob):
         return None
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.2)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        share = situation.recording.phase_share("optimizer")
+        found = Bottleneck(
+            "optimizer-heavy",
+            "The optimizer takes much of the step. Fuse it, or update less often with "
+            "larger batches.",
+            f"{situation.optimizer} takes {share:.0%} of the step",
+            share,
+        )
+        return [] if situation.is_fused else [relieving({cls.name: "on"}, found, 0.7)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:

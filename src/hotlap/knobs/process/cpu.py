@@ -2,10 +2,18 @@
 
 import torch
 
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    relieving,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.machine import limits, memory
 from hotlap.recipe import Value
+from hotlap.report import text
+
+_FEWEST_FAULTS = 1000
 
 
 class Threads(Knob):
@@ -15,15 +23,23 @@ class Threads(Knob):
     order = 10
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if situation.device != "cpu":
             return []
-        cores = situation.cores
-        counts = {cores, cores // 2, cores // 4, cores - situation.workers, 1}
-        oversubscribed = situation.threads > cores
+        cores, threads = situation.cores, situation.threads
+        loading = situation.workers if situation.recording.phase_share("data") > 0.1 else 0
+        fitting = max(1, min(threads, cores - loading))
+        crowded = Bottleneck(
+            "oversubscribed",
+            "More threads and workers want to run than there are cores, so they wait on "
+            "each other.",
+            f"{threads} threads and {situation.workers} workers on {cores} usable cores",
+            max(0.0, 1 - cores / (threads + loading)),
+        )
+        counts = {fitting, cores, cores // 2, cores // 4, cores - situation.workers, 1}
         return [
-            Candidate(count, 2.0 if oversubscribed and count == cores else 1.02)
-            for count in sorted(counts - {situation.threads}, reverse=True)
+            relieving({cls.name: count}, crowded, 0.5 if count == fitting else 0.0)
+            for count in sorted(counts - {threads}, reverse=True)
             if count >= 1
         ]
 
@@ -48,7 +64,6 @@ class Threads(Knob):
 class Allocator(Knob):
     name = "allocator"
     summary = "Keep freed memory, instead of faulting it in again at every step"
-    is_wasted_on_engines = True
     order = 10
 
     @classmethod
@@ -56,8 +71,20 @@ class Allocator(Knob):
         return None if memory.has_glibc() else "allocator needs Linux with glibc"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.15)] if situation.device == "cpu" else []
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        if situation.device != "cpu":
+            return []
+        if not (step := situation.recording.step) or step.page_faults < _FEWEST_FAULTS:
+            return [Opportunity({cls.name: "on"})]
+        found = Bottleneck(
+            "page-faults",
+            "Freed tensors go back to the system, and are faulted in again at every step.",
+            f"{step.page_faults:,.0f} page faults and {text.duration(step.kernel_seconds)} "
+            "in the kernel a step",
+            # Threads take their faults side by side, so this much at most is on the step's path.
+            min(step.kernel_seconds / step.seconds, 0.9),
+        )
+        return [relieving({cls.name: "on"}, found, 0.6)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:

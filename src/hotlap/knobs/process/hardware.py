@@ -2,7 +2,13 @@
 
 import torch
 
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    convolution_share,
+    relieving,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.recipe import Mode, Value
@@ -16,6 +22,7 @@ class Device(Knob):
     summary = "Where the model runs; for compare, as tune stays on the one given"
     choices = ("cpu", "cuda", "cuda:N", "mps", "xpu")
     order = 0
+    why_no_opportunity = ""
 
     @classmethod
     def parse(cls, value: Value) -> Value:
@@ -57,8 +64,15 @@ class CudnnAutotune(Knob):
         return None if situation.device == "cuda" else "cudnn_autotune needs a CUDA GPU"
 
     @classmethod
-    def candidates(cls, situation: Situation) -> list[Candidate]:
-        return [Candidate("on", 1.15 if situation.has_conv2d else 1.01)]
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        share = convolution_share(situation)
+        found = Bottleneck(
+            "untuned-convolutions",
+            "cuDNN guesses at the best algorithm for each convolution. Let it time them instead.",
+            f"convolutions take {share:.0%} of the step",
+            share,
+        )
+        return [relieving({cls.name: "on"}, found, 0.15)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:

@@ -109,8 +109,10 @@ class _Files:
         return original(what, *first, *args[1:], **(kwargs | named))
 
     def cover_safetensors(self, stack: ExitStack, module: Any) -> None:
-        patch(stack, module, "save_file", self.writing_second)
-        patch(stack, module, "load_file", self.reading)
+        for name, around in (("save_file", self.writing_second), ("load_file", self.reading)):
+            original = getattr(module, name)
+            patch(stack, module, name, around)
+            _replace_everywhere({id(original): getattr(module, name)})
 
     def make_folder(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
         if self._covered(path) and os.path.lexists(path):

@@ -1,0 +1,16 @@
+"""Embed generated sentences with MiniLM."""
+
+import torch
+from sentences import labelled
+from transformers import AutoModel, AutoTokenizer
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
+texts, vectors = [text for text, _ in labelled(4096)], []
+with torch.no_grad():
+    for start in range(0, len(texts), 32):
+        batch = tokenizer(texts[start : start + 32], padding=True, return_tensors="pt")
+        mask = batch["attention_mask"].unsqueeze(-1)
+        vectors.append((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
+vectors = torch.nn.functional.normalize(torch.cat(vectors))
+print(f"{len(vectors)} vectors, mean similarity to the first {(vectors @ vectors[0]).mean():.4f}")

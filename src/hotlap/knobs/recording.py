@@ -1,0 +1,72 @@
+"""What a few steps of the baseline showed of where its time goes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hotlap.results.profile import Phases, Step
+
+Shape = tuple[int, ...]
+
+# Some arithmetic is always left, however small the operators are.
+_MOST_OVERHEAD = 0.95
+
+
+class Operator(NamedTuple):
+    name: str
+    # Of its tensor arguments, and of its first result.
+    inputs: tuple[Shape, ...] = ()
+    output: Shape = ()
+    # It multiplies matrices: a linear layer, a convolution, attention or a recurrent layer.
+    is_product: bool = False
+    is_float32: bool = True
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.is_product and "convolution" in self.name
+
+    @property
+    def maps_and_weight(self) -> tuple[Shape, Shape, Shape] | None:
+        """Of a 2-D convolution, forward or backward: its input, its output and its weight."""
+        if not self.is_convolution or len(self.inputs[0]) != 4:
+            return None
+        if self.name.endswith("backward"):
+            return self.inputs[1], self.inputs[0], self.inputs[2]
+        return self.inputs[0], self.output, self.inputs[1]
+
+
+@dataclass(frozen=True)
+class OperatorTimes:
+    """Of the forward and backward passes of one step, in eager PyTorch."""
+
+    seconds: dict[Operator, float] = field(default_factory=dict)
+    calls: int = 0
+    # What calling a tiny layer takes on this machine.
+    call_seconds: float = 0.0
+    # How much faster the heaviest fp32 product ran in each half precision, casts included.
+    half_speedups: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Each share is of a whole step."""
+
+    step: Step | None = None
+    phases: Phases = field(default_factory=lambda: Phases(forward=1.0))
+    operators: OperatorTimes = field(default_factory=OperatorTimes)
+
+    def phase_share(self, *names: str) -> float:
+        return float(sum(getattr(self.phases, name) for name in names) / self.phases.total)
+
+    @property
+    def call_share(self) -> float:
+        """Spent on calling the model's operators, and not in them."""
+        calling = self.operators.calls * self.operators.call_seconds / self.phases.total
+        return min(calling, _MOST_OVERHEAD * self.phase_share("forward", "backward"))
+
+    def share(self, is_counted: Callable[[Operator], object]) -> float:
+        """Spent in these operators."""
+        seconds = self.operators.seconds
+        counted = sum(each for operator, each in seconds.items() if is_counted(operator))
+        in_operators = self.phase_share("forward", "backward") - self.call_share
+        return counted and in_operators * counted / sum(seconds.values())

@@ -1,0 +1,71 @@
+"""The time of each operator in the counting pass, which is where knobs look for opportunities."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from hotlap.knobs.recording import Operator, OperatorTimes
+from hotlap.machine import devices
+from hotlap.machine.peaks import call_seconds, fastest
+from hotlap.pytorch.tensors import map_tensors, tensors_in
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# These can be run again in another precision, as they are.
+_PLAIN_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
+_SECONDS_TO_MEASURE = 0.01
+
+
+class OperatorClock:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._log: list[tuple[Operator, float]] = []
+        self._products: Counter[Operator] = Counter()
+        self._heaviest: tuple[Operator, Callable[..., Any], Any] | None = None
+
+    def timed(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, float]:
+        start = time.perf_counter()
+        result = function(*args, **kwargs)
+        devices.synchronize(self._device)
+        return result, time.perf_counter() - start
+
+    def note(
+        self, name: str, function: Any, args: Any, result: Any, seconds: float, is_product: bool
+    ) -> None:
+        dense = [[t for t in tensors_in(each) if not t.is_nested] for each in (args, result)]
+        inputs, outputs = (tuple(tuple(t.shape) for t in each) for each in dense)
+        is_float32 = any(t.dtype == torch.float32 for t in dense[0][:1] or dense[1][:1])
+        operator = Operator(name, inputs, outputs[0] if outputs else (), is_product, is_float32)
+        self._log.append((operator, seconds))
+        is_strided = all(t.layout == torch.strided for t in dense[0])
+        if name in _PLAIN_PRODUCTS and is_float32 and is_strided:
+            self._products[operator] += round(seconds * 1e9)
+            if not self._heaviest or self._products[operator] > self._products[self._heaviest[0]]:
+                self._heaviest = operator, function, args
+
+    def times(self, counted: Iterable[int]) -> OperatorTimes:
+        """Of the calls with these positions in the step."""
+        calls = [self._log[index] for index in counted]
+        seconds = dict.fromkeys((operator for operator, _ in calls), 0.0)
+        for operator, each in calls:
+            seconds[operator] += each
+        with torch.no_grad():
+            overhead = call_seconds(self._device, _SECONDS_TO_MEASURE)
+            return OperatorTimes(seconds, len(calls), overhead, self._half_speedups())
+
+    def _half_speedups(self) -> dict[str, float]:
+        native = [name for name in _HALVES if name in devices.native_precisions(self._device)]
+        if not (self._heaviest and native):
+            return {}
+        _, function, args = self._heaviest
+
+        def seconds_in(dtype: torch.dtype) -> float:
+            def work() -> object:
+                return function(*map_tensors(lambda tensor: tensor.to(dtype), args))
+
+            return fastest(work, self._device, _SECONDS_TO_MEASURE)
+
+        full = seconds_in(torch.float32)
+        return {name: full / seconds_in(_HALVES[name]) for name in native}
