@@ -3,9 +3,11 @@
 import copy
 import zlib
 
+import numpy as np
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -193,37 +195,81 @@ def flat_mlp():
     return model
 
 
-@pytest.mark.parametrize("make", [tiny.mlp, flat_mlp])
+def mapped_mlp():
+    save_file((model := tiny.mlp()).state_dict(), "weights.safetensors")
+    model.load_state_dict(load_file("weights.safetensors"), assign=True)
+    return model
+
+
+def watch_of(model):
+    return WeightWatch(dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("make", [tiny.mlp, flat_mlp, mapped_mlp])
 @pytest.mark.parametrize(
     "edit",
     [
         lambda layer: layer.load_state_dict(nn.Linear(16, 3).state_dict()),
         lambda layer: layer.weight.data[1, 5].zero_(),
         lambda layer: setattr(layer.weight, "data", torch.ones(3, 16)),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data[:2]),
         lambda layer: layer.weight.detach().numpy().fill(0),
     ],
 )
 def test_every_way_of_editing_a_frozen_weight_is_noticed(edit, make):
-    watch = WeightWatch(model := make())
-    assert watch.change() is None
+    watch = watch_of(model := make())
+    assert not watch.change()
     edit(model[2])
-    WeightWatch(model[2])  # of another model, which shares this layer
-    assert watch.change() is not None
+    watch_of(model[2])  # of another model, which shares this layer
+    assert "`2.weight` has changed" in watch.change()
 
 
-def test_weights_are_read_again_only_after_something_could_have_written(monkeypatch):
-    watch, read = WeightWatch(model := tiny.mlp()), []
+@pytest.mark.parametrize("make", [tiny.mlp, mapped_mlp])
+def test_weights_are_read_again_only_after_something_could_have_written(make, monkeypatch):
+    watch, read = watch_of(model := make()), []
     monkeypatch.setattr(zlib, "crc32", lambda data, real=zlib.crc32: read.append(1) or real(data))
     model(torch.ones(8))
-    assert (watch.change(), len(read)) == (None, 0)
+    assert (watch.change(), len(read)) == ("", 0)
     model.load_state_dict(copy.deepcopy(model.state_dict()))
-    assert (watch.change(), watch.change(), len(read)) == (None, None, 4)
+    assert (watch.change(), watch.change(), len(read)) == ("", "", 4)
 
 
-def test_memory_that_numpy_can_write_is_never_taken_for_constant():
-    watch = WeightWatch(model := tiny.mlp())
+def viewed_by_numpy(values):
+    return (tensor := values.clone()), tensor.numpy()
+
+
+def made_by_numpy(values):
+    return torch.from_numpy(array := values.numpy()), array
+
+
+def mapped_by_numpy(values):
+    np.save(path := f"{len(values)}.npy", values.numpy())
+    return torch.from_numpy(array := np.load(path, mmap_mode="c")), array
+
+
+def mapped_and_viewed(values):
+    save_file({"weight": values}, path := f"{len(values)}.safetensors")
+    return (tensor := load_file(path)["weight"].data), tensor.numpy()
+
+
+@pytest.mark.parametrize(
+    "share", [viewed_by_numpy, made_by_numpy, mapped_by_numpy, mapped_and_viewed]
+)
+def test_memory_that_numpy_can_write_keeps_its_link_and_is_never_taken_for_constant(share):
+    tensor, array = share(torch.ones(100))
+    watch = WeightWatch({"small": tensor})
+    assert (watch.obstacle(), watch.change()) == ("", "")
+    array[7] = 0
+    assert (tensor[7], watch.change()) == (0, "`small` has changed")
+    tensor, array = share(torch.ones(10**6))
+    watch = WeightWatch({"large": tensor})
+    assert "`large` may share its memory with NumPy" in watch.obstacle(call_seconds=0.001)
+    assert not watch.obstacle(call_seconds=1)
+
+
+def test_a_view_that_numpy_takes_later_is_followed():
+    watch = watch_of(model := tiny.mlp())
     array = model[0].weight.detach().numpy()
-    for each in (watch, WeightWatch(model)):
-        assert "`0.weight` may share its memory with NumPy" in each.change()
-    model[0].weight.data = torch.from_numpy(array.copy())
-    assert "NumPy" in WeightWatch(model).change()
+    assert not watch.change()
+    array[1, 1] += 1
+    assert watch.change()

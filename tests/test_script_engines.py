@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 from script_texts import script
 from torch import nn
 
@@ -20,6 +21,7 @@ from hotlap.engines import int8_search, onnx_export
 from hotlap.engines.spot_checks import SpotChecks
 from hotlap.knobs.registry import resolve
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch import weight_watch
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.edits import Landmarks, script_edits
@@ -150,6 +152,7 @@ CHANGES = {
     "assigned": lambda model: model.load_state_dict(Scaled().state_dict(), assign=True),
     "one weight": lambda model: model[0].weight[0, 0].add_(5),
     "data in place": lambda model: model[0].weight.data.mul_(2),
+    "one row of data": lambda model: model[0].weight.data[3].fill_(5),
     "data replaced": lambda model: setattr(model[2].weight, "data", torch.randn(3, 300)),
     "buffer": lambda model: setattr(model[1], "running_mean", torch.ones(300)),
     "submodule": lambda model: model.__setitem__(2, nn.Linear(300, 5)),
@@ -172,6 +175,45 @@ def test_the_very_next_call_follows_a_change_of_the_model(change, use):
         expected = plainly(model, X)
         torch.testing.assert_close(model(X), expected)
     assert "again" in said[0]
+
+
+def wide():
+    """Too large for its weights to be read at every call."""
+    return Noted(nn.Linear(8, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 3)).eval()
+
+
+def test_an_engine_follows_an_edit_of_one_weight_through_a_view_of_the_job(use):
+    model = wide()
+    views = model.state_dict()
+    said = use("engine=onnxruntime")
+    assert share_in_pytorch(model, lambda: model(X)) < 0.5
+    views["1.weight"].data[3, 5] = 1000
+    torch.testing.assert_close(model(X), plainly(model, X))
+    assert share_in_pytorch(model, lambda: model(X)) < 0.5
+    assert ["again" in message for message in said] == [True]
+
+
+def test_an_engine_runs_and_guards_weights_that_are_mapped_from_safetensors(use):
+    save_file(wide().state_dict(), "wide.safetensors")
+    model = wide()
+    model.load_state_dict(load_file("wide.safetensors"), assign=True)
+    said = use("engine=onnxruntime")
+    assert share_in_pytorch(model, lambda: model(X)) < 0.5
+    assert said == []
+    model[1].weight.data[3, 5] = 1000
+    torch.testing.assert_close(model(X), plainly(model, X))
+
+
+def test_large_weights_that_numpy_can_write_are_left_to_pytorch(use, monkeypatch):
+    monkeypatch.setattr(weight_watch, "_READ_BYTES_PER_SECOND", 0)
+    model = wide()
+    said = use(TRACE)
+    model(X)
+    array = model[1].weight.detach().numpy()
+    for row in range(3):
+        torch.testing.assert_close(model(X), plainly(model, X))
+        array[row] = 1
+    assert "`1.weight` may share its memory with NumPy" in said[-1]
 
 
 def test_apply_exports_another_checkpoint_but_not_the_same_one(recwarn):

@@ -1,6 +1,8 @@
 """Tensors that share memory. A job may keep a view of any weight, buffer, gradient or state."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,10 +16,51 @@ def viewers(storage: torch.UntypedStorage) -> int:
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Unlike a sparse or lazy tensor, or a subclass that wraps others."""
+    """Unlike a sparse, lazy or freed tensor, or a subclass that wraps others."""
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
     is_plain = is_plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-    return is_plain and tensor.layout == torch.strided
+    is_plain = is_plain and tensor.layout == torch.strided
+    return is_plain and (not tensor.numel() or tensor.untyped_storage().nbytes() > 0)
+
+
+def make_private(tensor: torch.Tensor) -> bool:
+    """See to it that only PyTorch can write the tensor, unless that might cut a link.
+
+    Memory that NumPy has ever seen can't be resized. Nor can a loaded checkpoint's, so that is
+    exchanged for a copy, in which a later view of NumPy's shows.
+    """
+    storage = tensor.untyped_storage()
+    if storage.resizable():
+        return _is_pytorchs(tensor)
+    if viewers(storage) > 1 or not (_is_pytorchs(tensor) or _is_mapped_checkpoint(tensor)):
+        return False
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.detach().clone()
+    return True
+
+
+def _is_pytorchs(tensor: torch.Tensor) -> bool:
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _is_mapped_checkpoint(tensor: torch.Tensor) -> bool:
+    """As safetensors and `torch.load` map them: privately. Only Linux tells."""
+    address = tensor.data_ptr()
+    with suppress(OSError), Path("/proc/self/maps").open(errors="surrogateescape") as mappings:
+        for line in mappings:
+            start, end = line.partition(" ")[0].split("-")
+            if int(start, 16) <= address < int(end, 16):
+                _, access, _, _, _, *path = line.rstrip("\n").split(maxsplit=5)
+                if not (access.endswith("p") and path and path[0].startswith("/")):
+                    return False
+                with Path(path[0]).open("rb") as file:  # NumPy maps files too, but its own kinds
+                    header = file.read(10)
+                return header.startswith(b"PK") or header.endswith(b'{"')
+    return False
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

@@ -125,7 +125,6 @@ def _attach(recipe: dict[str, Value], mode: Mode | None) -> None:
     patch(_PATCHES, torch.jit, "script", scripting)
     for owner, name in ((torch.jit, "trace"), (torch.export, "export"), (torch.onnx, "export")):
         patch(_PATCHES, owner, name, with_plain_models)
-    when_imported("safetensors.torch", _save_contiguous)
 
     @atexit.register
     def report() -> None:
@@ -159,16 +158,6 @@ def _scratch(is_needed: bool) -> Path:
             shutil.rmtree(folder, ignore_errors=True)
 
     return Path(folder)
-
-
-def _save_contiguous(module: ModuleType) -> None:
-    """safetensors refuses the weights that channels_last leaves."""
-
-    def around(save: Callable[..., Any], tensors: Mapping[str, Any], *args: Any, **kw: Any) -> Any:
-        return save({name: tensor.contiguous() for name, tensor in tensors.items()}, *args, **kw)
-
-    for name in ("save", "save_file"):
-        patch(_PATCHES, module, name, around)
 
 
 def say(message: str) -> None:

@@ -148,8 +148,8 @@ class Compile(Knob):
                 return unfrozen(*args, **kwargs)
             if not watch and torch.is_grad_enabled():  # Inductor freezes nothing then
                 return frozen(*args, **kwargs)
-            watch = watch or WeightWatch(model)
-            if change := watch.change():
+            watch = watch or WeightWatch(_constants_of(model))
+            if change := watch.obstacle() or watch.change():
                 self._why_unfrozen = change
                 self.context.on_fall_back(self.name, f"goes on without frozen weights: {change}")
                 watch, unfrozen = None, _compiled(forward, _unfrozen_arguments(self.value))
@@ -158,7 +158,9 @@ class Compile(Knob):
             try:
                 return frozen(*args, **kwargs)
             finally:
-                watch.called(has_frozen=counters["stats"]["unique_graphs"] != graphs)
+                watch.called()
+                if counters["stats"]["unique_graphs"] != graphs:  # the call may have filled a cache
+                    watch.add(_constants_of(model))
 
         return guarded_forward
 
@@ -194,6 +196,15 @@ class Compile(Knob):
 
     def _since(self, key: str) -> Counter[str]:
         return _counter(key) - self._before[key]
+
+
+def _constants_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor):
+                found[f"{path}.{name}".lstrip(".")] = value
+    return found
 
 
 def _compiled(forward: Forward, arguments: dict[str, Any]) -> Forward:

@@ -13,6 +13,7 @@ from hotlap.engines.spot_checks import SpotChecks
 from hotlap.knobs.base import Context
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import rehearsing
+from hotlap.pytorch.weight_watch import numpy_gets_copies
 
 # Of the whole model's parameters. A smaller part is not worth a conversion.
 _SMALLEST_PART = 0.01
@@ -25,6 +26,8 @@ class NotYet(Exception):
 class Form:
     # Its place in the whole model, and its size.
     path, parameters = "", 0
+    # How long its first call took in PyTorch.
+    plain_seconds = 0.0
     has_run = False
     scripted: torch.jit.ScriptModule | None = None
 
@@ -84,7 +87,7 @@ class Converter(Protocol):
 @contextmanager
 def converting(model: nn.Module) -> Iterator[None]:
     """Exporters and quantizers draw random numbers too, which the job must not miss."""
-    with seeded(0), rehearsing(model):
+    with seeded(0), rehearsing(model), numpy_gets_copies():
         yield
 
 

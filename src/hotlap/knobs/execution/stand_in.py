@@ -68,8 +68,12 @@ class StandIn:
                 tensors = form.inputs(args, kwargs)
             except WrongCall as error:
                 reason = str(error)
-            else:
-                return self._run(form, tensors, args, kwargs)
+                continue
+            if self._state and (reason := self._state.weights.obstacle(form.plain_seconds)):
+                return self._plainly(reason, args, kwargs)
+            if self._has_other_weights():
+                break
+            return self._run(form, tensors, args, kwargs)
         with self._converting:
             return self._meet(reason, Call(args, kwargs))
 
@@ -88,12 +92,19 @@ class StandIn:
         assert self._state
         return "it has hooks" if self._forms and self._state.has_hooks() else ""
 
+    def _has_other_weights(self) -> bool:
+        """Not asked of every call, since one in PyTorch makes the next answer slow."""
+        return bool(self._state and self._state.weights.change() and self._look_again())
+
     def _look_again(self) -> bool:
         """Returns whether the model is another than the one that was converted."""
         self._state, self._waited = ModelState(self._module, weights=not self._trains), 0.0
         self._is_doubted = True
+        if not self._forms:
+            return False
         # A form that trains holds the very tensors, so equal ones won't do.
-        if not self._forms or (not self._trains and self._state.digest() == self._digest):
+        if not self._trains and self._state.digest() == self._digest:
+            self._state.watch_all_weights()
             return False
         self._forms, self._changes = [], self._changes + 1
         self._others.clear()
@@ -131,6 +142,8 @@ class StandIn:
         if is_new := form.preparations != preparations:
             self._knob.preparations += 1
             self._converting_seconds, seconds = max(self._converting_seconds, seconds), 0.0
+        elif self._state and not self._knob.is_foreign:
+            self._state.weights.called()
         if self._is_guarded and not self._trains:
             outputs = [output] if type(output) is torch.Tensor else list(tensors_in(output))
             if form.checks.is_due(tensors, outputs, seconds) or is_new or self._is_doubted:
@@ -174,16 +187,19 @@ class StandIn:
     def _meet(self, reason: str, call: Call) -> Any:
         """A call that no form takes."""
         args, kwargs, began = *call, time.perf_counter()
-        if self._changes > _PROMPT_CHANGES and self._waited < self._converting_seconds:
+        if self._forms and not self._deserves_form(call):
+            return self._unfit(reason, args, kwargs)
+        self._has_other_weights()
+        is_changing = not self._forms and self._changes > _PROMPT_CHANGES
+        if is_changing and self._waited < self._converting_seconds:
             output = self._forward(*args, **kwargs)
             self._waited += time.perf_counter() - began
             return output
-        if self._forms and not self._deserves_form(call):
-            return self._unfit(reason, args, kwargs)
         if self._state is None:
             return self._convert(call, call, _NOT_MADE)
         if objection := self._objection(call):
             return self._leave_to_parts(objection, call, _NOT_MADE)
+        self._state.watch_all_weights()
         self._digest = self._state.digest()
         self._key = digest([self._digest, self._path, outline(call)])
         if refusal := self._knob.refused.get(self._key):
@@ -192,8 +208,10 @@ class StandIn:
             form.follow(self._module)
             self._forms, self._is_doubted = [*self._forms, form], not form.has_run
             return self._run(form, form.inputs(args, kwargs), args, kwargs)
+        began = time.perf_counter()
         given, made, effect = watched_call(self._forward, call, self._state, self._trains)
         self._comparing_seconds = time.perf_counter() - began
+        effect = effect or self._state.weights.obstacle(self._comparing_seconds)
         # Its next calls will run otherwise, so a trial has not seen it yet.
         self._context.is_preparing |= bool(effect) or self._trains
         if not effect:
@@ -211,6 +229,7 @@ class StandIn:
         except HotlapError as error:
             return self._refuse(error, call, made)
         form.path, form.parameters = self._path, size_of(self._module)
+        form.plain_seconds = self._comparing_seconds
         tensors = form.inputs(*call)
         self._forms.append(form)
         self._knob.add(self._key, form)

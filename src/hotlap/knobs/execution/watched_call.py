@@ -28,7 +28,7 @@ def watched_call(
     before = devices.rng_state(device)
     output = forward(*call.args, **call.kwargs)
     effect = ""
-    if not state.holds():
+    if not state.holds() or state.weights.change():
         effect = "a call changes its attributes or buffers"
     elif not trains and devices.rng_state(device) != before:
         effect = "it draws random numbers"
