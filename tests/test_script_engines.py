@@ -177,6 +177,13 @@ def test_the_very_next_call_follows_a_change_of_the_model(change, use):
     assert "again" in said[0]
 
 
+def test_a_model_that_the_script_has_frozen_is_left_alone(use):
+    frozen = torch.jit.freeze(torch.jit.script(model := tiny.mlp().eval()))
+    said = use("engine=onnxruntime")
+    torch.testing.assert_close(frozen(X), plainly(model, X))
+    assert "the script has compiled it" in said[0]
+
+
 def wide():
     """Too large for its weights to be read at every call."""
     return Noted(nn.Linear(8, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 3)).eval()

@@ -40,7 +40,7 @@ class _Watched:
 
 
 class WeightWatch:
-    """Before each call of the form, ask for an `obstacle` and a `change`. Say `called` after."""
+    """Before each call of the form, ask for an `obstacle` and then for a `change`."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._watched: dict[int, _Watched] = {}
@@ -76,7 +76,7 @@ class WeightWatch:
         return ""
 
     def called(self) -> None:
-        """Kernels ask to write what they only read."""
+        """Generated kernels ask to write what they only read. This spares reading it again."""
         for each in self._watched.values():
             if not _is_marked(each.tensor):
                 self._mark(each)

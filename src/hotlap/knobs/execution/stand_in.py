@@ -57,7 +57,7 @@ class StandIn:
         if self._is_retired:
             return self._forward(*args, **kwargs)
         # Conversion fixes the mode, so validation in a training loop runs the model itself.
-        if self._module.training != self._trains:
+        if getattr(self._module, "training", False) != self._trains:  # frozen TorchScript has none
             reason = "" if self._trains else "it is in training mode"
             return self._plainly(reason, args, kwargs)
         if self._is_guarded and (reason := self._why_not_now(args, kwargs)):
@@ -93,7 +93,7 @@ class StandIn:
         return "it has hooks" if self._forms and self._state.has_hooks() else ""
 
     def _has_other_weights(self) -> bool:
-        """Not asked of every call, since one in PyTorch makes the next answer slow."""
+        """Not asked of every call, since the answer may take reading them."""
         return bool(self._state and self._state.weights.change() and self._look_again())
 
     def _look_again(self) -> bool:
@@ -142,8 +142,6 @@ class StandIn:
         if is_new := form.preparations != preparations:
             self._knob.preparations += 1
             self._converting_seconds, seconds = max(self._converting_seconds, seconds), 0.0
-        elif self._state and not self._knob.is_foreign:
-            self._state.weights.called()
         if self._is_guarded and not self._trains:
             outputs = [output] if type(output) is torch.Tensor else list(tensors_in(output))
             if form.checks.is_due(tensors, outputs, seconds) or is_new or self._is_doubted:
