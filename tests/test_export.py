@@ -48,7 +48,7 @@ def test_a_file_that_is_wrong_at_another_batch_size_is_not_kept():
     def scaled(_, x):
         return x * (2 if not torch.compiler.is_exporting() and len(x) == 7 else 1)
 
-    with pytest.raises(hotlap.HotlapError, match=r"at batch 7 its outputs are .* from PyTorch's"):
+    with pytest.raises(hotlap.HotlapError, match=r"at batch size 7, .* by \d+%"):
         export(tiny.Before(scaled), tiny.vectors(), "pt2")
     assert not Path("run").exists()
 

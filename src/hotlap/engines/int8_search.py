@@ -19,7 +19,7 @@ from hotlap.engines.onnx_layers import Layers
 from hotlap.engines.session import Session
 from hotlap.engines.shapes import Tensors
 from hotlap.errors import HotlapError, Rejected, one_line
-from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
+from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, pooled, worst_gap
 from hotlap.results.models import Footprint
 
 Outputs = list[list[torch.Tensor]]  # for each batch
@@ -97,6 +97,15 @@ def quantized(
     return folder / onnx_files.FILE, msgspec.json.decode(
         (folder / _CHOICE).read_bytes(), type=Choice
     )
+
+
+def _typical_error(outputs: Outputs, expected: Outputs) -> tuple[float, str]:
+    """And what is furthest off. Batches are judged together where their shapes allow."""
+    ours, theirs = pooled(outputs), pooled(expected)
+    if ours and theirs:
+        outputs, expected = [ours], [theirs]
+    gaps = list(map(worst_gap, outputs, expected))
+    return math.sqrt(sum(gap.error**2 for gap in gaps) / len(gaps)), max(gaps).what
 
 
 @dataclass(frozen=True)
@@ -205,12 +214,11 @@ class _Search:
         except Exception as error:
             raise HotlapError(f"quantizing failed: {one_line(error)}") from None
         shutil.rmtree(folder)
-        errors = list(map(output_error, outputs, self._expected))
-        typical = math.sqrt(sum(error**2 for error in errors) / len(errors))
+        typical, what = _typical_error(outputs, self._expected)
         loss = self._samples.metric_loss(outputs, self._expected)
         bound = max(OUTPUT_BOUND if loss is None else LOOSE_OUTPUT_BOUND, self._tolerance)
         by_outputs, by_metric = typical / bound, (loss or 0) / max(self._tolerance, 1e-9)
-        summary = f"changes the outputs by {typical:.1%} (allowed: {bound:.0%})"
+        summary = f"changes the outputs by {typical:.1%} (allowed: {bound:.0%}; {what})"
         if loss and by_metric > by_outputs:
             summary = f"loses {loss:.1%} of the metric (--tolerance is {self._tolerance:.2%})"
         return _Try(scheme, typical, max(by_outputs, by_metric), summary)

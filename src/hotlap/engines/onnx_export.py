@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
@@ -14,10 +15,13 @@ from hotlap.engines.fingerprint import fingerprint
 from hotlap.engines.onnx_model import OnnxModel
 from hotlap.engines.shapes import Axes, Tensors, export_open, fits
 from hotlap.engines.signature import Flat
+from hotlap.engines.size_bounds import bounds_of, why_outside
 from hotlap.errors import HotlapError, one_line
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
+# Deferred conditions on sizes don't say whose code they come from, and guards do.
+_DEFERRING = "torch.onnx._flags.PREFER_DEFERRED_RUNTIME_ASSERTS_OVER_GUARDS"
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
@@ -30,7 +34,7 @@ def export_onnx(
         [None if dim in dims else size for dim, size in enumerate(shape)]
         for shape, dims in zip(sizes, axes, strict=True)
     ]
-    # The second is for a model that turned out to need the very sizes that it was exported with.
+    # The second is for a model that turned out to need other sizes than these, or to branch on them.
     for shapes in (opened, [opened, sizes]):
         key = shelf.digest([shapes, [tensor.dtype for tensor in tensors], unfused])
         path = cache / f"onnx-{key}" / onnx_files.FILE
@@ -41,7 +45,8 @@ def export_onnx(
                 lambda folder: _write(model, tensors, axes, folder / onnx_files.FILE, unfused),
             )
             break
-        if fits((given.shape for given in onnx_files.inputs_of(path)), tensors):
+        declared = [given.shape for given in onnx_files.inputs_of(path)]
+        if fits(declared, tensors) and not why_outside(onnx_files.bounds_in(path), tensors):
             break
     return path
 
@@ -57,8 +62,8 @@ def _write(model: Flat, tensors: Tensors, axes: Axes, path: Path, unfused: bool)
         return
     exported = _WithDropout(model.model, model.signature) if unfused else model
 
-    def export(examples: Tensors, dynamic_shapes: Any) -> Any:
-        return torch.onnx.export(
+    def export(examples: Tensors, dynamic_shapes: Any) -> tuple[Any, list[str]]:
+        program: Any = torch.onnx.export(
             exported,
             tuple(examples),
             input_names=[f"input{index}" for index in range(len(tensors))],
@@ -66,15 +71,18 @@ def _write(model: Flat, tensors: Tensors, axes: Axes, path: Path, unfused: bool)
             optimize=not unfused,
             verbose=False,
         )
+        return program, bounds_of(program.exported_program)
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            program = export_open(export, tensors, axes)
+        with warnings.catch_warnings(action="ignore"), mock.patch(_DEFERRING, False, create=True):
+            program, bounds = export_open(export, tensors, axes)
     except Exception as error:
         raise HotlapError(f"ONNX export failed: {one_line(error.__cause__ or error)}") from None
     for node in program.model.graph.all_nodes():
         # These hold the user's source lines and paths, and the file is made to be shipped.
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
+    if bounds:
+        program.model.metadata_props[onnx_files.BOUNDS] = "\n".join(bounds)
     program.save(path)  # weights go to a second file only above protobuf's 2 GB
 
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     import onnx
 
 FILE = "model.onnx"
+# In a file's metadata: the bounds on its inputs' sizes, one on each line.
+BOUNDS = "hotlap.size_bounds"
 # Protobuf can't hold 2 GB.
 _LARGEST_SINGLE_FILE = 1_800_000_000
 
@@ -40,6 +42,13 @@ def inputs_of(path: Path) -> list[Input]:
         for given in graph.input
         if given.name not in weights
     ]
+
+
+def bounds_in(path: Path) -> list[str]:
+    import onnx
+
+    entries = onnx.load(path, format="protobuf", load_external_data=False).metadata_props
+    return next((entry.value.splitlines() for entry in entries if entry.key == BOUNDS), [])
 
 
 def size_of(path: Path) -> int:

@@ -5,13 +5,16 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
+from hotlap.engines import onnx_files
 from hotlap.engines.shapes import Tensors, fits, require_fit
+from hotlap.engines.size_bounds import why_outside
 from hotlap.errors import HotlapError, not_installed
 from hotlap.machine import devices, limits
 from hotlap.machine.environment import package_versions
@@ -106,8 +109,13 @@ class Session:
     def why_not_on(cls, device: str) -> str | None:
         raise NotImplementedError
 
+    @cached_property
+    def bounds(self) -> list[str]:
+        """On the inputs' sizes, from the export. An engine's own file doesn't hold them."""
+        return onnx_files.bounds_in(self.path) if self.path.suffix == ".onnx" else []
+
     def accepts(self, tensors: Tensors) -> bool:
-        return fits(self.shapes, tensors)
+        return fits(self.shapes, tensors) and not why_outside(self.bounds, tensors)
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         try:

@@ -1,11 +1,13 @@
 """Exporting with the batch size, and any other size that varies, left open."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from hotlap.engines.signature import WrongCall
+from hotlap.engines.size_bounds import why_outside
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Axes: TypeAlias = tuple[tuple[int, ...], ...]  # for each input, the dimensions to leave open
@@ -41,8 +43,8 @@ def require_fit(shapes: Iterable[Sequence[object]], tensors: Tensors) -> None:
         )
 
 
-def export_open(export: Callable[[Tensors, Any], T], tensors: Tensors, axes: Axes) -> T:
-    """Call `export(examples, dynamic_shapes)`, with fixed shapes if open ones don't work."""
+def opened(tensors: Tensors, axes: Axes) -> tuple[Tensors, Any]:
+    """The examples and the `dynamic_shapes` for torch.export."""
     examples = []
     for tensor, dims in zip(tensors, axes, strict=True):
         for dim in dims:
@@ -50,7 +52,19 @@ def export_open(export: Callable[[Tensors, Any], T], tensors: Tensors, axes: Axe
                 tensor = torch.cat([tensor, tensor], dim)
         examples.append(tensor.contiguous())
     shapes = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in axes)
-    try:
-        return export(tuple(examples), (shapes,))
-    except Exception:
-        return export(tuple(tensors), None)
+    return tuple(examples), (shapes,)
+
+
+def export_open(
+    export: Callable[[Tensors, Any], tuple[T, list[str]]], tensors: Tensors, axes: Axes
+) -> tuple[T, list[str]]:
+    """Call `export(examples, dynamic_shapes)`, with fixed shapes if open ones don't work.
+
+    It returns the program, and the bounds on its sizes.
+    """
+    examples, dynamic_shapes = opened(tensors, axes)
+    with suppress(Exception):
+        program, bounds = export(examples, dynamic_shapes)
+        if not why_outside(bounds, tensors):  # a size of 1 may take another branch than 2
+            return program, bounds
+    return export(tuple(tensors), None)

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,7 +16,8 @@ from torch import nn
 from hotlap.data.batches import Call
 from hotlap.engines.shapes import Axes, Tensors, export_open
 from hotlap.engines.signature import Flat, Signature, flat_form
-from hotlap.engines.trace_limits import refuse_value_reads
+from hotlap.engines.size_bounds import bounds_of
+from hotlap.engines.trace_limits import bounds_at_size_one, refuse_value_reads
 from hotlap.errors import BadInput
 
 _PLAIN_PT2_ENTRY = re.compile(
@@ -52,16 +54,29 @@ def load_torchscript(path: Path, device: torch.device) -> nn.Module:
     return module
 
 
-def save_pt2(model: Flat, tensors: Tensors, axes: Axes, path: Path) -> None:
-    def export(examples: Tensors, dynamic_shapes: Any) -> Any:
-        return torch.export.export(model, tuple(examples), dynamic_shapes=dynamic_shapes)
+def save_pt2(model: Flat, tensors: Tensors, axes: Axes, path: Path) -> list[str]:
+    """Returns the bounds on its inputs' sizes."""
+
+    def export(examples: Tensors, dynamic_shapes: Any) -> tuple[Any, list[str]]:
+        program = torch.export.export(model, tuple(examples), dynamic_shapes=dynamic_shapes)
+        bounds = bounds_of(program)
+        if dynamic_shapes:
+            bounds += bounds_at_size_one(_unguarded(program), model, examples, axes)
+        return program, bounds
 
     with warnings.catch_warnings(action="ignore"):
-        program = export_open(export, tensors, axes)
+        program, bounds = export_open(export, tensors, axes)
         program.example_inputs = None  # they are the user's data, and would be pickled
         for node in program.graph.nodes:  # the user's source lines and paths
             node.meta.pop("stack_trace", None)
         torch.export.save(program, path)
+    return bounds
+
+
+def _unguarded(program: torch.export.ExportedProgram) -> nn.Module:
+    """Without the guards that come as source text, which `module()` would run."""
+    with mock.patch.object(program, "_guards_code", [], create=True):
+        return program.module()
 
 
 def load_pt2(path: Path) -> torch.export.ExportedProgram:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from hotlap.errors import first_few
 from hotlap.recipe import label
 from hotlap.report import text
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
@@ -55,9 +56,18 @@ def model_blocks(models: Sequence[SavedModel]) -> list[Block]:
     ]
     metric = next((model.score.name for model in models if model.score), "metric").capitalize()
     headers = ["Model", "File", "Size", "Integer kernels", "Batch sizes", "Output error", metric]
-    reasons = [(model.name, model.reason) for model in models if model.reason]
+    reasons = [(model.name, about) for model in models if (about := _about(model))]
     table = Table(headers, "llrrrrr", rows).without_empty_columns()
     return [table, Facts(reasons)] if reasons else [table]
+
+
+def _about(model: SavedModel) -> str:
+    parts = [model.reason]
+    if (artifact := model.artifact) and artifact.coverage:
+        parts.append(f"It was {artifact.coverage}.")
+    if artifact and artifact.bounds:
+        parts.append(f"hotlap.load runs it only where {first_few(artifact.bounds)}.")
+    return " ".join(filter(None, parts))
 
 
 def footprint_cells(footprint: Footprint | None) -> list[str]:

@@ -22,6 +22,10 @@ class Artifact(Struct, kw_only=True):
     # Of a trace: the input sizes that it is right for, with None for any size.
     shapes: list[list[int | None]] | None = None
     extra_files: list[str] = []
+    # Conditions on the inputs' sizes that exporting relied on, such as `input0.shape[1] <= 64`.
+    bounds: list[str] = []
+    # On how much of the user's data the file was compared with PyTorch.
+    coverage: str = ""
 
     @property
     def files(self) -> list[str]:

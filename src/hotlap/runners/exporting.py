@@ -18,7 +18,7 @@ from hotlap.knobs import registry
 from hotlap.knobs.execution.engine import Engine
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import Forward, calling, rehearsing
-from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, output_error
+from hotlap.pytorch.closeness import least_exact_bound, worst_gap
 from hotlap.pytorch.tensors import snapshot, tensors_in
 from hotlap.recipe import Value
 from hotlap.results.models import Artifact, FileKind, Footprint, SavedModel
@@ -27,12 +27,12 @@ from hotlap.runners.evaluation import Evaluation, check_metric, evaluate
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import blaming_shape_option
+from hotlap.runners.sweeping import allowed_error
 from hotlap.workload import Workload, move_to
 
 _BATCH_SIZES = (1, 2, 7)
 _OWN_BATCHES = 3
-# The error of an exact export. On CUDA, PyTorch's own convolutions round to TF32.
-_ROUNDING = {"cpu": 1e-3, "cuda": 1e-2}
+_SWEEP_SECONDS = 10.0
 
 
 def recipe_for(kind: FileKind, recipe: Mapping[str, Value]) -> dict[str, Value]:
@@ -91,16 +91,22 @@ class Exporter:
             raise Rejected("the model returns no tensor, so a file of it can't be checked")
         if self._scored and judged:
             self.in_pytorch = self._evaluate(None)
+        has_metric = bool(self.in_pytorch and self.in_pytorch.trained)
+        bound = allowed_error(runner.context, has_metric, self._tolerance)
+        if self._approximate and not judged:
+            bound = math.inf
 
         def verify(artifact: Artifact) -> None:
             predict = Predictor(artifact, folder, compiled=False)
-            self._compare(predict, expected, saved, judged)
+            self._compare(predict, expected, saved, bound)
             if score and (self._scored or not judged) and (found := self._evaluate(predict, saved)):
                 saved.score = found.score() if math.isfinite(found.value) else None
                 if self._approximate and self.in_pytorch and self.in_pytorch.trained:
                     check_metric(found, self.in_pytorch, self._tolerance)
 
-        saved.artifact = save_artifact(runner, calls, folder, verify, self._kind, stem)
+        saved.artifact = save_artifact(
+            runner, calls, folder, verify, self._kind, stem, bound, _SWEEP_SECONDS
+        )
         size = sum((folder / name).stat().st_size for name in saved.artifact.files)
         footprint = self.engine.footprint() if self._kind in BY_KIND else None
         saved.footprint = msgspec.structs.replace(
@@ -123,31 +129,23 @@ class Exporter:
         predict: Forward,
         expected: list[tuple[Any, list[torch.Tensor]]],
         saved: SavedModel,
-        judged: bool,
+        bound: float,
     ) -> None:
-        bound = _ROUNDING.get(self.runner.device.type, _ROUNDING["cuda"])
-        if self._approximate:
-            scored = self.in_pytorch and self.in_pytorch.trained
-            # One sample's error strays further than a batch's, which the search aims by.
-            bound = max(LOOSE_OUTPUT_BOUND if scored else 2 * OUTPUT_BOUND, self._tolerance)
-            bound = bound if judged else math.inf
         errors: dict[int, float] = {}
         saved.reason = ""
         for index, (batch, outputs) in enumerate(expected):
             size = batches.count_samples(batch)
             try:
-                error = output_error(self._outputs(batch, predict), outputs)
+                gap = worst_gap(self._outputs(batch, predict), outputs)
             except WrongCall as refusal:
                 if not index:
                     raise
                 saved.reason = f"Its sizes are fixed: {refusal}."
                 continue
-            if error > bound or not math.isfinite(error):
-                raise Rejected(
-                    f"at batch {size} its outputs are {error:.2%} from PyTorch's "
-                    f"(allowed: {bound:.1%})"
-                )
-            errors[size] = max(error, errors.get(size, 0.0))
+            allowed = max(bound, least_exact_bound(outputs))
+            if gap.error > allowed or math.isinf(gap.error):
+                raise Rejected(f"at batch size {size}, {gap.described(allowed)}")
+            errors[size] = max(gap.error, errors.get(size, 0.0))
         saved.errors = dict(sorted(errors.items()))
 
     def _outputs(self, batch: Any, call: Forward | None) -> list[torch.Tensor]:

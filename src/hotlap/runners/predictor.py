@@ -11,7 +11,8 @@ from hotlap.engines import torch_files
 from hotlap.engines.runtimes import BY_KIND
 from hotlap.engines.session import Setup
 from hotlap.engines.shapes import require_fit
-from hotlap.engines.signature import Signature
+from hotlap.engines.signature import Signature, WrongCall
+from hotlap.engines.size_bounds import why_outside
 from hotlap.errors import BadInput, HotlapError, Unavailable, missing_file, one_line
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
@@ -40,7 +41,7 @@ class Predictor:
         if reason := registry.why_unavailable(recipe, Situation.of_machine("infer", self._device)):
             raise Unavailable(reason)
         self._signature = Signature.from_json(artifact.signature) if artifact.signature else None
-        self._shapes = artifact.shapes
+        self._shapes, self._bounds = artifact.shapes, tuple(artifact.bounds)
         settings = Settings(recipe, Context("infer", self._device, folder))
         with flags_kept():
             before = TorchFlags.current()
@@ -51,7 +52,7 @@ class Predictor:
                 if value != getattr(before, name) and artifact.kind not in BY_KIND
             }
             self._model = self._open(artifact, folder / Path(artifact.file).name, settings)
-        signature, is_plain = self._signature, not (self._flags or self._shapes)
+        signature, is_plain = self._signature, not (self._flags or self._shapes or self._bounds)
         self._is_direct = (
             is_plain and self._device.type == "cpu" and signature and signature.is_one_to_one
         )
@@ -76,6 +77,8 @@ class Predictor:
         tensors = self._signature.flatten(args, kwargs)
         if self._shapes:
             require_fit(self._shapes, tensors)
+        if reason := why_outside(self._bounds, tensors):
+            raise WrongCall(reason)
         return self._signature.fill_output(self._model(*tensors))
 
     def _open(self, artifact: Artifact, path: Path, settings: Settings) -> Forward:

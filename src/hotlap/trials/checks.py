@@ -1,23 +1,41 @@
 """Whether a variant still computes what the baseline does. Each check raises Rejected if not."""
 
 import math
+from functools import partial
 from statistics import fmean
 
 import torch
 
 from hotlap.data.batches import count_samples
 from hotlap.errors import Rejected
-from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, distance, output_error, size
+from hotlap.pytorch.closeness import (
+    LOOSE_OUTPUT_BOUND,
+    OUTPUT_BOUND,
+    distance,
+    least_exact_bound,
+    output_error,
+    percent,
+    pooled,
+    size,
+    worst_gap,
+)
 from hotlap.runners.runner import Runner
+from hotlap.trials.layout_rounding import layout_rounding
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
-from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Recorded, Reference
+from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Recorded, Reference, Rounding
 
 # An exact knob may be this many times as far from the baseline as that is from float64.
 _ROUNDING_MARGIN = 20
+# And this many times as far as channels_last moves PyTorch's norms, on that very batch.
+_LAYOUT_MARGIN = 2
 _WITHOUT_FLOAT64 = 1e-3
 # A single ReLU that rounds to the other side of zero moves a gradient by about a percent.
 _GRADIENT_FLOOR = 0.02
 _UPDATE_ERROR = 1e-3
+
+_BATCH_NAMES = [f"batch {index + 1}" for index in range(CHECKED_BATCHES)]
+# A larger output shows each channel's scale in one batch.
+_MOST_POOLED_VALUES = 2**20
 
 _LOOSEST_OUTPUT_BOUND = 0.75
 _BF16_OVER_FP32 = 2**16
@@ -36,9 +54,13 @@ def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
         seen = observe(runner, expected.batch, index, update_with=expected.seen.gradients)
         on_step(seen.seconds, count_samples(expected.batch))
         allowed = exact_bound(reference, expected.seen.outputs)
+        excess, message = _worst_gradient(seen, expected.seen, reference.rounding)
+        if excess > 1 or output_error(seen.outputs, expected.seen.outputs) > allowed:
+            layout = layout_rounding(runner, before, expected.batch, index)
+            allowed += _LAYOUT_MARGIN * layout.outputs
+            excess, message = _worst_gradient(seen, expected.seen, reference.rounding, layout)
         worst = max(worst, require_outputs(seen.outputs, expected.seen.outputs, allowed, index))
         if runner.mode == "train":
-            excess, message = _worst_gradient(seen.gradients, expected.seen.gradients, reference)
             strays += [message] if excess > 1 else []
             if len(strays) > 1 or excess > 10:
                 raise Rejected(strays[-1])
@@ -60,12 +82,17 @@ def check_approximate(
     if runner.mode == "train":
         return _check_short_run(runner, reference, on_step, max(_LOSS_BOUND, tolerance))
     bound = max(LOOSE_OUTPUT_BOUND if has_metric else OUTPUT_BOUND, tolerance)
-    worst = 0.0
+    ours, theirs = [], []
     for index in range(CHECKED_BATCHES):
         expected = reference.step(index)
         seen = observe(runner, expected.batch, index)
         on_step(seen.seconds, count_samples(expected.batch))
-        worst = max(worst, require_outputs(seen.outputs, expected.seen.outputs, bound, index))
+        ours.append(seen.outputs)
+        theirs.append(expected.seen.outputs)
+    worst = max(map(partial(_require_outputs, allowed=bound), ours, theirs, _BATCH_NAMES))
+    if (together := pooled(theirs)) and sum(t.numel() for t in together) <= _MOST_POOLED_VALUES:
+        where = f"the first {CHECKED_BATCHES} batches"
+        worst = max(worst, _require_outputs(pooled(ours) or [], together, where, bound))
     return f"output error {worst:.2%} (bound {bound:.0%})"
 
 
@@ -81,34 +108,35 @@ def check_changed(runner: Runner, reference: Reference, on_step: OnStep) -> str:
 
 
 def exact_bound(reference: Reference, outputs: list[torch.Tensor]) -> float:
-    eps = max((torch.finfo(t.dtype).eps for t in outputs if t.is_floating_point()), default=0.0)
     rounding = reference.rounding
     measured = _ROUNDING_MARGIN * rounding.outputs if rounding else _WITHOUT_FLOAT64
-    return max(measured, math.sqrt(eps) / 3)
+    return max(measured, least_exact_bound(outputs))
 
 
 def require_outputs(
     ours: list[torch.Tensor], expected: list[torch.Tensor], allowed: float, index: int
 ) -> float:
-    error = output_error(ours, expected)
-    if error <= allowed:
-        return error
-    if math.isfinite(error):
-        problem = f"outputs differ by {_percent(error)} (allowed: {_percent(allowed)})"
-    elif [t.shape for t in ours] != [t.shape for t in expected]:
-        problem = "outputs have other shapes than the baseline's"
-    else:
-        bad = sum(int((~t.isfinite()).sum()) for t in ours) / sum(t.numel() for t in ours)
-        problem = f"{_percent(bad)} of the outputs are NaN or infinite, unlike the baseline's,"
-    raise Rejected(f"{problem} on batch {index + 1}")
+    return _require_outputs(ours, expected, f"batch {index + 1}", allowed)
 
 
-def _worst_gradient(ours: Named, expected: Named, reference: Reference) -> tuple[float, str]:
+def _require_outputs(
+    ours: list[torch.Tensor], expected: list[torch.Tensor], where: str, allowed: float
+) -> float:
+    gap = worst_gap(ours, expected)
+    if gap.error > allowed:
+        raise Rejected(f"on {where}, {gap.described(allowed)}")
+    return gap.error
+
+
+def _worst_gradient(
+    seen: Observed, baseline: Observed, rounding: Rounding | None, layout: Rounding | None = None
+) -> tuple[float, str]:
     """The largest error as a multiple of what is allowed, and its description."""
+    ours, expected = seen.gradients, baseline.gradients
+    by_rounding, by_layout = (each.gradients if each else {} for each in (rounding, layout))
     sizes = {name: size(gradient) for name, gradient in expected.items()}
     count = sum(gradient.numel() for gradient in expected.values())
     typical = math.sqrt(sum(value**2 for value in sizes.values()) / max(count, 1))
-    rounding = reference.rounding.gradients if reference.rounding else {}
     worst = (0.0, "")
     for name, gradient in expected.items():
         if not gradient.isfinite().all():  # an update that the GradScaler skipped
@@ -116,11 +144,12 @@ def _worst_gradient(ours: Named, expected: Named, reference: Reference) -> tuple
         gap = distance(ours.get(name, torch.zeros_like(gradient)), gradient)
         # The last term is for gradients that are truly zero, such as a bias's before batch norm.
         allowed = (
-            _ROUNDING_MARGIN / 2 * rounding.get(name, 0.0)
+            _ROUNDING_MARGIN / 2 * by_rounding.get(name, 0.0)
+            + _LAYOUT_MARGIN * by_layout.get(name, 0.0)
             + _GRADIENT_FLOOR * sizes[name]
             + 1e-3 * typical * math.sqrt(gradient.numel())
         )
-        share = _percent(gap / max(sizes[name], 1e-30))
+        share = percent(gap / max(sizes[name], 1e-30))
         worst = max(worst, (gap / max(allowed, 1e-30), f"the gradient of {name} is off by {share}"))
     return worst
 
@@ -138,10 +167,10 @@ def _require_update(runner: Runner, before: Named, expected: Recorded, allowed: 
             change = distance(after, before[name])
             bound = _UPDATE_ERROR * change + 4 * torch.finfo(after.dtype).eps * size(after)
             if gap > bound:
-                share = _percent(gap / max(change, 1e-30))
+                share = percent(gap / max(change, 1e-30))
                 raise Rejected(f"the update of {name} is off by {share}")
         elif gap > 10 * allowed * max(size(after), 1e-3):
-            share = _percent(gap / max(size(after), 1e-30))
+            share = percent(gap / max(size(after), 1e-30))
             raise Rejected(f"after a step, the buffer {name} is off by {share}")
 
 
@@ -190,7 +219,3 @@ def _require_gradient_size(ours: Named, expected: Named) -> None:
     found, wanted = (math.hypot(*map(size, named.values())) for named in (ours, expected))
     if wanted and not 0.5 <= found / wanted <= 2:
         raise Rejected(f"the gradients are {found / wanted:.2g} times the size of the baseline's")
-
-
-def _percent(fraction: float) -> str:
-    return f"{fraction:.0%}" if fraction >= 1 else f"{100 * fraction:.2g}%"

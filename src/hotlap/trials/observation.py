@@ -1,9 +1,12 @@
 """Watching one step: its outputs, its gradients and the weights that it leaves."""
 
+import copy
 import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import calling, get_call
 from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
+from hotlap.workload import Workload
 
 Named = dict[str, torch.Tensor]
 
@@ -71,6 +75,16 @@ def observe(
     if runner.workload.step and not seen.outputs:
         seen.outputs.extend(tensors_in(snapshot(result)))
     return seen
+
+
+def twin_of(runner: Runner, scratch: Path, float64: bool = False) -> Runner:
+    """A copy of the model without its recipe, and with an optimizer that changes nothing."""
+    workload = runner.workload
+    model, loss = copy.deepcopy((workload.model, workload.loss))
+    if float64:
+        model, loss = model.double(), loss.double() if isinstance(loss, nn.Module) else loss
+    twin = Workload(model, [], loss, partial(torch.optim.SGD, lr=0.0), step=workload.step)
+    return Runner(twin, {}, runner.mode, scratch)
 
 
 def weights_of(model: nn.Module) -> Named:
