@@ -100,12 +100,12 @@ def quantized(
 
 
 def _typical_error(outputs: Outputs, expected: Outputs) -> tuple[float, str]:
-    """And what is furthest off. Batches are judged together where their shapes allow."""
-    ours, theirs = pooled(outputs), pooled(expected)
-    if ours and theirs:
-        outputs, expected = [ours], [theirs]
+    """And what is furthest off. It is a typical batch's, or that of a channel over all of them."""
     gaps = list(map(worst_gap, outputs, expected))
-    return math.sqrt(sum(gap.error**2 for gap in gaps) / len(gaps)), max(gaps).what
+    found = [(math.sqrt(sum(gap.error**2 for gap in gaps) / len(gaps)), max(gaps).what)]
+    if (ours := pooled(outputs)) and (theirs := pooled(expected)):
+        found.append(worst_gap(ours, theirs, by_sample=False)[:2])
+    return max(found)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Gap(NamedTuple):
     # Which output, channel or sample is off, and how far.
     what: str = ""
     slack: float = 1
+    is_of_a_sample: bool = False
 
     def described(self, allowed: float) -> str:
         if math.isinf(self.error):
@@ -83,7 +84,9 @@ def output_error(ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor])
     return worst_gap(ours, expected).error
 
 
-def worst_gap(ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> Gap:
+def worst_gap(
+    ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], by_sample: bool = True
+) -> Gap:
     if [t.shape for t in ours] != [t.shape for t in expected]:
         return Gap(math.inf, "the outputs have other shapes")
     gaps = (
@@ -91,6 +94,7 @@ def worst_gap(ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) ->
         for index, (a, b) in enumerate(zip(ours, expected, strict=True))
         if b.numel()
         for gap in _gaps(a, b, f"output {index}" if len(ours) > 1 else _ONLY_OUTPUT)
+        if by_sample or not gap.is_of_a_sample
     )
     return max(gaps, key=lambda gap: gap.error, default=Gap(0.0))
 
@@ -139,7 +143,7 @@ def _gaps(ours: torch.Tensor, expected: torch.Tensor, name: str) -> Iterator[Gap
                 cosine = torch.cosine_similarity(ours[index], expected[index], 0)
                 what += f", at a cosine of {float(cosine):.4f}"
             slack = _slack(expected.numel() // expected.shape[dim])
-            yield Gap(error / slack, what, slack)
+            yield Gap(error / slack, what, slack, dim == 0)
     if expected.ndim > 1 and expected.numel() >= _ENOUGH_VALUES:
         yield from _other_classes(ours, expected, difference, name)
 
@@ -163,7 +167,7 @@ def _unequal(differs: torch.Tensor, name: str) -> Iterator[Gap]:
     if differs.ndim > 1 and (values := differs[0].numel()) >= _ENOUGH_VALUES:
         most, index = map(int, differs.flatten(1).sum(1).max(0))
         what = f"{most:,} of the {values:,} values in sample {index} of {name} differ"
-        yield Gap(most / values / _slack(values), what, _slack(values))
+        yield Gap(most / values / _slack(values), what, _slack(values), True)
 
 
 def _other_classes(
