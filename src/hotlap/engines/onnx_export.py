@@ -34,7 +34,7 @@ def export_onnx(
         [None if dim in dims else size for dim, size in enumerate(shape)]
         for shape, dims in zip(sizes, axes, strict=True)
     ]
-    # The second is for a model that turned out to need other sizes than these, or to branch on them.
+    # The second is for sizes that the first turned out not to suit.
     for shapes in (opened, [opened, sizes]):
         key = shelf.digest([shapes, [tensor.dtype for tensor in tensors], unfused])
         path = cache / f"onnx-{key}" / onnx_files.FILE

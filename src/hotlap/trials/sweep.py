@@ -33,7 +33,9 @@ def sweep(
         model, total = runner.model, batches_in_data(runner)
     allowed = allowed_error(runner.settings.context, has_metric, tolerance)
     allowed = max(allowed, exact_bound(reference, []))
-    return sweep_calls(model, get_call(model), found, allowed, seconds / 2).described(total)
+    coverage = sweep_calls(model, get_call(model), found, allowed, seconds / 2)
+    runner.settings.read_back()  # a fall-back to PyTorch would pass any sweep
+    return coverage.described(total)
 
 
 def _steps(script: ScriptRunner) -> Iterator[Case]:
