@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx.experimental import _config as config
 from torch.overrides import TorchFunctionMode
 
 from hotlap.engines.shapes import Axes, Tensors, opened
@@ -19,6 +18,7 @@ from hotlap.pytorch.tensors import snapshot
 _READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
 # At another size a trace may be this many times as far from the model as at its own.
 _MARGIN = 10
+_GUARDS_AT_SIZE_ONE = "torch.fx.experimental._config.backed_size_oblivious"
 
 
 class _RefuseReads(TorchFunctionMode):
@@ -95,8 +95,7 @@ def branch_bounds(model: torch.nn.Module, tensors: Tensors, axes: Axes) -> list[
     """The model's own conditions on sizes. A trace doesn't note them, but torch.export does."""
     examples, dynamic_shapes = opened(tensors, axes)
     try:
-        # The setting makes a branch on a size of 1 leave a guard too.
-        with warnings.catch_warnings(action="ignore"), config.patch(backed_size_oblivious=True):
+        with warnings.catch_warnings(action="ignore"), mock.patch(_GUARDS_AT_SIZE_ONE, True):
             program = torch.export.export(model, tuple(examples), dynamic_shapes=dynamic_shapes)
     except Exception:  # then only `safe_shapes` and the sweep vouch for other sizes
         return []
