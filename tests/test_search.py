@@ -324,6 +324,13 @@ def test_small_refinements_dont_use_up_the_time_that_int8_needs(budget):
     assert "int8" in record.best.recipe
 
 
+def test_a_recipe_that_takes_far_longer_than_guessed_leaves_time_for_the_others(monkeypatch):
+    monkeypatch.setattr(FakeBench, "preparing", {"int8": (1000, 1)})
+    record, _ = search(gains(engine=2.0, int8=2.0), 120, situation=INFERENCE)
+    assert "engine" in record.best.recipe and "int8" not in record.best.recipe
+    assert record.budget_needed > 120
+
+
 def test_pytorch_wins_where_only_its_settings_together_beat_an_engine():
     def truth(recipe):
         return 0.1 / 1.6 if "engine" in recipe else gains(channels_last=1.5, compile=1.5)(recipe)

@@ -73,10 +73,11 @@ class Climb:
         while True:
             lead = self.best.over_baseline
             self._costs.lead = lead.value if lead else 1.0
-            self._bench.deadline, last_moment = deadlines(self.best.entry)
-            left = self._bench.deadline - self._bench.now()
-            if not (recipes := self._planner.next_race(self.best.entry.recipe, left)):
+            (deadline, last_moment), best = deadlines(self.best.entry), self.best.entry.recipe
+            left = deadline - self._bench.now()
+            if not (recipes := self._planner.next_race(best, left)):
                 return
+            self._bench.deadline = self._bench.now() + self._planner.patience(recipes, best, left)
             self._race(recipes, last_moment)
 
     def _race(self, recipes: list[Recipe], last_moment: float) -> None:
@@ -102,6 +103,8 @@ class Climb:
             if (found := race.speedup(entry)) or entry.stopped:
                 found = _NO_CHANGE if is_idle(entry, holder.entry) else found
                 self._planner.learn(recipe, holder.entry.recipe, found, bool(entry.stopped))
+            else:
+                self._costs.note_overrun(recipe)
         race.close(entry for entry in [holder.entry, *entries] if entry is not self.best.entry)
         self._session.update()
 

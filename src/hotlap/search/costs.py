@@ -10,6 +10,7 @@ from hotlap.search.candidates import Settings
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry
 from hotlap.trials.race import Rule
 
+_OVERRUN_FACTOR = 3
 _WARM_STEPS, _CHECKED_STEPS = 2, 4
 # Preparing again with a warm cache, as a share of the first time.
 _COMPILED_SHARE, _EXPORTED_SHARE = 0.4, 0.1
@@ -20,6 +21,8 @@ class Costs:
         self._baseline, self._situation, self._baseline_step = baseline, situation, step_seconds
         self._starting = max(0.1, baseline.opening_seconds[-1] - _WARM_STEPS * step_seconds)
         self._prepared: set[object] = set()
+        # For the knobs that have taken longer to prepare than they were given.
+        self._slowdowns: dict[type[Knob], float] = {}
         # The speed-up of the best recipe so far, which any worth trying will be near.
         self.lead = 1.0
 
@@ -41,13 +44,23 @@ class Costs:
     def note_prepared(self, recipe: Settings) -> None:
         self._prepared.update(self._product(knob, recipe) for knob in registry.switched_on(recipe))
 
+    def note_overrun(self, recipe: Settings) -> None:
+        """The blame goes to the knob that was expected to take the longest."""
+        knobs = registry.switched_on(recipe)
+        if knob := max(knobs, key=lambda k: k.preparation_seconds(self._situation), default=None):
+            self._slowdowns[knob] = _OVERRUN_FACTOR * self._slowdowns.get(knob, 1.0)
+
     def preparing(self, recipe: Settings, is_cached: bool = False) -> float:
         """Compiling, exporting or quantizing, less what earlier trials have left on disk."""
         share = _EXPORTED_SHARE if registry.runs_in_engine(recipe) else _COMPILED_SHARE
         slow = (k for k in registry.switched_on(recipe) if k.preparation_seconds(self._situation))
         return sum(
             knob.preparation_seconds(registry.under(recipe, self._situation))
-            * (share if is_cached or self._product(knob, recipe) in self._prepared else 1.0)
+            * (
+                share
+                if is_cached or self._is_prepared(knob, recipe)
+                else self._slowdowns.get(knob, 1.0)
+            )
             for knob in slow
         )
 
@@ -72,6 +85,9 @@ class Costs:
         if len(entry.opening_seconds) > 1 or entry is self._baseline:
             return entry.opening_seconds[-1]
         return self._starting + self.preparing(entry.recipe) + _WARM_STEPS * self.step_seconds
+
+    def _is_prepared(self, knob: type[Knob], recipe: Settings) -> bool:
+        return self._product(knob, recipe) in self._prepared
 
     def _product(self, knob: type[Knob], recipe: Settings) -> object:
         """What it leaves in a cache. Engines on a CPU share one export, and build nothing slow."""

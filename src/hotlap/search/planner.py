@@ -91,6 +91,14 @@ class Planner:
         if gain or stopped:
             self._gains.learn(recipe, over, gain if gain and not stopped else _STOPPED)
 
+    def patience(self, race: list[Recipe], best: Settings, seconds_left: float) -> float:
+        """How long the race may take. One slow recipe must not use up the time of all the rest."""
+        others = (each for each in self._open(best) if each.recipe not in race)
+        if not any(e.improvement > _LARGE_GAIN and e.seconds < seconds_left / 2 for e in others):
+            return seconds_left
+        expected = sum(map(self._costs.trial, race)) + self._costs.timing()
+        return min(seconds_left, max(2 * expected, seconds_left / 2))
+
     def can_spare(self, best: Settings, seconds_after: float) -> bool:
         """Whether a close call may take the time, or a large gain needs it."""
         large = [each for each in self._open(best) if each.improvement > _LARGE_GAIN]

@@ -19,7 +19,7 @@ from hotlap.search.climb import PROMISING, Climb, saved_seconds
 from hotlap.search.costs import Costs
 from hotlap.search.planner import Planner
 from hotlap.trials import rows
-from hotlap.trials.entry import Entry
+from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.race import Race, run_pairs
 from hotlap.trials.session import Session
 
@@ -43,9 +43,11 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
         return costs.replicate([baseline, winner])
 
     def leaving_time_to_confirm(best: Entry) -> tuple[float, float]:
-        last_moment = end - min(pair_seconds(best), available / 3)
+        if best is baseline:
+            return (end - min(pair_seconds(best), available / 3),) * 2
+        last_moment = end - pair_seconds(best) - bench.judging_seconds(best)
         more_pairs = min((PAIRS - 1) * pair_seconds(best), _MOST_FOR_PAIRS * available)
-        return last_moment - (0 if best is baseline else more_pairs), last_moment
+        return last_moment - more_pairs, last_moment
 
     candidates = Candidates(baseline.recipe, situation, limits)
     record.untried = dict(candidates.untried)
@@ -68,8 +70,9 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     winner = best.entry
     bench.close(baseline)
     bench.deadline = end
-    with suppress(OutOfTime):
-        bench.score_baseline()
+    if not situation.is_script:
+        with suppress(OutOfTime):
+            bench.score_baseline()
     session.update()
 
     saved = saved_seconds(record, race, race.entries[0]) if race else None
@@ -98,14 +101,19 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
 
 def _confirm(session: Session[Tuning], winner: Entry) -> tuple[Race, Variant | None]:
     """The search favours lucky measurements, so none of them goes into the reported figure."""
-    session.say(f"Measuring the winner again: {winner.name}")
-    fresh = replace(winner, cut_short=False, peak_bytes=None)
-    race = session.new_race(session.bench.baseline, [fresh], listed=False)
-    session.bench.close(winner)
-    race.close()
+    bench, fresh = session.bench, replace(winner, cut_short=False, peak_bytes=None)
+    race = session.new_race(bench.baseline, [fresh], listed=False)
     with suppress(OutOfTime):
-        run_pairs(race, PAIRS, session.bench.deadline, judge=True, say=session.say)
-    race.close()
+        try:  # first, so that running out of time costs pairs and never a check
+            bench.judge(winner)
+        except Stopped as stop:
+            fresh.stopped = stop
+        fresh.check, fresh.metric = winner.check, winner.metric
+        bench.close(winner)
+        race.close()
+        session.say(f"Measuring the winner again: {winner.name}")
+        run_pairs(race, PAIRS, bench.deadline, say=session.say)
+    race.close([winner, fresh, bench.baseline])
     return race, session.row(fresh, race)
 
 

@@ -41,7 +41,8 @@ def compare(
     try:
         run_pairs(race, pairs, session.began + budget, judge=True, say=session.say)
         race.close()
-        session.bench.score_baseline()
+        if not session.record.job.script:
+            session.bench.score_baseline()
         session.update()
         if plan:
             train_each(
