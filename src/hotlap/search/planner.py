@@ -20,7 +20,7 @@ _LIKELY_GAIN, _FAINTEST_HOPE = 0.03, 0.004
 _LARGE_GAIN, _SIMPLICITY = 0.1, 0.03
 # A backend that fell this far short of its promise may have been hindered by another setting.
 _SHORTFALL = 0.4
-_SAFETY = 1.3
+_SAFETY = 1.8
 # A recipe joins the race of a better one if it has this share of that one's worth.
 _NEARLY_AS_GOOD = 0.3
 # What a recipe that could not run teaches about the settings that it shares with others.
@@ -153,7 +153,8 @@ class Planner:
             if (handicap := self._handicap(recipe, best)) < math.inf:
                 improvement = gains.improvement(recipe, best, handicap - shed * _SIMPLICITY)
                 is_due = shed or recipe in retries or not self._tried or self._is_new(recipe)
-                if is_due or improvement > _FAINTEST_HOPE:
+                slowness = max(1.0, self._costs.preparing(recipe) / _SLOW_SECONDS)
+                if is_due or improvement > _FAINTEST_HOPE * slowness:
                     yield Candidate(recipe, improvement, self._costs.trial(recipe))
 
     def _core(self, best: Settings) -> Recipe:

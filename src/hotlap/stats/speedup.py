@@ -18,6 +18,8 @@ PROCESS_SPREAD = 0.02
 DRIFT_SPREAD = 0.10
 # With fewer pairs than this their spread is too uncertain to stand alone.
 PAIRS_TO_TRUST = 4
+# Fewer rounds than this may agree by chance, so they are taken to differ by at least this much.
+_ROUNDS_TO_TRUST, _ROUND_SPREAD = 4, 0.05
 
 
 class Speedup(msgspec.Struct, frozen=True):
@@ -76,6 +78,8 @@ def estimate(pairs: Sequence[Sequence[float]], spread: float = PROCESS_SPREAD) -
     means = [fmean(pair) for pair in pairs]
     within = fmean(standard_error(pair) ** 2 for pair in pairs)
     rounds_df = sum(len(pair) - 1 for pair in pairs)
+    if rounds_df < _ROUNDS_TO_TRUST - 1:
+        within = max(within, fmean(_ROUND_SPREAD**2 / len(pair) for pair in pairs))
 
     def half_width(pair_variance: float, df: float) -> float:
         return _t_quantile(df) * math.sqrt(pair_variance / count)
