@@ -14,12 +14,16 @@ from hotlap.data.images import ImageDataset
 
 Batch = list[torch.Tensor]
 
+_GREY_LEVELS = 2.5  # resizing rounds twice
+
 
 class BatchedImages(Dataset[Any]):
     """For a DataLoader with `collate_fn=already_batched`, which keeps its sampler and workers."""
 
     def __init__(self, source: ImageDataset, device: torch.device) -> None:
-        self.source, self.augment, self._device = source, source.augment, device
+        self.source, self._device = source, device
+        # How far a value may be from the source's.
+        self.rounding = _GREY_LEVELS * float((1 / (255 * source.std)).max())
         self._scale = (1 / (255 * source.std)).to(device)
         self._shift = (-source.mean / source.std).to(device)
         self._planes = self._load()
@@ -34,7 +38,7 @@ class BatchedImages(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         rows = np.asarray(indices)
         images = torch.from_numpy(self._planes.take(rows, axis=0)).to(self._device)
-        if self.augment:
+        if self.source.augment:
             images = _cropped_and_flipped(images)
         if images.shape[-1] != (size := self.source.size):
             # Only the CPU resizes bytes, and rounds as PIL does.

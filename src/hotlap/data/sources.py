@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -118,8 +118,20 @@ def for_one_pass(source: Iterable[Any], mixed: bool) -> Iterable[Any]:
     return reconfigured(source, **settings)
 
 
-def endless(source: Iterable[Any]) -> Iterator[Any]:
+def dropped_samples(source: Iterable[Any]) -> int:
+    """How many samples `drop_last` leaves out of an epoch, where that can be known."""
+    batcher = getattr(source, "batch_sampler", None)
+    if not (isinstance(source, DataLoader) and type(batcher) is BatchSampler and batcher.drop_last):
+        return 0
+    counted: Any = (
+        source.dataset if isinstance(source.dataset, IterableDataset) else batcher.sampler
+    )
+    return (epoch_length(counted) or 0) % batcher.batch_size
+
+
+def endless(source: Iterable[Any], on_epoch: Callable[[], None] = lambda: None) -> Iterator[Any]:
     while True:
+        on_epoch()
         empty = True
         for batch in source:
             empty = False

@@ -147,6 +147,13 @@ class Stepper:
     def epoch_steps(self) -> int | None:
         return None if self.data is None else sources.epoch_length(self.data)
 
+    def epochs_begun(self) -> int:
+        raise NotImplementedError
+
+    def given_data(self) -> Iterable[Any] | None:
+        """`data` as the user made it, before any knob."""
+        raise NotImplementedError
+
     def cycle(self) -> int:
         """After how many steps their pattern repeats, where they are uneven."""
         return 1

@@ -7,10 +7,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from hotlap.data import copying_ahead
-from hotlap.data.sharding import duplicates_samples
-from hotlap.data.sources import StandIns, reconfigured, with_batch_size
+from hotlap.data.loaders.moves import Moves
+from hotlap.data.sources import StandIns, dropped_samples, reconfigured, with_batch_size
 from hotlap.errors import Rejected
-from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Context, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
@@ -45,7 +45,19 @@ class BatchSize(Knob):
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
         self._repeated = isinstance(loader, StandIns)
-        return with_batch_size(loader, self.value)
+        resized = with_batch_size(loader, self.value)
+        self._lost = dropped_samples(resized) - dropped_samples(loader)
+        if self._lost > 0 and self.context.mode == "infer":
+            self.context.on_fall_back(self.name, f"loses samples: {self._loss()}")
+        return resized
+
+    def check(self) -> str:
+        if self._lost > 0 and self.context.mode == "infer":
+            raise Rejected(self._loss())
+        return ""
+
+    def _loss(self) -> str:
+        return f"with drop_last, batches of {self.value} leave out {self._lost} more samples"
 
     def read_back(self) -> str:
         return f"batches of {self.value}" + (", repeating the example" if self._repeated else "")
@@ -77,10 +89,20 @@ class _LoaderSetting(Knob):
 
 class Workers(_LoaderSetting):
     name = "workers"
-    summary = "Persistent processes that load batches"
+    summary = "Processes that load batches"
     choices = ()
     minimum = 0
     order = 21
+
+    def __init__(self, value: Any, context: Context) -> None:
+        super().__init__(value, context)
+        self._moves = Moves(value, self._say)
+        self._said: set[str] = set()
+        self._effect = ""
+
+    @classmethod
+    def risk(cls, value: Value, mode: Mode) -> Risk:
+        return "same distribution"  # each process has its own random draws
 
     @classmethod
     def candidates(cls, situation: Situation) -> list[Candidate]:
@@ -93,25 +115,45 @@ class Workers(_LoaderSetting):
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
+        advice = situation.advice_for_workers if value else ()
         if situation.is_script:
-            return Code(loader={"num_workers": value})
-        return Code(loader={"num_workers": value, "persistent_workers": bool(value)})
-
-    def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
-        if self.value > loader.num_workers and duplicates_samples(
-            reconfigured(loader, num_workers=self.value)
-        ):
-            raise Rejected(
-                "the IterableDataset isn't sharded, so each worker would duplicate its samples. "
-                "Split it with torch.utils.data.get_worker_info()"
+            return Code(process=advice, loader={"num_workers": value})
+        if value:
+            advice += (
+                "# Persistent workers miss later changes to the data set, such as set_epoch.",
             )
-        if self.context.is_script:
-            return {"num_workers": self.value}
-        return {"num_workers": self.value, "persistent_workers": self.value > 0}
+        return Code(
+            process=advice, loader={"num_workers": value, "persistent_workers": bool(value)}
+        )
+
+    def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        if not isinstance(loader, DataLoader):
+            return loader
+        # A script's loader is made anew for each epoch, so its workers can't be kept.
+        moved = self._moves.moved(loader, may_persist=not self.context.is_script)
+        if moved is not loader:
+            kind = "processes" if self.context.is_script or not moved.persistent_workers else ""
+            self._effect = f"{self.value} {kind or 'persistent'}"
+        return moved
+
+    def check(self) -> str:
+        if self._moves.problems:
+            raise self._moves.problems[0]
+        return ""
 
     def read_back(self) -> str:
-        kind = "processes" if self.context.is_script else "persistent"
-        return self.described(f"{self.value} {kind}" if self.value else "loading in the step")
+        problems = self._moves.problems
+        if self._moves.missed_a_change:
+            raise problems[0]
+        if not self._effect or self._moves.gave_way:
+            return NO_EFFECT + (str(problems[0]) if problems else "the loader was already set so")
+        effect = self._effect if self.value else "loading in the step"
+        return effect + (f", but one loader is left alone: {problems[0]}" if problems else "")
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.context.on_fall_back(self.name, message)
 
 
 class Prefetch(_LoaderSetting):

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from hotlap.data.batched import BatchedImages, already_batched
 from hotlap.data.images import ImageDataset
 from hotlap.data.sources import reconfigured
-from hotlap.errors import Rejected
+from hotlap.errors import Rejected, Unavailable
 from hotlap.knobs.base import Candidate, Code, Knob
 from hotlap.knobs.situation import Situation
 from hotlap.machine.flags import seeded
@@ -19,7 +19,6 @@ from hotlap.results.schema import Risk
 
 _COMPARED_IMAGES = 16
 _DRAWS = 256
-_GREY_LEVELS = 2.5  # resizing rounds twice
 _STANDARD_ERRORS = 6
 
 
@@ -59,6 +58,8 @@ class Pipeline(Knob):
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
         assert isinstance(loader, DataLoader) and isinstance(loader.dataset, ImageDataset)
+        if type(loader.dataset) is not ImageDataset or loader.collate_fn is not default_collate:
+            raise Unavailable("pipeline would leave out your own data set class or collate_fn")
         in_step = not (loader.num_workers or loader.pin_memory)
         self._device = self.context.device if in_step else torch.device("cpu")
         self._images = BatchedImages(loader.dataset, self._device)
@@ -66,7 +67,7 @@ class Pipeline(Knob):
 
     def check(self) -> str:
         ours, theirs = copy.copy(self._images), copy.copy(self._images.source)
-        augmented, level = theirs.augment, float((1 / (255 * theirs.std)).max())
+        ours.source, augmented = theirs, theirs.augment
 
         def both(indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
             images, labels = ours.__getitems__(indices)
@@ -75,17 +76,17 @@ class Pipeline(Knob):
                 raise Rejected("the batched pipeline gives other labels")
             return images.cpu(), torch.stack(expected)
 
-        ours.augment = theirs.augment = False
+        theirs.augment = False
         images, expected = both(list(range(0, len(ours), max(1, len(ours) // _COMPARED_IMAGES))))
-        if (levels := float((images - expected).abs().max()) / level) > _GREY_LEVELS:
-            raise Rejected(f"without augmentation, batched images differ by {levels:.0f} levels")
+        if (largest := float((images - expected).abs().max())) > ours.rounding:
+            raise Rejected(f"without augmentation, batched images differ by {largest:.2g}")
         if augmented:
-            ours.augment = theirs.augment = True
+            theirs.augment = True
             with seeded(0):  # the mean brightness in a coarse grid moves with crops and flips
                 grids = [torch.nn.functional.adaptive_avg_pool2d(x, 4) for x in both([0] * _DRAWS)]
             error = ((grids[0].var(0) + grids[1].var(0)) / _DRAWS).sqrt()
             gap = (grids[0].mean(0) - grids[1].mean(0)).abs()
-            if (gap > _STANDARD_ERRORS * error + _GREY_LEVELS * level).any():
+            if (gap > _STANDARD_ERRORS * error + ours.rounding).any():
                 raise Rejected("with augmentation, batched images have other statistics")
         return "images equal without augmentation" + (", and alike with it" if augmented else "")
 

@@ -23,6 +23,7 @@ def duplicates_samples(loader: DataLoader[Any]) -> bool:
     probe = reconfigured(
         loader,
         num_workers=2,
+        pin_memory=False,
         persistent_workers=False,
         worker_init_fn=_SameSeed(loader.worker_init_fn),
     )

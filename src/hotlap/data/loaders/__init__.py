@@ -1,0 +1,1 @@
+"""What keeps a DataLoader's stream of samples the same when its settings change."""
