@@ -353,6 +353,28 @@ def test_a_loader_that_has_workers_keeps_what_they_do():
     assert len(set(values(in_workers(noisy, num_workers=1, worker_init_fn=reseed), 2))) == 64
 
 
+def test_prefetching_stays_as_it_is_where_the_loop_can_steer_the_workers():
+    dataset = Samples(lambda self, _: self.size.value, size=multiprocessing.Value("i", 1))
+    data, said = applied(DataLoader(dataset, 4, num_workers=1), "prefetch=8")
+    assert (data.prefetch_factor, "`dataset.size`" in said) == (2, True)
+    assert in_workers(dataset, "workers=1,prefetch=8").prefetch_factor == 8
+
+
+def test_a_sampler_that_the_loop_steers_is_not_read_ahead_for_long():
+    class Hardest:
+        index = 0
+
+        def __iter__(self):
+            return (self.index for _ in range(64))
+
+    sampler = Hardest()
+    loader = in_workers(Samples(lambda _, index: index), "workers=1", sampler=sampler)
+    with pytest.warns(UserWarning, match="`sampler.index` changed"):
+        for step, batch in enumerate(loader):
+            assert step < 3 or batch[0] == step
+            sampler.index = step + 1
+
+
 def test_streams_are_shared_out_whole_or_refused():
     def noisy(self):
         return (self.own.random() for _ in my_share(range(32)))

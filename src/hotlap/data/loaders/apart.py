@@ -20,6 +20,8 @@ _POLL_SECONDS = 0.2
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)` in a copy of this process. Its errors come back as HotlapError."""
+    if multiprocessing.current_process().daemon:
+        raise HotlapError("a daemon process can't have workers")
     method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
     context: Any = multiprocessing.get_context(method)
     ours, theirs = context.Pipe(duplex=False)
@@ -56,7 +58,7 @@ def _serve(
 ) -> None:
     torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
     warnings.simplefilter("ignore")
-    open_files.silence()
+    open_files.discard_output()
     open_files.reopen(files, read_only=True)
     try:
         answer = function(*arguments)

@@ -1,5 +1,6 @@
 """A DataLoader whose workers give what the main process would have, or give way to it."""
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -37,7 +38,14 @@ def guarded(loader: DataLoader[Any], care: Care, **settings: Any) -> DataLoader[
     changed = reconfigured(loader, **settings, _care=care)
     if not isinstance(changed, _Guarded):
         changed.__class__ = _guarded_class(type(loader))
+    if care.replaces_main and sys.platform == "linux":
+        changed.multiprocessing_context = "fork"  # a spawned worker has other globals
     return changed
+
+
+def is_watched(loader: DataLoader[Any]) -> bool:
+    """Whether its workers give way when something that they use changes."""
+    return isinstance(loader, _Guarded) and loader._care.replaces_main
 
 
 @cache
@@ -163,9 +171,9 @@ class _GuardedIterator(_MultiProcessingDataLoaderIter):
     def _next_data(self) -> Any:
         if self._fetcher:
             return self._fetch_here()
-        is_watched = self._care.replaces_main and not self._care.gave_way
+        watches = self._care.replaces_main and not self._care.gave_way
         has_more = self._asked or self._is_stream
-        if is_watched and has_more and (name := self._reach.changed() or self._samplers.changed()):
+        if watches and has_more and (name := self._reach.changed() or self._samplers.changed()):
             return self._give_way(f"`{name}` changed within an epoch, which workers don't see")
         try:
             batch = super()._next_data()

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from hotlap.data.loaders.apart import apart
-from hotlap.data.loaders.guarded import Care, guarded
+from hotlap.data.loaders.guarded import Care, guarded, is_watched
 from hotlap.data.loaders.probing import examine
 from hotlap.data.loaders.reach import Reach
 from hotlap.data.loaders.same_stream import check_stream
@@ -81,6 +81,16 @@ class Moves:
         self.missed_a_change |= is_stream
         self.problems.insert(0, Rejected(reason))
         self._say(f"gives way to loading in the main process: {reason}")
+
+
+def why_timing_matters(loader: DataLoader[Any]) -> str | None:
+    """Why loading further ahead, or less far, could give other samples."""
+    if is_watched(loader):
+        return None
+    reach = Reach.of(loader)
+    for name in (*reach.shared_values, *reach.lines):
+        return f"`{name}` is shared with the workers, which would read it at other moments"
+    return None
 
 
 def advice_for(loader: object) -> tuple[str, ...]:

@@ -20,17 +20,7 @@ class OpenFile(NamedTuple):
 
 def readable_files() -> dict[int, OpenFile]:
     """By descriptor, so those of C libraries too. Taken before the fork, while they stand still."""
-    found = {}
-    for descriptor, status in _descriptors():
-        if stat.S_ISREG(status.st_mode):
-            import fcntl  # Windows has none, nor any descriptors to list
-
-            with suppress(OSError):  # another thread has closed it
-                access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-                if access & os.O_ACCMODE != os.O_WRONLY:
-                    position = os.lseek(descriptor, 0, os.SEEK_CUR)
-                    found[descriptor] = OpenFile(status.st_dev, status.st_ino, access, position)
-    return found
+    return {n: file for n, file in _files().items() if file.access & os.O_ACCMODE != os.O_WRONLY}
 
 
 def reopen(files: Mapping[int, OpenFile], read_only: bool = False) -> set[int]:
@@ -48,20 +38,30 @@ def reopen(files: Mapping[int, OpenFile], read_only: bool = False) -> set[int]:
     return done
 
 
-def cut_off_writes() -> None:
-    """In a forked process: nothing reaches the parent's logs, and using its connections fails."""
+def discard_output() -> None:
+    """In a forked process: nothing that it prints or logs reaches the parent's files."""
+    for descriptor in {1, 2, *_files()} - readable_files().keys():
+        _replace(descriptor, os.open(os.devnull, os.O_WRONLY))
+
+
+def cut_connections() -> None:
+    """In a forked process: using a socket of the parent's fails, instead of confusing its peer."""
     for descriptor, status in _descriptors():
-        if stat.S_ISSOCK(status.st_mode) or stat.S_ISREG(status.st_mode):
-            import fcntl
-
-            access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-            if access == os.O_WRONLY or stat.S_ISSOCK(status.st_mode):
-                _replace(descriptor, os.open(os.devnull, os.O_WRONLY))
+        if stat.S_ISSOCK(status.st_mode):
+            _replace(descriptor, os.open(os.devnull, os.O_WRONLY))
 
 
-def silence() -> None:
-    for stream in (1, 2):
-        _replace(stream, os.open(os.devnull, os.O_WRONLY))
+def _files() -> dict[int, OpenFile]:
+    found = {}
+    for descriptor, status in _descriptors():
+        if stat.S_ISREG(status.st_mode):
+            import fcntl  # Windows has none, nor any descriptors to list
+
+            with suppress(OSError):  # another thread has closed it
+                access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                found[descriptor] = OpenFile(status.st_dev, status.st_ino, access, position)
+    return found
 
 
 def _replace(descriptor: int, other: int) -> None:

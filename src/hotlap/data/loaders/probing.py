@@ -136,7 +136,7 @@ def _agree(ours: list[bytes], theirs: list[bytes]) -> bool:
 
 def _fetch_a_few(loader: DataLoader[Any], workers: int, seed: int) -> _Seen:
     """In a throwaway process, as the first worker of an epoch would."""
-    open_files.cut_off_writes()
+    open_files.cut_connections()
     reach = Reach.of(loader)
     reopened = open_files.reopen(open_files.readable_files())
     for name, file in _real_files(reach):
@@ -190,7 +190,7 @@ def _become_worker(loader: DataLoader[Any], workers: int, seed: int) -> None:
 
 
 def _unshare_memory(reach: Reach) -> None:
-    for holder in reach.holders_of_arrays:
+    for holder in reach.shared_values.values():
         holder._obj = type(holder._obj).from_buffer_copy(holder._obj)
     for array in reach.arrays.values():
         is_shared = isinstance(array, torch.Tensor) and array.is_shared()

@@ -5,7 +5,6 @@ attributes of a library's objects, and none of a library's globals.
 """
 
 import argparse
-import ctypes
 import io
 import itertools
 import logging
@@ -16,11 +15,10 @@ import subprocess
 import threading
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import _lru_cache_wrapper, cached_property, partial
 from multiprocessing import connection, managers, queues
-from pathlib import PurePath
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -34,14 +32,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from hotlap.data.loaders import generators
 from hotlap.data.loaders.mentions import is_library, mentions
+from hotlap.data.loaders.values import (
+    ARRAYS,
+    CONTAINERS,
+    PLAIN,
+    as_array,
+    bytes_of,
+    content_of,
+    is_bare_iterator,
+    is_constant,
+    is_equal,
+    is_handle,
+    item_at,
+    items_of,
+)
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
-_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-_ARRAYS = (torch.Tensor, np.ndarray, ctypes.Array, ctypes._SimpleCData)
 # What they keep changes no sample.
 _BYSTANDERS = (logging.Logger, logging.Handler, threading.Condition, CodeType)
 _LINES = (
@@ -78,6 +87,10 @@ class _Reading(NamedTuple):
     is_attribute: bool = False
 
 
+class _Names(frozenset[str]):
+    """Those of an object's attributes that the code mentions."""
+
+
 class Reach:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.generators: dict[str, Any] = {}
@@ -85,7 +98,8 @@ class Reach:
         # Connections, queues, threads and iterators: what two processes can't both carry on with.
         self.lines: dict[str, Any] = {}
         self.arrays: dict[str, Any] = {}
-        self.holders_of_arrays: list[Any] = []
+        # multiprocessing's Value and Array.
+        self.shared_values: dict[str, Any] = {}
         self.code: set[CodeType] = set()
         self._long: dict[str, Any] = {}
         self._is_whole, self._computes_names = True, False
@@ -113,9 +127,13 @@ class Reach:
     def changed(self, by_fetching: bool = False) -> str | None:
         """The name of something that has changed. It is quick, and only samples what is large."""
         for reading, before in zip(self._readings, self._values, strict=True):
-            if (now := reading.read()) is before or _is_equal(now, before):
+            if (now := reading.read()) is before or is_equal(now, before):
                 continue
-            opened = reading.is_attribute and before is None and _is_handle(now)
+            if isinstance(now, _Names):
+                if now != before and not by_fetching:
+                    return f"{reading.name}.{min(now ^ before)}"
+                continue
+            opened = reading.is_attribute and before is None and is_handle(now)
             if not by_fetching or (reading.is_kept and not opened):
                 return reading.name
         return None
@@ -124,26 +142,26 @@ class Reach:
         """Checksums of what `changed` only samples, and whether the two together see everything."""
         sums, room, is_whole = {}, _THOROUGH_BYTES, self._is_whole
         for name, found in self.arrays.items():
-            array = _as_array(found)
+            array = as_array(found)
             if array is None or array.nbytes > room:
                 is_whole = False
             else:
                 sums[name], room = zlib.crc32(array.tobytes()), room - array.nbytes
         for name, found in self._long.items():
-            items = list(itertools.islice(_items_of(found), _THOROUGH_ITEMS))
+            items = list(itertools.islice(items_of(found), _THOROUGH_ITEMS))
             sums[name] = hash(tuple(map(id, items)))
-            is_whole &= len(items) == len(found) and all(map(_is_constant, items))
+            is_whole &= len(items) == len(found) and all(map(is_constant, items))
         return sums, is_whole
 
     def _visit(self, name: str, found: Any, is_users: bool) -> None:
         if generators.is_generator(found):
             if generators.is_private(found):
                 _add(self.generators, name, found)
-        elif isinstance(found, _ARRAYS):
+        elif isinstance(found, ARRAYS):
             self._visit_array(name, found, is_users)
         elif isinstance(found, io.IOBase):
             _add(self.files, name, found)
-        elif isinstance(found, _LINES) or _is_bare_iterator(found):
+        elif isinstance(found, _LINES) or is_bare_iterator(found):
             _add(self.lines, name, found)
         elif isinstance(found, FunctionType):
             self._visit_function(found)
@@ -161,9 +179,9 @@ class Reach:
         elif type(found) in _HOLDERS:
             self._pending += ((name, getattr(found, p), is_users) for p in _HOLDERS[type(found)])
         else:
-            if isinstance(found, _CONTAINERS):
+            if isinstance(found, CONTAINERS):
                 self._visit_items(name, found, is_users)
-            if type(found) not in _CONTAINERS:
+            if type(found) not in CONTAINERS:
                 self._visit_object(name, found)
 
     def _visit_array(self, name: str, found: Any, is_users: bool) -> None:
@@ -172,9 +190,9 @@ class Reach:
         _add(self.arrays, name, found)
         if isinstance(found, torch.Tensor) and not found.is_inference():
             self._readings.append(_Reading(name, lambda: found._version, is_users))
-        if (array := _as_array(found)) is not None and array.nbytes <= _QUICK_BYTES:
+        if (array := as_array(found)) is not None and array.nbytes <= _QUICK_BYTES:
             # A view can't be kept, since a tensor's memory may move.
-            self._readings.append(_Reading(name, partial(_bytes_of, found), is_users))
+            self._readings.append(_Reading(name, partial(bytes_of, found), is_users))
 
     def _visit_function(self, function: FunctionType) -> None:
         module, code = function.__globals__.get("__name__"), function.__code__
@@ -193,11 +211,11 @@ class Reach:
             self._visit_namespace(code.co_name, vars(function), True)
         if not str(module).startswith("hotlap."):  # whose hooks hold the whole job
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                self._follow(name, partial(_content_of, cell), is_users)
+                self._follow(name, partial(content_of, cell), is_users)
 
     def _visit_items(self, name: str, found: Any, is_users: bool) -> None:
         self._readings.append(_Reading(name, found.__len__, True))
-        first = next(iter(_items_of(found)), None)
+        first = next(iter(items_of(found)), None)
         are_parts = callable(first) or isinstance(first, Dataset | io.IOBase)
         is_long = len(found) > _MOST_ITEMS and not (are_parts or generators.is_generator(first))
         count = _SAMPLED_ITEMS if is_long else len(found)
@@ -210,7 +228,7 @@ class Reach:
             self._pending += ((name, item, is_users) for item in itertools.islice(found, count))
         else:
             for index in range(count):
-                self._follow(f"{name}[{index}]", partial(_item_at, found, index), is_users)
+                self._follow(f"{name}[{index}]", partial(item_at, found, index), is_users)
 
     def _visit_object(self, name: str, found: Any) -> None:
         kind = type(found)
@@ -220,15 +238,12 @@ class Reach:
         self._pending.append((name, kind, is_users))
         with suppress(AttributeError):
             own = object.__getattribute__(found, "__dict__")  # past any __getattr__
-            if isinstance(own.get("_obj"), _ARRAYS):  # multiprocessing's Value and Array
-                self.holders_of_arrays.append(found)
+            if isinstance(own.get("_obj"), ARRAYS):
+                _add(self.shared_values, name, found)
                 is_users = True
             self._visit_namespace(name, own, is_users, all_of_it=not is_users)
             # An attribute that is set only later, such as an epoch that defaults in the class.
-            added = _Reading(
-                f"an attribute of {name}", lambda: len(own.keys() & self._names), False
-            )
-            self._readings.append(added)
+            self._readings.append(_Reading(name, lambda: _Names(own.keys() & self._names), False))
         for parent in kind.__mro__:
             for slot, member in vars(parent).items() if "__slots__" in vars(parent) else ():
                 if isinstance(member, MemberDescriptorType):
@@ -259,51 +274,3 @@ def _add(named: dict[str, Any], name: str, found: object) -> None:
     while name in named:
         name += "'"
     named[name] = found
-
-
-def _is_equal(now: Any, before: Any) -> bool:
-    return type(now) is type(before) and isinstance(now, PLAIN) and bool(now == before)
-
-
-def _is_handle(found: object) -> bool:
-    """As of a file that is opened on first use, which is the way to have one in each worker."""
-    return not isinstance(found, PLAIN + _CONTAINERS + _ARRAYS)
-
-
-def _is_bare_iterator(found: object) -> bool:
-    """One whose place is kept in C, where it can't be watched."""
-    has_attributes = isinstance(found, IterableDataset) or hasattr(type(found), "__weakref__")
-    return isinstance(found, Iterator) and not has_attributes
-
-
-def _is_constant(item: object) -> bool:
-    return isinstance(item, PLAIN) or (isinstance(item, tuple) and all(map(_is_constant, item)))
-
-
-def _items_of(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
-
-
-def _item_at(sequence: Any, index: int) -> Any:
-    return sequence[index] if index < len(sequence) else None
-
-
-def _content_of(cell: Any) -> Any:
-    with suppress(ValueError):  # it has no value yet
-        return cell.cell_contents
-
-
-def _bytes_of(found: Any) -> bytes | None:
-    return None if (array := _as_array(found)) is None else array.tobytes()
-
-
-def _as_array(found: Any) -> np.ndarray | None:
-    """A view of its memory, where NumPy can have one."""
-    if isinstance(found, np.ndarray):
-        return found
-    with suppress(TypeError, RuntimeError, ValueError, BufferError):
-        if isinstance(found, torch.Tensor):
-            # Unlike .numpy(), this leaves the tensor resizable.
-            return np.from_dlpack(found.detach()) if found.is_cpu else None
-        return np.frombuffer(found, np.uint8)
-    return None

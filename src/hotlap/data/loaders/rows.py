@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from hotlap.data.batches import count_samples
-from hotlap.data.loaders.reach import PLAIN
+from hotlap.data.loaders.values import PLAIN
 
 _SKETCHED = 16
 _DEEPEST = 8

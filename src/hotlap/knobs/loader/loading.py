@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hotlap.data import copying_ahead
-from hotlap.data.loaders.moves import Moves
+from hotlap.data.loaders.moves import Moves, why_timing_matters
 from hotlap.data.sources import StandIns, dropped_samples, reconfigured, with_batch_size
 from hotlap.errors import Rejected
 from hotlap.knobs.base import NO_EFFECT, Candidate, Code, Context, Knob
@@ -176,9 +176,28 @@ class Prefetch(_LoaderSetting):
         return Code(loader={"prefetch_factor": value})
 
     def settings(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        if loader.prefetch_factor not in (None, self.value) and (
+            problem := why_timing_matters(loader)
+        ):
+            self._leave_alone(problem)
+            return {}
         return {"prefetch_factor": self.value}
 
+    _problem = ""
+
+    def _leave_alone(self, problem: str) -> None:
+        if problem != self._problem:
+            self._problem = problem
+            self.context.on_fall_back(self.name, f"leaves a loader alone: {problem}")
+
+    def check(self) -> str:
+        if self._problem:
+            raise Rejected(self._problem)
+        return ""
+
     def read_back(self) -> str:
+        if self._problem and not self._changed:
+            return NO_EFFECT + self._problem
         return self.described(f"{self.value} batches ahead in each worker")
 
 
