@@ -29,7 +29,7 @@ from torch.utils.data import (
 )
 
 import hotlap
-from hotlap.data.loaders import mentions
+from hotlap.data.loaders import guarded, mentions
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -323,6 +323,16 @@ def test_a_change_within_an_epoch_takes_effect_at_the_very_next_batch():
             dataset.scale = 1 if step < 2 else -1
     assert found == [*range(12), *range(-12, -32, -1)]
     assert values(loader) == list(range(0, -32, -1))
+
+
+def test_a_change_inside_a_large_array_is_noticed_too(monkeypatch):
+    monkeypatch.setattr(guarded, "_THOROUGH_SHARE", float("inf"))
+    dataset = Samples(lambda self, index: self.labels[index], labels=np.zeros(100_000))
+    batches = iter(in_workers(dataset))
+    next(batches)
+    dataset.labels[5] = 7
+    with pytest.warns(UserWarning, match="`dataset.labels` changed"):
+        assert next(batches).tolist() == [0, 7, 0, 0]
 
 
 def test_a_rare_count_that_the_probe_missed_is_still_kept():

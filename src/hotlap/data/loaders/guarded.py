@@ -1,6 +1,7 @@
 """A DataLoader whose workers give what the main process would have, or give way to it."""
 
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -18,6 +19,9 @@ from hotlap.data.loaders.mentions import is_library
 from hotlap.data.loaders.reach import Reach
 from hotlap.data.sources import reconfigured
 from hotlap.machine.flags import seed_everything
+
+# Of the job's time, what looking through large arrays and lists for changes may take.
+_THOROUGH_SHARE = 0.005
 
 
 @dataclass
@@ -37,7 +41,8 @@ class Care:
 def guarded(loader: DataLoader[Any], care: Care, **settings: Any) -> DataLoader[Any]:
     changed = reconfigured(loader, **settings, _care=care)
     if not isinstance(changed, _Guarded):
-        changed.__class__ = _guarded_class(type(loader))
+        plain: type = type(loader)
+        changed.__class__ = _guarded_class(plain)
     if care.replaces_main and sys.platform == "linux":
         changed.multiprocessing_context = "fork"  # a spawned worker has other globals
     return changed
@@ -139,21 +144,37 @@ class _GuardedIterator(_MultiProcessingDataLoaderIter):
         # A stream can't be taken over in the middle, so its batch must not be lost.
         if care.replaces_main and not self._is_stream:
             settings |= {"collate_fn": hooks.collate, "in_order": True}
-        if loader.persistent_workers:
-            self._at_start = self._lasting_state()
+        self._contents, self._sees_all = self._read_contents()
+        self._states = self._generator_states()
         super().__init__(reconfigured(loader, **settings))
         # Collected along with it, the queues would close before they told the workers to end.
         weakref.finalize(self, id, self._index_queues)
 
     def is_stale(self) -> bool:
         """Whether workers that were started earlier may lack something that has been set since."""
-        if self._care.gave_way or not self._at_start[1]:
+        if self._care.gave_way or not self._sees_all or self._generator_states() != self._states:
             return True
-        return bool(self._reach.changed()) or self._lasting_state() != self._at_start
+        return bool(self._reach.changed() or self._changed_contents())
 
-    def _lasting_state(self) -> tuple[dict[str, int], bool, list[bytes]]:
-        states = [generators.state_of(each) for each in self._reach.generators.values()]
-        return *self._reach.contents(), states
+    def _generator_states(self) -> list[bytes]:
+        return [generators.state_of(each) for each in self._reach.generators.values()]
+
+    def _read_contents(self) -> tuple[dict[str, int], bool]:
+        began = time.monotonic()
+        found = self._reach.contents()
+        self._next_look = began + (time.monotonic() - began) / _THOROUGH_SHARE
+        return found
+
+    def _changed_contents(self) -> str | None:
+        now = self._read_contents()[0]
+        return next((name for name in now if now[name] != self._contents.get(name)), None)
+
+    def _change(self) -> str | None:
+        if name := self._reach.changed() or self._samplers.changed():
+            return f"`{name}` changed within an epoch, which workers don't see"
+        if time.monotonic() >= self._next_look and (name := self._changed_contents()):
+            return f"`{name}` changed within an epoch, and the last batches may have missed that"
+        return None
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._asked: deque[Any] = deque()
@@ -173,8 +194,8 @@ class _GuardedIterator(_MultiProcessingDataLoaderIter):
             return self._fetch_here()
         watches = self._care.replaces_main and not self._care.gave_way
         has_more = self._asked or self._is_stream
-        if watches and has_more and (name := self._reach.changed() or self._samplers.changed()):
-            return self._give_way(f"`{name}` changed within an epoch, which workers don't see")
+        if watches and has_more and (change := self._change()):
+            return self._give_way(change)
         try:
             batch = super()._next_data()
         finally:

@@ -1,6 +1,6 @@
 """Moving a loader's work into workers, out of them, or to another number of them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ class Moves:
 
     def __init__(self, workers: int, say: Callable[[str], None]) -> None:
         self._workers, self._say = workers, say
-        self._changes: dict[Hashable, Callable[[DataLoader[Any]], DataLoader[Any]] | None] = {}
+        self._changes: dict[object, Callable[[DataLoader[Any]], DataLoader[Any]] | None] = {}
         # Why loaders were left alone, or went back to the main process.
         self.problems: list[HotlapError] = []
         self.gave_way = self.missed_a_change = False

@@ -147,8 +147,8 @@ def _fetch_a_few(loader: DataLoader[Any], workers: int, seed: int) -> _Seen:
     if loader.worker_init_fn and (workers or loader.num_workers):
         _become_worker(loader, workers or loader.num_workers, seed)
         loader.worker_init_fn(0)
-        if not workers and (name := reach.changed()):
-            raise Rejected(f"worker_init_fn sets `{name}`, and without workers it never runs")
+        if not workers and (part := reach.changed()):
+            raise Rejected(f"worker_init_fn sets `{part}`, and without workers it never runs")
     drawn: set[str] = set()
 
     def fetch(groups: list[Any], seed: int) -> tuple[list[bytes], float]:

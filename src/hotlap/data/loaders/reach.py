@@ -110,9 +110,12 @@ class Reach:
         seen: dict[int, object] = {}
         while self._pending and len(seen) < _MOST_OBJECTS:
             name, found, is_users = self._pending.popleft()
-            if not isinstance(found, PLAIN + _BYSTANDERS) and id(found) not in seen:
-                seen[id(found)] = found
-                self._visit(name, found, is_users)
+            try:
+                if not isinstance(found, PLAIN + _BYSTANDERS) and id(found) not in seen:
+                    seen[id(found)] = found
+                    self._visit(name, found, is_users)
+            except Exception:  # a dead proxy, say, raises when it is so much as looked at
+                self._is_whole = False
         self._is_whole &= not self._pending
         self.accept()
 
