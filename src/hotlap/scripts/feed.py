@@ -16,6 +16,9 @@ class Source:
     def __init__(self, dataset: object) -> None:
         self.dataset = dataset  # so that its id stays its own
         self.loader: Any = None
+        # The script's own loader, before any knob, and how often one was started.
+        self.given: Any = None
+        self.starts = 0
         self.trains = False
         self.sizes: deque[int] = deque(maxlen=4096)
         self._count: Callable[[Any], int] | None = None
@@ -48,6 +51,10 @@ class Feed:
     @property
     def may_be_validating(self) -> bool:
         return bool(self._validating_iterator or self._in_hand)
+
+    @property
+    def training_starts(self) -> int:
+        return sum(source.starts for source in self._sources.values() if source.trains)
 
     def source_of(self, dataset: object) -> Source:
         if id(dataset) not in self._sources:

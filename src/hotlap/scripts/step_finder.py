@@ -111,6 +111,7 @@ class StepFinder(Attachment):
 
     def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
         source = self.feed.source_of(loader.dataset)
+        source.given, source.starts = loader, source.starts + 1
         source.loader = self.busy(self.applier.on_loader, loader)
         return self._loading(source, None, lambda: iterate(source.loader))
 

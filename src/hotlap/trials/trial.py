@@ -15,6 +15,7 @@ from hotlap.profiling.sites import find_sites
 from hotlap.recipe import Value
 from hotlap.results.models import Footprint
 from hotlap.runners.blocks import Warmed
+from hotlap.runners.epoch_starts import EpochStarts
 from hotlap.runners.runner import Runner
 from hotlap.runners.stepper import Steps
 from hotlap.scripts.length import planned_steps
@@ -65,6 +66,7 @@ class Trial:
         self.first_steps: list[tuple[float, int]] = []
         self.slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
         self._compilations = self._hopeless_steps = 0
+        self._epoch_starts = EpochStarts(self.runner)
 
     def find_pace(self, most_seconds: float) -> Pace:
         """Run the baseline well past any slow first calls, to learn how many there are."""
@@ -119,8 +121,7 @@ class Trial:
     def run_block(self, untimed: int, count: int) -> tuple[Steps, float]:
         """The timed steps; and if any step compiled, the time of the slowest, else zero."""
         before = self.runner.settings.compilations()
-        settling = self.runner.advance(untimed)
-        steps = self.runner.advance(count)
+        settling, steps = self._epoch_starts.block(untimed, count)
         compiled = self.runner.settings.compilations() != before
         return steps, max(settling.each + steps.each) if compiled else 0.0
 
