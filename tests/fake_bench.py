@@ -3,6 +3,7 @@
 import math
 import random
 from types import SimpleNamespace
+from typing import ClassVar
 
 from hotlap.knobs import registry
 from hotlap.knobs.recording import Operator, OperatorTimes, Recording
@@ -35,6 +36,8 @@ def gaussian_noise(rng, spread=0.08):
 class FakeBench:
     """`step_seconds_of(recipe)` is the truth. Each process gets a random offset on top of it."""
 
+    # Seconds that a setting takes to start: the first time, and with its cache filled.
+    preparing: ClassVar = {"compile": (30.0, 5.0)}
     tolerance = 0.01
     evaluation = landmarks = None
     checks_accuracy, scorings = False, 0
@@ -45,8 +48,7 @@ class FakeBench:
         self.noise = noise or gaussian_noise(self.rng)
         self.clock, self.deadline = 0.0, math.inf
         self.offsets, self.opened, self.most_open = {}, [], 0
-        # Seconds that a setting takes to start: the first time, and with its cache filled.
-        self.preparing, self.prepared = {"compile": (30.0, 5.0)}, []
+        self.prepared = []
         self.baseline = Entry("baseline", {})
         self.description = SimpleNamespace(situation=situation)
         self.step_seconds = step_seconds_of({})
@@ -100,6 +102,9 @@ class FakeBench:
 
     def judge(self, entry):
         pass
+
+    def judging_seconds(self, entry):
+        return 0.0
 
     def score_baseline(self):
         pass

@@ -39,6 +39,9 @@ def test_variants_of_a_script_are_checked_against_it():
     ]
     exact, half, quantized = tiny.compare(script(IMAGES + LOOP), variants).variants
     assert "outputs, gradients and updates match" in exact.check
+    assert "same samples and labels in the first" in exact.check
+    assert "other random draws that vary as much" in exact.check
+    assert "loader" not in half.check
     assert exact.effects == {
         "workers": "1 processes",
         "fused_optimizer": "fused kernel",

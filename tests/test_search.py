@@ -237,8 +237,8 @@ def test_the_recording_decides_what_is_tried_first():
 def test_it_never_ends_with_budget_left_and_ideas_untried(step, budget):
     record, bench = search(lambda _: step, budget)
     is_cut_short = any("budget" in reason for reason in record.untried.values())
-    # What may be left is less than one trial.
-    assert not is_cut_short or bench.clock > budget - 1 - 7 * step
+    # What may be left is less than one more pair of processes.
+    assert not is_cut_short or bench.clock > budget - 2 - 10 * step
     assert record.best.verdict == "inconclusive" or not is_cut_short
 
 
@@ -322,6 +322,13 @@ def test_small_refinements_dont_use_up_the_time_that_int8_needs(budget):
     large = replace(INFERENCE, modules=150, parameters=25_000_000)
     record, _ = search(gains(engine=1.3, dead_taps=1.2, int8=3.0), budget, situation=large)
     assert "int8" in record.best.recipe
+
+
+def test_a_recipe_that_takes_far_longer_than_guessed_leaves_time_for_the_others(monkeypatch):
+    monkeypatch.setattr(FakeBench, "preparing", {"int8": (1000, 1)})
+    record, _ = search(gains(engine=2.0, int8=2.0), 120, situation=INFERENCE)
+    assert "engine" in record.best.recipe and "int8" not in record.best.recipe
+    assert record.budget_needed > 120
 
 
 def test_pytorch_wins_where_only_its_settings_together_beat_an_engine():

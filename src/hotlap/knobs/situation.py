@@ -34,6 +34,8 @@ class Situation:
     # The defaults describe a workload for which every knob is available.
     has_loader: bool = True
     workers: int = 0
+    # Comments on what plain PyTorch needs before this data set can have workers.
+    advice_for_workers: tuple[str, ...] = ()
     optimizer: str = "Adam"
     optimizers: int = 1
     is_fused: bool = False

@@ -45,6 +45,7 @@ class Runner(WorkloadCalls):
         super().__init__(workload, mode)
         self.origin = workload._origin
         self.data: Iterable[Any] = sources.as_batches(workload.data, shuffle=mode == "train")
+        self._given_data, self._epochs_begun = self.data, 0
         self._materialize_lazy_modules()
         self.optimizer = _make_optimizer(workload) if mode == "train" else None
         self.needs_closure = requires(getattr(self.optimizer, "step", None), "closure")
@@ -101,6 +102,12 @@ class Runner(WorkloadCalls):
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.optimizer] if self.optimizer else []
+
+    def epochs_begun(self) -> int:
+        return self._epochs_begun
+
+    def given_data(self) -> Iterable[Any]:
+        return self._given_data
 
     def ready_to_count(self) -> None:
         self._counted = max(self.next_batch(), self.next_batch(), key=self.count_samples)
@@ -161,7 +168,10 @@ class Runner(WorkloadCalls):
         return loss
 
     def _own_batches(self) -> Iterator[Any]:
-        stream = sources.endless(self.data)
+        def count_epoch() -> None:
+            self._epochs_begun += 1
+
+        stream = sources.endless(self.data, count_epoch)
         first = next(stream)
         if (size := getattr(self.data, "batch_size", None)) and sources.epoch_length(
             self.data

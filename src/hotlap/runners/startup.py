@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from hotlap.data.images import ImageDataset
+from hotlap.data.loaders.moves import advice_for
 from hotlap.errors import BadInput, HotlapError, one_line
 from hotlap.knobs.situation import Situation
 from hotlap.machine.environment import describe_environment
@@ -37,7 +38,9 @@ def describe(runner: Stepper, batch_size: int, seed: int) -> Description:
         seed=seed,
         script=runner.situation.is_script,
     )
-    situation = replace(runner.situation, batch_size=batch_size)
+    situation = replace(
+        runner.situation, batch_size=batch_size, advice_for_workers=advice_for(runner.given_data())
+    )
     if isinstance(images := getattr(runner.data, "dataset", None), ImageDataset):
         situation = replace(situation, decoding_seconds=images.decoding_seconds())
     return Description(job, describe_environment(runner.device), situation)

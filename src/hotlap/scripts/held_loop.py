@@ -86,6 +86,12 @@ class HeldLoop(Stepper):
         batches = None if self.data is None else sources.epoch_length(self.data)
         return batches and -(-batches // self.finder.feed.batches_in_a_step)
 
+    def epochs_begun(self) -> int:
+        return self.finder.feed.training_starts
+
+    def given_data(self) -> Any:
+        return source.given if (source := self.finder.feed.training) else None
+
     def cycle(self) -> int:
         return self.finder.updates.cycle
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hotlap.errors import HotlapError, Rejected, Unavailable
 from hotlap.knobs import registry
+from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.recording import OperatorTimes, Recording
 from hotlap.processes.workers import Worker, WorkerFailed, Workers
 from hotlap.profiling.step_times import StepTimes
@@ -24,6 +25,7 @@ from hotlap.targets.packing import PackedJob
 from hotlap.trials import verification
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Stopped
 from hotlap.trials.full_training import FullTraining
+from hotlap.trials.sweep import sweep
 from hotlap.trials.trial import TooSlow, Trial
 from hotlap.trials.verification import Check
 
@@ -34,6 +36,7 @@ _PATIENCE_FACTOR = 30
 _MOST_RECOMPILED_BLOCKS = 12
 # How many times as long the baseline is scored, once its samples have proved too few.
 _MORE_SAMPLES = 3
+_SWEEP_SECONDS = 4.0
 # The most time for watching the baseline's first steps, and its most as a share of a budget.
 _PACE_SECONDS, _PACE_SHARE = 8.0, 0.04
 
@@ -212,9 +215,28 @@ class ProcessBench:
     def judge(self, entry: Entry) -> None:
         self.verify(entry)
         # In training only the starting weights can be scored, which seldom says anything.
-        if self._packed.spec.mode == "infer" or "model-changing" in self.risks(entry):
+        if self._reports_metric or "model-changing" in self.risks(entry):
             self.score_baseline()
             self._score(entry)
+        if self._needs_sweep(entry):
+            if not self.is_open(entry):
+                self.open(entry)
+            self._say(f"Sweeping more data through {entry.name}")
+            limit = self._limit(entry, _SWEEP_SECONDS + 20 * self.step_seconds)
+            given = self.reference, self.checks_accuracy, self.tolerance, _SWEEP_SECONDS
+            with self._costing_one_row(entry):
+                covered = self._lanes[entry].worker.call(limit, sweep, *given)
+            entry.swept, entry.check = True, "; ".join(filter(None, [entry.check, covered]))
+
+    def judging_seconds(self, entry: Entry) -> float:
+        """A guess at what `judge` has left to do."""
+        seconds = (_SWEEP_SECONDS + 3 * self.step_seconds) * self._needs_sweep(entry)
+        if not self._reports_metric or entry.judged:
+            return seconds
+        if not self.scorings:
+            return seconds + self._scoring_seconds
+        samples = len(self.evaluation.scores) if self.evaluation else 0
+        return seconds + samples * self._pace.steady_per_sample / 2
 
     def train(self, entry: Entry, plan: Plan) -> Iterator[None]:
         """Train it to the end in a fresh process, yielding after each epoch."""
@@ -263,6 +285,14 @@ class ProcessBench:
             raise
         self.reference, self.description = found
         return worker
+
+    @property
+    def _reports_metric(self) -> bool:
+        return self._packed.spec.mode == "infer" and not self.description.job.script
+
+    def _needs_sweep(self, entry: Entry) -> bool:
+        is_converted = any(issubclass(k, Converted) for k in registry.switched_on(entry.recipe))
+        return is_converted and self._packed.spec.mode == "infer" and not entry.swept
 
     def _check_waits(self, entry: Entry) -> bool:
         """Whether checking needs the baseline's score, or would leave the process unfit to time.

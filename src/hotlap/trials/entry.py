@@ -45,6 +45,7 @@ class Entry:
 
     check: str = ""
     judged: bool = False
+    swept: bool = False
     metric: float | None = None
     trained: Trained | None = None
     effects: dict[str, str] = field(default_factory=dict)

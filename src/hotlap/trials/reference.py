@@ -17,8 +17,7 @@ from hotlap.runners.runner import Runner
 from hotlap.scripts.replay import RecordedStep, record_step, replaying
 from hotlap.scripts.scoring import ScoredCall
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
-from hotlap.workload import Workload
+from hotlap.trials.observation import Named, Observed, observe, set_weights, twin_of, weights_of
 
 CHECKED_BATCHES = 3
 _SHORT_RUN_STEPS = 12
@@ -159,18 +158,8 @@ def _start_of(runner: Runner) -> Start:
 
 
 def _float64_twin(runner: Runner, scratch: Path) -> Runner | None:
-    """The plain model in float64, with an optimizer that costs nothing."""
-    workload = runner.workload
     try:
-        model, loss = copy.deepcopy((workload.model, workload.loss))
-        twin = Workload(
-            model.double(),
-            [],
-            loss.double() if isinstance(loss, torch.nn.Module) else loss,
-            lambda parameters: torch.optim.SGD(parameters, lr=0.0),
-            step=workload.step,
-        )
-        return Runner(twin, {}, runner.mode, scratch)
+        return twin_of(runner, scratch, float64=True)
     except Exception:
         return None
 

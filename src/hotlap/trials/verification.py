@@ -23,6 +23,7 @@ from hotlap.scripts.replay import replaying
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials import checks
 from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Reference, record, record_script
+from hotlap.trials.samples import check_samples
 from hotlap.trials.trial import Trial
 
 Check = Literal["exact", "approximate", "changed"]
@@ -63,8 +64,9 @@ def check(
     if checked is not trial.runner:
         reference.restore(checked)
     trial.runner.settings.read_back()  # a fall-back to eager would pass any check
-    own_checks = (knob.check() for knob in trial.runner.settings.knobs)
-    return "; ".join(filter(None, [summary, *own_checks]))
+    own_checks = [knob.check() for knob in trial.runner.settings.knobs]
+    stream = check_samples(trial.runner, trial.scratch)
+    return "; ".join(filter(None, [summary, *own_checks, stream]))
 
 
 def score(
