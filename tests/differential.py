@@ -68,7 +68,7 @@ def recipes_for(seed, mode):
             and knob.risk(value, mode) == "exact"
             and not registry.why_unavailable({name: value}, situation)
         ]
-        if values and any(each.is_backend for each in registry.switched_on({name: values[0]})):
+        if values and any(each.role.is_backend for each in registry.switched_on({name: values[0]})):
             backends[name] = values[0]
         elif values:
             eager[name] = draw.choice(values)

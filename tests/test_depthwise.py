@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -10,10 +11,9 @@ from torch import nn
 
 import hotlap
 from hotlap import Workload
-from hotlap.knobs.layers.depthwise import DepthwiseConv2d
+from hotlap.knobs.layers.depthwise import Depthwise, DepthwiseConv2d
 from hotlap.knobs.plain_code import plain_code
 from hotlap.knobs.situation import Situation
-from hotlap.search.ideas import Limits, gather_ideas
 
 
 def gradients(y, *inputs):
@@ -69,6 +69,6 @@ def test_the_plain_lines_train_as_the_model_does():
 
 @pytest.mark.parametrize(("taps", "is_tried"), [(3, False), (5, True)])
 def test_tune_tries_it_only_on_wide_kernels(taps, is_tried):
-    fast = hotlap.apply("", Workload(network(taps), tiny.images()))
-    ideas, _ = gather_ideas({}, fast._runner.situation, Limits())
-    assert any("depthwise" in idea.settings for idea in ideas) == is_tried
+    runner = hotlap.apply("", Workload(network(taps), tiny.images()))._runner
+    situation = replace(runner.situation, recording=tiny.recording_of(runner))
+    assert bool(Depthwise.opportunities(situation)) == is_tried

@@ -34,13 +34,10 @@ from hotlap.knobs.recording import Recording
 from hotlap.knobs.situation import Situation
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import profiler
-from hotlap.profiling.call_tree import CallTree
-from hotlap.profiling.counting import count_step
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.operator_times import OperatorClock
 from hotlap.profiling.profiler import Profiler
 from hotlap.profiling.roofline import limit_of
-from hotlap.profiling.sites import find_sites
 from hotlap.results.profile import Peaks, Phases
 from hotlap.runners.runner import Runner
 
@@ -91,8 +88,7 @@ def test_the_recording_gives_each_kind_of_operator_its_share(monkeypatch):
     monkeypatch.setattr(OperatorClock, "timed", planted)
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh())
     runner = Runner(hotlap.Workload(model, torch.randn(2, 3, 8, 8)), {}, "infer", Path())
-    runner.ready_to_count()
-    times = count_step(runner, find_sites(runner), CallTree("infer")).operators
+    times = tiny.recording_of(runner).operators
     seen = Recording(None, Phases(data=0.2, forward=0.8), replace(times, call_seconds=0))
     assert seen.share(lambda operator: operator.is_convolution) == pytest.approx(0.6)
     assert seen.share(lambda operator: operator.name == "tanh") == pytest.approx(0.2)

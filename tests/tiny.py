@@ -143,3 +143,15 @@ def in_openvino(path, inputs):
 
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return compiled(inputs.numpy())[0]
+
+
+def recording_of(runner):
+    """Imported here, since scripts under test import this module too."""
+    from hotlap.knobs.recording import Recording
+    from hotlap.profiling.call_tree import CallTree
+    from hotlap.profiling.counting import count_step
+    from hotlap.profiling.sites import find_sites
+
+    runner.ready_to_count()
+    counts = count_step(runner, find_sites(runner), CallTree(runner.mode))
+    return Recording(operators=counts.operators)

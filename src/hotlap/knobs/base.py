@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -86,6 +87,26 @@ class Code:
     scaled: bool = False
 
 
+class Role(Enum):
+    """What a knob acts on, which decides what it can be combined with."""
+
+    SETTING = auto()
+    # PyTorch's kernels, so under an engine it does nothing unless that carries it out.
+    KERNELS = auto()
+    # It replaces eager execution. A recipe can have only one backend or engine.
+    BACKEND = auto()
+    # A backend outside PyTorch.
+    ENGINE = auto()
+    # How an engine runs a file, and not the file.
+    SERVING = auto()
+    # It makes another model, whose outputs are not the baseline's.
+    MODEL = auto()
+
+    @property
+    def is_backend(self) -> bool:
+        return self in (Role.BACKEND, Role.ENGINE)
+
+
 class Knob:
     """One speed-up. The class describes it; an instance applies one value through its hooks."""
 
@@ -94,22 +115,14 @@ class Knob:
     # The first choice is the one that leaves things alone. No choices means a whole number.
     choices: ClassVar[tuple[str, ...]] = ("off", "on")
     minimum: ClassVar[int] = 1
+    role: ClassVar[Role] = Role.SETTING
     modes: ClassVar[tuple[str, ...]] = MODES
     # Hooks run in this order, so a later knob wraps the call of an earlier one.
     order: ClassVar[int] = 50
     # "off" undoes the user's own setting, instead of just adding nothing.
     turns_off: ClassVar[bool] = False
-    # Replaces eager execution; a recipe can have only one such knob.
-    is_backend: ClassVar[bool] = False
-    # Runs the model outside PyTorch, where the knobs with `tunes_kernels` do nothing.
-    is_foreign: ClassVar[bool] = False
-    tunes_kernels: ClassVar[bool] = False
     # The knobs that carry this one out, with the values that they get if the recipe has none.
     needs: ClassVar[Mapping[str, Value]] = {}
-    # It changes how an engine runs a file, and not the file.
-    refines_engine: ClassVar[bool] = False
-    # Makes another model of it, whose outputs are not the baseline's.
-    changes_outputs: ClassVar[bool] = False
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
@@ -148,7 +161,7 @@ class Knob:
 
     @classmethod
     def carries_out(cls, value: Value) -> Mapping[str, tuple[str, ...]]:
-        """Of a foreign knob: the values of other knobs that it applies in its own way."""
+        """Of an engine: the values of other knobs that it applies in its own way."""
         return {}
 
     @classmethod

@@ -12,7 +12,7 @@ def code_parts(recipe: Mapping[str, Value], situation: Situation) -> list[Code]:
     recipe, situation = registry.completed(recipe), registry.under(recipe, situation)
     idle = [*registry.inert(recipe), *registry.delegated(recipe)]
     # Backends go last: they convert the model as the other knobs left it.
-    knobs = sorted(registry.all_knobs().values(), key=lambda knob: knob.is_backend)
+    knobs = sorted(registry.all_knobs().values(), key=lambda knob: knob.role.is_backend)
     return [
         knob.code(recipe[knob.name], situation)
         for knob in knobs

@@ -11,7 +11,7 @@ from typing import get_args
 from hotlap import recipe as recipes
 from hotlap.engines.session import piece_size
 from hotlap.errors import BadInput, unknown
-from hotlap.knobs.base import Knob
+from hotlap.knobs.base import Knob, Role
 from hotlap.knobs.opportunities import Opportunity
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Recipe, RecipeLike, Value
@@ -65,7 +65,7 @@ def _named_and_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
 
 
 def runs_in_engine(recipe: Mapping[str, Value]) -> bool:
-    return any(knob.is_foreign for knob in switched_on(recipe))
+    return any(knob.role is Role.ENGINE for knob in switched_on(recipe))
 
 
 def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
@@ -85,18 +85,18 @@ def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
 def inert(recipe: Mapping[str, Value]) -> list[str]:
     """The knobs that do nothing because the model runs outside PyTorch."""
     knobs = switched_on(recipe) if runs_in_engine(recipe) else []
-    return [k.name for k in knobs if k.tunes_kernels and k.name not in delegated(recipe)]
+    return [k.name for k in knobs if k.role is Role.KERNELS and k.name not in delegated(recipe)]
 
 
 def model_changes(recipe: Mapping[str, Value]) -> dict[str, Value]:
     """The settings that make another model of it."""
-    return {knob.name: recipe[knob.name] for knob in switched_on(recipe) if knob.changes_outputs}
+    return {knob.name: recipe[knob.name] for knob in switched_on(recipe) if knob.role is Role.MODEL}
 
 
 def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | None:
     recipe = completed(recipe)
     knobs = switched_on(recipe)
-    backends = [knob.name for knob in knobs if knob.is_backend]
+    backends = [knob.name for knob in knobs if knob.role.is_backend]
     if len(backends) > 1:
         return f"{' and '.join(backends)} each replace eager execution: choose one"
     situation = under(recipe, situation)
@@ -110,8 +110,8 @@ def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | 
         if knob.needs and not in_engine:
             named = ",".join(f"{name}={recipe[name]}" for name in knob.needs)
             return f"{named} can't run {knob.name}={value}"
-        needs_torch = knob.tunes_kernels or knob.changes_outputs or knob.is_backend
-        if situation.is_onnx_file and needs_torch and not (knob.is_foreign or in_engine):
+        needs_torch = knob.role in (Role.KERNELS, Role.MODEL, Role.BACKEND)
+        if situation.is_onnx_file and needs_torch and not in_engine:
             return f"{knob.name} needs a PyTorch model, and the target is an ONNX file"
         if reason := knob.unavailable(value, situation):
             return reason

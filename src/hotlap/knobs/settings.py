@@ -50,7 +50,7 @@ class Settings:
     @property
     def backend(self) -> Knob | None:
         """The knob that replaces eager execution."""
-        return next((knob for knob in self.knobs if knob.is_backend), None)
+        return next((knob for knob in self.knobs if knob.role.is_backend), None)
 
     def on_process(self) -> None:
         for knob in self.knobs:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from hotlap.basics import size_limits
+from hotlap.knobs.base import Role
 from hotlap.knobs.execution.compilation import graph_break_reasons
 from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, memory
@@ -290,7 +291,7 @@ class Profiler:
             )
         if self._recipe.get("cuda_graph") == "on":
             notes.append("The step is timed with its CUDA graphs, but the layers without them.")
-        if any(knob.is_foreign for knob in self._runner.settings.knobs):
+        if any(knob.role is Role.ENGINE for knob in self._runner.settings.knobs):
             on_cpu = self._runner.device.type == "cpu"
             where = "the figure for the whole process" if on_cpu else "compare's peak memory"
             notes.append(f"The engine's own memory shows only in {where}.")

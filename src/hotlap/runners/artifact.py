@@ -19,6 +19,7 @@ from hotlap.engines.signature import Signature, WrongCall, flat_form
 from hotlap.engines.size_bounds import why_outside
 from hotlap.engines.trace_limits import branch_bounds, safe_shapes
 from hotlap.errors import HotlapError, Rejected, one_line
+from hotlap.knobs.base import Role
 from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.execution.engine import Engine
 from hotlap.pytorch.calls import Forward, calling, get_call, rehearsing
@@ -93,8 +94,8 @@ def save_artifact(
                 knob.name: knob.value
                 for knob in settings.knobs
                 if knob.name not in _NOT_STORED
-                and not (isinstance(knob, Converted) or knob.changes_outputs)
-                and (kind == "pt2" or not knob.is_backend)
+                and not (isinstance(knob, Converted) or knob.role is Role.MODEL)
+                and (kind == "pt2" or not knob.role.is_backend)
             }
             artifact = Artifact(
                 file=path.name,

@@ -15,6 +15,7 @@ from hotlap.engines.runtimes import BY_KIND, RUNTIMES
 from hotlap.engines.signature import WrongCall
 from hotlap.errors import Rejected
 from hotlap.knobs import registry
+from hotlap.knobs.base import Role
 from hotlap.knobs.execution.engine import Engine
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import Forward, calling, rehearsing
@@ -38,11 +39,11 @@ _SWEEP_SECONDS = 10.0
 def recipe_for(kind: FileKind, recipe: Mapping[str, Value]) -> dict[str, Value]:
     """The format decides the backend, whichever the recipe has. Only TensorRT's file holds AMP."""
     knobs = registry.all_knobs()
-    kept = {name: value for name, value in recipe.items() if not knobs[name].is_backend}
+    kept = {name: value for name, value in recipe.items() if not knobs[name].role.is_backend}
     if kind != "tensorrt":
         kept.pop("amp", None)
     if kind not in ("onnx", "openvino"):
-        kept = {name: value for name, value in kept.items() if not knobs[name].refines_engine}
+        kept = {name: value for name, value in kept.items() if knobs[name].role is not Role.SERVING}
     if kind == "torchscript" and "torchscript" in recipe:
         kept["torchscript"] = recipe["torchscript"]
     engine = next((name for name, runtime in RUNTIMES.items() if runtime.kind == kind), "torch")

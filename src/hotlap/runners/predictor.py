@@ -15,7 +15,7 @@ from hotlap.engines.signature import Signature, WrongCall
 from hotlap.engines.size_bounds import why_outside
 from hotlap.errors import BadInput, HotlapError, Unavailable, missing_file, one_line
 from hotlap.knobs import registry
-from hotlap.knobs.base import Context
+from hotlap.knobs.base import Context, Role
 from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
@@ -34,7 +34,7 @@ class Predictor:
             raise Unavailable(f"this model was tuned for {self._device}, but {absent}")
         recipe = registry.resolve(artifact.recipe)
         for knob in registry.switched_on(recipe):
-            if knob.refines_engine:  # the file's engine gets these
+            if knob.role is Role.SERVING:  # the file's engine gets these
                 del recipe[knob.name]
         if not compiled:
             recipe.pop("compile", None)

@@ -133,4 +133,4 @@ class Candidates:
 
 def _backend(recipe: Settings) -> tuple[str, Value] | None:
     knobs = registry.all_knobs()
-    return next((setting for setting in recipe.items() if knobs[setting[0]].is_backend), None)
+    return next((setting for setting in recipe.items() if knobs[setting[0]].role.is_backend), None)

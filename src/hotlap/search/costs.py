@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hotlap.knobs import registry
-from hotlap.knobs.base import Knob
+from hotlap.knobs.base import Knob, Role
 from hotlap.knobs.situation import Situation
 from hotlap.runners.blocks import BLOCK_SECONDS
 from hotlap.search.candidates import Settings
@@ -91,7 +91,9 @@ class Costs:
 
     def _product(self, knob: type[Knob], recipe: Settings) -> object:
         """What it leaves in a cache. Engines on a CPU share one export, and build nothing slow."""
-        if knob.is_foreign and self._situation.device == "cpu":
+        if knob.role is Role.ENGINE and self._situation.device == "cpu":
             return knob
-        shaping = (k for k in registry.switched_on(recipe) if k.is_backend or k.tunes_kernels)
+        shaping = (
+            k for k in registry.switched_on(recipe) if k.role.is_backend or k.role is Role.KERNELS
+        )
         return knob, recipe.get(knob.name), *((k, recipe.get(k.name)) for k in shaping)

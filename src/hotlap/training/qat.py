@@ -35,7 +35,7 @@ _SECONDS_TO_SEE_LEARNING = 2.0
 def check_qat(recipe: dict[str, Value]) -> None:
     if missing := why_missing(PACKAGES, "onnx"):
         raise BadInput(f"--qat ends in an ONNX file, but {missing}")
-    if backends := [knob.name for knob in registry.switched_on(recipe) if knob.is_backend]:
+    if backends := [knob.name for knob in registry.switched_on(recipe) if knob.role.is_backend]:
         raise BadInput(f"--qat trains in eager PyTorch, so it can't go with {backends[0]}")
 
 

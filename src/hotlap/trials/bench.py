@@ -1,39 +1,31 @@
 """The real executor: each entry in a worker process, checked against the baseline's reference."""
 
 import math
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from hotlap.errors import HotlapError, Rejected, Unavailable
+from hotlap.errors import HotlapError, Rejected
 from hotlap.knobs import registry
+from hotlap.knobs.base import Role
 from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.recording import OperatorTimes, Recording
-from hotlap.processes.workers import Worker, WorkerFailed, Workers
+from hotlap.processes.workers import Worker, WorkerFailed
 from hotlap.profiling.step_times import StepTimes
 from hotlap.results.models import Artifact
 from hotlap.results.schema import Risk
 from hotlap.results.training import Plan
-from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
-from hotlap.runners.startup import Description
-from hotlap.runners.stepper import Steps
 from hotlap.scripts.edits import Landmarks
-from hotlap.targets.packing import PackedJob
 from hotlap.trials import verification
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Stopped
 from hotlap.trials.full_training import FullTraining
+from hotlap.trials.lanes import BASELINE_SECONDS, Lanes
 from hotlap.trials.sweep import sweep
-from hotlap.trials.trial import TooSlow, Trial
+from hotlap.trials.trial import Trial
 from hotlap.trials.verification import Check
 
-# Limits for calling a worker hung.
-_BASELINE_SECONDS = 900.0
-_PATIENCE_SECONDS = 30.0
-_PATIENCE_FACTOR = 30
-_MOST_RECOMPILED_BLOCKS = 12
 # How many times as long the baseline is scored, once its samples have proved too few.
 _MORE_SAMPLES = 3
 _SWEEP_SECONDS = 4.0
@@ -41,45 +33,12 @@ _SWEEP_SECONDS = 4.0
 _PACE_SECONDS, _PACE_SHARE = 8.0, 0.04
 
 
-@dataclass
-class _Lane:
-    worker: Worker[Trial]
-    plan: BlockPlan
-
-
-class ProcessBench:
-    description: Description
+class ProcessBench(Lanes):
     evaluation: Evaluation | None = None
     landmarks: Landmarks | None = None
     job_steps: int | None = None
     # How often the baseline has been scored, or found to have nothing to score.
     scorings = 0
-
-    def __init__(
-        self,
-        workers: Workers,
-        packed: PackedJob,
-        baseline: Entry,
-        tolerance: float,
-        timeout: float | None,
-        say: Callable[[str], None],
-    ) -> None:
-        self.baseline, self.tolerance = baseline, tolerance
-        self._workers, self._timeout, self._say = workers, timeout, say
-        self._packed = replace(packed, tolerance=tolerance)
-        self._lanes: dict[Entry, _Lane] = {}
-        self._largest_bytes = 0
-
-    @property
-    def deadline(self) -> float:
-        return self._workers.deadline
-
-    @deadline.setter
-    def deadline(self, moment: float) -> None:
-        self._workers.deadline = moment
-
-    def now(self) -> float:
-        return time.monotonic()
 
     def begin(self, approximate: bool, scoring_seconds: float, budget: float | None = None) -> None:
         """Start the baseline, and record all that the variants will be held to.
@@ -87,7 +46,7 @@ class ProcessBench:
         A search has a `budget`, and also needs the recording in which knobs find opportunities.
         """
         self._say("Starting the baseline")
-        limit, self._scoring_seconds = _BASELINE_SECONDS, scoring_seconds
+        limit, self._scoring_seconds = BASELINE_SECONDS, scoring_seconds
         patience = min(_PACE_SECONDS, (budget or math.inf) * _PACE_SHARE)
         try:
             worker = self._record_reference(approximate, float64=True)
@@ -105,7 +64,6 @@ class ProcessBench:
                 operators = worker.call(limit, Trial.time_operators)
         # Timing starts in a process like every other, not in one that did all this besides.
         worker.close()
-        self._opening_seconds = 0.0
         self.open(baseline := self.baseline)
         self._opening_seconds = baseline.opening_seconds[-1]
         blocks = 1 if self.step_seconds > SLOW_STEP_SECONDS else 3
@@ -127,7 +85,7 @@ class ProcessBench:
 
     def _score_baseline(self, seconds: float) -> None:
         self._say("Scoring the baseline")
-        limit = _BASELINE_SECONDS
+        limit = BASELINE_SECONDS
         with self._trial(self.baseline, limit) as worker:
             worker.call(limit, Trial.advance)
             self.evaluation = worker.call(limit, verification.score, self.reference, None, seconds)
@@ -139,19 +97,8 @@ class ProcessBench:
     def checks_accuracy(self) -> bool:
         return self.evaluation is not None and self.evaluation.trained
 
-    @property
-    def step_seconds(self) -> float:
-        return self._pace.steady_per_sample * self.description.job.batch_size
-
     def risks(self, entry: Entry) -> set[Risk]:
         return registry.risks(entry.recipe, self.baseline.recipe, self._packed.spec.mode)
-
-    def has_room(self) -> bool:
-        # One more worker, and the working memory of whichever is running.
-        return self._workers.spare_memory() > 2 * self._largest_bytes
-
-    def is_open(self, entry: Entry) -> bool:
-        return entry in self._lanes and self._lanes[entry].worker.is_alive()
 
     def open(self, entry: Entry) -> None:
         self.close(entry)  # what is left of a worker that was killed while idle
@@ -170,32 +117,6 @@ class ProcessBench:
                 self._check(entry, worker, limit)
             self._warm_up(entry, worker, limit)
         entry.opening_seconds.append(self.now() - began)
-
-    def run_block(self, entry: Entry) -> Steps:
-        lane = self._lanes[entry]
-        with self._costing_one_row(entry):
-            for _ in range(_MOST_RECOMPILED_BLOCKS):
-                untimed, timed = lane.plan.untimed_steps(), lane.plan.timed_steps()
-                limit = self._limit(entry, (untimed + timed) * lane.plan.step_seconds)
-                block, compiling = lane.worker.call(limit, Trial.run_block, untimed, timed)
-                if not compiling:
-                    lane.plan.learn(block)
-                    return block
-                if len(entry.opening_seconds) <= 1:  # later processes find it cached
-                    entry.recompile_seconds += compiling
-            raise HotlapError("it compiles again in every block, so it has no steady speed")
-
-    def inspect(self, entry: Entry) -> None:
-        worker, plan = self._lanes[entry].worker, self._lanes[entry].plan
-        untimed, timed = plan.untimed_steps(), plan.timed_steps()
-        limit = self._limit(entry, (untimed + timed) * plan.step_seconds)
-        with self._costing_one_row(entry):
-            peak, entry.effects, entry.footprint, entry.phase_block = worker.call(
-                limit, Trial.inspect, untimed, timed
-            )
-        entry.peak_bytes = max(entry.peak_bytes or 0, peak)
-        on_cpu = self.description.situation.device == "cpu"
-        self._largest_bytes = max(self._largest_bytes, peak if on_cpu else worker.held_bytes())
 
     def verify(self, entry: Entry) -> None:
         is_approximate = "approximate" in self.risks(entry)
@@ -263,20 +184,16 @@ class ProcessBench:
         )
 
     def save(self, entry: Entry, folder: Path) -> Artifact:
-        limit = self._timeout or _BASELINE_SECONDS
+        limit = self._timeout or BASELINE_SECONDS
         with self._trial(entry, limit) as worker:
             kind = self._kind_of_check(entry)
             artifact = worker.call(limit, verification.save, self.reference, folder, kind)
             worker.close()
         return artifact
 
-    def close(self, entry: Entry) -> None:
-        if lane := self._lanes.pop(entry, None):
-            lane.worker.close()
-
     def _record_reference(self, short_run: bool, float64: bool) -> Worker[Trial]:
         """The float64 step needs twice the baseline's memory, and the checks can do without."""
-        limit, recipe, scratch = _BASELINE_SECONDS, self.baseline.recipe, self._workers.scratch
+        limit, recipe, scratch = BASELINE_SECONDS, self.baseline.recipe, self._workers.scratch
         worker = self._workers.start(limit, Trial, self._packed, recipe, scratch, None, True)
         try:
             found = worker.call(limit, verification.record_reference, short_run, float64)
@@ -304,7 +221,7 @@ class ProcessBench:
         return (
             self.reference.draws_random
             or ("approximate" in self.risks(entry) and not self.scorings)
-            or (resized and any(knob.fixes_shapes or knob.is_foreign for knob in knobs))
+            or (resized and any(knob.fixes_shapes or knob.role is Role.ENGINE for knob in knobs))
             # Replayed steps would spoil a graph that a script keeps from one optimizer to the next.
             or (situation.is_script and situation.optimizers > 1)
         )
@@ -349,70 +266,3 @@ class ProcessBench:
         )
         if kind == "approximate" and not self.checks_accuracy:
             entry.check += "; accuracy was not checked"
-
-    def _warm_up(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
-        warmed = worker.call(limit, Trial.warm_up)
-        entry.first_steps.append((warmed.seconds_so_far, warmed.samples_so_far))
-        # A GPU's queue is empty when a block starts, which longer blocks make up for.
-        device = registry.under(entry.recipe, self.description.situation).device
-        seconds = BLOCK_SECONDS * (1 if device == "cpu" else 4)
-        self._lanes[entry] = _Lane(worker, BlockPlan(warmed, seconds))
-
-    @contextmanager
-    def _trial(
-        self, entry: Entry, limit: float, matching_draws: bool = False
-    ) -> Iterator[Worker[Trial]]:
-        """A new worker, which is ended if the block fails."""
-        packed, scratch = self._packed, self._workers.scratch
-        if entry.other_target:  # whose exports are its own
-            packed, scratch = entry.other_target, scratch / "against"
-            scratch.mkdir(exist_ok=True)
-        worker = self._workers.start(
-            limit, Trial, packed, entry.recipe, scratch, self._pace, matching_draws
-        )
-        try:
-            yield worker
-        except HotlapError:
-            worker.close()
-            raise
-
-    def _opening_limit(self, entry: Entry) -> float:
-        if entry.other_target or (entry is self.baseline and not self._opening_seconds):
-            return _BASELINE_SECONDS
-        return self._limit(entry, self._opening_seconds + 12 * self.step_seconds)
-
-    def _limit(self, entry: Entry, expected_seconds: float) -> float:
-        situation = self.description.situation
-        if situation.is_script:  # any step may be followed by a long validation
-            expected_seconds += _BASELINE_SECONDS / _PATIENCE_FACTOR
-        preparing = sum(
-            k.preparation_seconds(situation) for k in registry.switched_on(entry.recipe)
-        )
-        return self._timeout or _PATIENCE_SECONDS + _PATIENCE_FACTOR * (
-            expected_seconds + preparing
-        )
-
-    @contextmanager
-    def _costing_one_row(self, entry: Entry) -> Iterator[None]:
-        try:
-            yield
-        except HotlapError as error:
-            self.close(entry)
-            out_of_memory = isinstance(error, WorkerFailed) and error.out_of_memory
-            if entry is self.baseline and not out_of_memory:
-                raise
-            raise _stopped_by(error, out_of_memory) from None
-
-
-def _stopped_by(error: HotlapError, out_of_memory: bool) -> Stopped:
-    if isinstance(error, Unavailable):
-        return Stopped("unavailable", str(error))
-    if isinstance(error, Rejected):
-        return Stopped("rejected", str(error))
-    if isinstance(error, TooSlow):
-        return Stopped("slower", str(error))
-    reason = str(error)
-    if isinstance(error, WorkerFailed):
-        places = [line.strip() for line in error.frames.splitlines() if line.startswith('  File "')]
-        reason = error.reason + (f" ({places[-1]})" if places and not out_of_memory else "")
-    return Stopped("failed", f"out of memory: {reason}" if out_of_memory else reason, out_of_memory)

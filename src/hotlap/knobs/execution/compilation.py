@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hotlap.errors import HotlapError
-from hotlap.knobs.base import NEVER_CALLED, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, Code, Knob, Role
 from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
 from hotlap.knobs.opportunities import (
     Opportunity,
@@ -42,7 +42,7 @@ class Compile(Knob):
         "blocks",
     )
     order = 60
-    is_backend = True
+    role = Role.BACKEND
     fixes_shapes = True
     slow_calls = 3  # CUDA graphs warm up and record after the first call
 

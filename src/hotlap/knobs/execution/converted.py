@@ -10,7 +10,7 @@ from hotlap.data.batches import Call
 from hotlap.engines.signature import Signature
 from hotlap.errors import HotlapError, Unavailable, first_few
 from hotlap.knobs import registry
-from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Context, Knob
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Context, Knob, Role
 from hotlap.knobs.execution.forms import Form
 from hotlap.knobs.execution.stand_in import StandIn
 from hotlap.pytorch.calls import Forward
@@ -18,7 +18,7 @@ from hotlap.pytorch.calls import Forward
 
 class Converted(Knob):
     order = 60
-    is_backend = True
+    role = Role.BACKEND
 
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)

@@ -10,7 +10,7 @@ from hotlap.engines import int8_search, onnx_export
 from hotlap.engines.runtimes import RUNTIMES
 from hotlap.engines.session import Session, why_missing
 from hotlap.engines.signature import flat_form, flat_like
-from hotlap.knobs.base import NO_EFFECT, Code
+from hotlap.knobs.base import NO_EFFECT, Code, Role
 from hotlap.knobs.execution import engine_code
 from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.execution.exported import Exported
@@ -33,7 +33,7 @@ class Engine(Converted):
     summary = "Export the model and run it in another runtime"
     choices = ("torch", *RUNTIMES)
     modes = ("infer",)
-    is_foreign = True
+    role = Role.ENGINE
     # For `export` and QAT, to be set before the first call.
     unfused = False
     learned: int8_search.Learned | None = None

@@ -10,7 +10,7 @@ from torch import nn
 from hotlap.data.batches import Call
 from hotlap.engines.signature import Flat, Signature, WrongCall
 from hotlap.engines.spot_checks import SpotChecks
-from hotlap.knobs.base import Context
+from hotlap.knobs.base import Context, Role
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import rehearsing
 from hotlap.pytorch.weight_watch import numpy_gets_copies
@@ -68,7 +68,7 @@ class Form:
 class Converter(Protocol):
     """The knob, as the calls that it has put in place see it."""
 
-    is_foreign: ClassVar[bool]
+    role: ClassVar[Role]
     context: Context
     is_approximate: bool
     has_run: bool

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.base import Code, Knob, Role
 from hotlap.knobs.opportunities import (
     Opportunity,
 )
@@ -15,7 +15,7 @@ class _Splitting(Knob):
     modes = ("infer",)
     order = 62
     needs: ClassVar = {"engine": "onnxruntime"}
-    refines_engine = True
+    role = Role.SERVING
     why_no_opportunity = "it is for batches of several samples on the CPU"
 
     @classmethod

@@ -18,6 +18,7 @@ from hotlap.engines.model_state import ModelState
 from hotlap.engines.shelf import digest
 from hotlap.engines.signature import WrongCall, outline
 from hotlap.errors import HotlapError, Rejected, one_line
+from hotlap.knobs.base import Role
 from hotlap.knobs.execution.forms import Converter, Form, NotYet, largest_parts, size_of
 from hotlap.knobs.execution.watched_call import mismatch, watched_call
 from hotlap.pytorch.calls import UNTUNED, Forward, get_call, is_compiled_module, set_call
@@ -43,7 +44,7 @@ class StandIn:
         self._name = type(self._root).__name__
         self._trains = context.mode == "train"
         self._is_guarded = context.is_script or context.is_real
-        self._expects_autocast = "amp" in context.recipe and not knob.is_foreign
+        self._expects_autocast = "amp" in context.recipe and knob.role is not Role.ENGINE
         self._forms: list[Form] = []
         self._state: ModelState | None = None
         self._digest, self._key = "", self._path

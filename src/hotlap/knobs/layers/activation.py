@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hotlap.errors import Unavailable
-from hotlap.knobs.base import Code, Knob
+from hotlap.knobs.base import Code, Knob, Role
 from hotlap.knobs.layers.swapping import models, stand_ins
 from hotlap.knobs.situation import Situation
 from hotlap.nn import kernels
@@ -40,7 +40,7 @@ class Activation(Knob):
     choices = ("off", *stand_ins.CHOICES)
     order = 40
     turns_off = True  # "off" undoes the swap of an earlier recipe
-    changes_outputs = True
+    role = Role.MODEL
     why_no_opportunity = "a swapped model needs training again: compare it with --epochs"
 
     @classmethod

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hotlap.knobs.base import NO_EFFECT, Knob
+from hotlap.knobs.base import NO_EFFECT, Knob, Role
 from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
 from hotlap.pytorch.calls import Forward
 
@@ -23,7 +23,7 @@ _DEFAULTS: Any = (None, 1, 0, 1, 1)  # bias, stride, padding, dilation and group
 class ConvolutionRewrite(Knob):
     """It decides at each call and leaves the weights whole, so any size and checkpoint fit."""
 
-    tunes_kernels = True
+    role = Role.KERNELS
     order = 55  # inside compile
     rewrite: ClassVar[Rewrite]
     # For reading back: what was done to the convolutions, and why it was done to none.

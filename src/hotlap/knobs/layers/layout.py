@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob, Role
 from hotlap.knobs.layers.convolution_rewrite import may_rewrite
 from hotlap.knobs.layers.gradient_layout import contiguous_gradient, keep_gradients_contiguous
 from hotlap.knobs.opportunities import (
@@ -37,7 +37,7 @@ class ChannelsLast(Knob):
     name = "channels_last"
     summary = "Keep images and feature maps with channels innermost"
     order = 70
-    tunes_kernels = True
+    role = Role.KERNELS
     why_no_opportunity = "the model has no 2-D convolution"
 
     @classmethod

@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotlap.data.batches import Call
-from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Code, Knob
+from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Code, Knob, Role
 from hotlap.knobs.opportunities import (
     Opportunity,
     full_precision,
@@ -32,7 +32,7 @@ class Amp(Knob):
     choices = ("off", "bf16", "fp16")
     order = 80
     why_no_opportunity = "this hardware only emulates bf16 and fp16"
-    tunes_kernels = True
+    role = Role.KERNELS
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
@@ -121,7 +121,7 @@ class Tf32(Knob):
     summary = "TensorFloat-32 for fp32 matrix products and convolutions"
     turns_off = True
     is_for_cuda = True
-    tunes_kernels = True
+    role = Role.KERNELS
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:

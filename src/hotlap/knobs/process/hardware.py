@@ -2,7 +2,7 @@
 
 import torch
 
-from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code, Knob, Role
 from hotlap.knobs.opportunities import (
     Bottleneck,
     Opportunity,
@@ -56,7 +56,7 @@ class CudnnAutotune(Knob):
     summary = "Let cuDNN time its convolution algorithms for each input shape"
     turns_off = True
     is_for_cuda = True
-    tunes_kernels = True
+    role = Role.KERNELS
     fixes_shapes = True
 
     @classmethod
