@@ -39,7 +39,7 @@ class FakeBench:
     # Seconds that a setting takes to start: the first time, and with its cache filled.
     preparing: ClassVar = {"compile": (30.0, 5.0)}
     tolerance = 0.01
-    evaluation = landmarks = None
+    evaluation = landmarks = recorded = None
     checks_accuracy, scorings = False, 0
 
     def __init__(self, step_seconds_of, seed, noise=None, offset=0.02, situation=None, room=99):

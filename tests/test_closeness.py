@@ -157,7 +157,7 @@ def test_batch_norms_own_rounding_in_channels_last_is_allowed_and_no_more(tmp_pa
     def check(recipe, factor=1):
         checked = runner(recipe)
         checked.model[2].register_forward_hook(lambda _, __, output: output * factor)
-        return checks.check_exact(checked, recorded, lambda *_: None)
+        return checks.check_exact(checked, recorded, lambda *_: None, recipe)
 
     assert "gradients and updates match" in check({"channels_last": "on"})
     with pytest.raises(Rejected, match="on batch 1"):

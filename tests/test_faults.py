@@ -28,7 +28,7 @@ from hotlap.processes.workers import Worker, Workers
 from hotlap.report import outputs
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders
-from hotlap.search import climb
+from hotlap.search.costs import Costs
 from hotlap.trials import race
 
 JOB = """
@@ -64,7 +64,7 @@ def nothing_is_left(isolated, tmp_path_factory, monkeypatch):
     Path("job.py").write_text(JOB)
     torch.set_num_threads(1)
     monkeypatch.setattr(race, "Rule", partial(race.Rule, most_rounds=2))
-    monkeypatch.setattr(climb, "RULE", race.Rule(most_rounds=4))
+    monkeypatch.setattr(Costs, "rule", race.Rule(most_rounds=4, steers=True))
     monkeypatch.setattr(commands, "_TIMING_SECONDS", 0.0)
     temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))

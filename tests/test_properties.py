@@ -619,6 +619,9 @@ def test_a_speedup_agrees_with_scipy(count, rounds, spread, rng):
     of_rounds = np.exp(scipy_stats.t.interval(0.95, ratios.size - count, ratios.mean(), pooled))
     if count == 1:
         alone = estimate(ratios.tolist(), spread=0)
+        if rounds < 4 and ratios.std(ddof=1) < 0.05:
+            error = 0.05 / math.sqrt(rounds)
+            of_rounds = np.exp(scipy_stats.t.interval(0.95, rounds - 1, ratios.mean(), error))
         assert [alone.low, alone.high] == pytest.approx(of_rounds)
     elif count >= 4:
         of_pairs = np.exp(scipy_stats.ttest_1samp(ratios.mean(axis=1), 0).confidence_interval())

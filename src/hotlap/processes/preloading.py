@@ -1,6 +1,7 @@
 """The slow imports that a job begins with, for the fork server to make once for all its workers."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ _LIBRARIES = (
     "torchmetrics",
     "transformers",
 )
+_SETS_UP_IMPORTS = re.compile(r"environ|putenv|dotenv|\bsys\.")
 
 
 def in_libraries(names: Iterable[str]) -> list[str]:
@@ -40,7 +42,7 @@ def leading_imports(file: Path) -> list[str]:
 
 
 def _imports(file: Path, folder: Path, seen: set[Path]) -> Iterator[str | None]:
-    """In order, through the modules beside it, with None for any statement that has an effect."""
+    """In order, through the modules beside it, with None for a statement that could affect them."""
     seen.add(file)
     for statement in ast.parse(file.read_bytes()).body:
         match statement:
@@ -50,7 +52,11 @@ def _imports(file: Path, folder: Path, seen: set[Path]) -> Iterator[str | None]:
                 names = [module, *(f"{module}.{alias.name}" for alias in aliases)]
             case ast.FunctionDef() | ast.ClassDef() | ast.Expr(ast.Constant()):
                 continue
-            case ast.Assign([ast.Name()], ast.Constant()):
+            case ast.Assign([ast.Name()]) | ast.AnnAssign(ast.Name()):
+                if _SETS_UP_IMPORTS.search(ast.unparse(statement)):
+                    yield None
+                continue
+            case ast.If(ast.Compare(ast.Name("__name__"))) if len(seen) > 1:
                 continue
             case _:
                 yield None

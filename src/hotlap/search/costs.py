@@ -79,7 +79,7 @@ class Costs:
     def saving(self) -> float:
         if self._situation.mode == "train" or self._situation.is_script:
             return 0.0
-        return self._starting + 2 + 0.03 * self._situation.modules + 4 * self.step_seconds
+        return self._starting + 5 + 0.03 * self._situation.modules + 4 * self.step_seconds
 
     def _reopening(self, entry: Entry) -> float:
         if len(entry.opening_seconds) > 1 or entry is self._baseline:

@@ -13,7 +13,7 @@ from hotlap.stats.speedup import Speedup
 
 _RACE_SIZE = 3
 # A recipe that prepares for this long runs alone, so that running out of time loses no other.
-_SLOW_SECONDS = 5
+_SLOW_SECONDS = 3
 # As logs of a speed-up: what puts a setting in a bundle, and what makes a second try worth while.
 _LIKELY_GAIN, _FAINTEST_HOPE = 0.03, 0.004
 # The same, for a gain that close calls must leave time for, and for being rid of one setting.
@@ -69,6 +69,11 @@ class Planner:
             known = self._candidates.with_added(best, self._remembered)
             if self._remembered and any(each.recipe == known for each in fitting):
                 return [known]
+        if not self._tried:  # an early answer, if one costs little of the budget
+            quick = (each for each in fitting if self._costs.preparing(each.recipe) < _SLOW_SECONDS)
+            first = next(quick, None)
+            if first and first.improvement > _LARGE_GAIN and first.seconds < left / 5:
+                return [first.recipe]
         race = fitting[:1]
         for each in fitting[1:] if self._tried else ():  # the first answer shouldn't wait
             is_quick = max(self._costs.preparing(c.recipe) for c in (race[0], each)) < _SLOW_SECONDS
@@ -110,7 +115,7 @@ class Planner:
         for each in filter(self._is_untried, self._candidates.opportunities):
             recipe = self._candidates.with_added(best, each.settings)
             if not self._candidates.is_viable(recipe):
-                reason = "it needs a setting that failed, or that was not taken up"
+                reason = "it doesn't go with the best recipe, or a part of it has failed"
             elif self._handicap(recipe, best) == math.inf:
                 reason = f"its start-up would not pay back within {self._job_steps:,} steps"
             else:

@@ -36,7 +36,7 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     bench, record = session.bench, session.record
     situation, baseline, budget = bench.description.situation, bench.baseline, record.budget_seconds
     costs = Costs(baseline, situation, bench.step_seconds)
-    end = session.began + budget - min(costs.saving(), budget / 5)
+    end = session.began + budget - min(costs.saving(), budget / 4)
     available = max(0.0, end - bench.now())
 
     def pair_seconds(winner: Entry) -> float:

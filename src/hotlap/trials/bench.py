@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hotlap.errors import HotlapError, Rejected
+from hotlap.errors import Rejected
 from hotlap.knobs import registry
 from hotlap.knobs.base import Role
 from hotlap.knobs.execution.converted import Converted
@@ -22,6 +21,7 @@ from hotlap.trials import verification
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Stopped
 from hotlap.trials.full_training import FullTraining
 from hotlap.trials.lanes import BASELINE_SECONDS, Lanes
+from hotlap.trials.reference import Reference
 from hotlap.trials.sweep import sweep
 from hotlap.trials.trial import Trial
 from hotlap.trials.verification import Check
@@ -37,38 +37,41 @@ class ProcessBench(Lanes):
     evaluation: Evaluation | None = None
     landmarks: Landmarks | None = None
     job_steps: int | None = None
+    recorded: Reference | None = None
     # How often the baseline has been scored, or found to have nothing to score.
     scorings = 0
 
     def begin(self, approximate: bool, scoring_seconds: float, budget: float | None = None) -> None:
-        """Start the baseline, and record all that the variants will be held to.
+        """Start the baseline, and learn its pace.
 
-        A search has a `budget`, and also needs the recording in which knobs find opportunities.
+        A search has a `budget`. It needs the recording in which knobs find their opportunities,
+        and leaves all that the checks need until there is something to check.
         """
         self._say("Starting the baseline")
-        limit, self._scoring_seconds = BASELINE_SECONDS, scoring_seconds
+        self._tracks_loss, self._scoring_seconds = approximate, scoring_seconds
+        baseline, limit, began = self.baseline, BASELINE_SECONDS, self.now()
         patience = min(_PACE_SECONDS, (budget or math.inf) * _PACE_SHARE)
-        try:
-            worker = self._record_reference(approximate, float64=True)
-        except WorkerFailed as error:
-            if not error.out_of_memory:
-                raise
-            worker = self._record_reference(approximate, float64=False)
-        self._pace = worker.call(limit, Trial.find_pace, patience)
-        self.landmarks = worker.call(limit, verification.landmarks)
-        self.scorings = int(not worker.call(limit, Trial.has_held_out_data))
-        operators = OperatorTimes()
-        if budget:
-            with suppress(WorkerFailed):  # without them, ideas are only tried in a worse order
-                self.job_steps = worker.call(limit, Trial.job_steps)
-                operators = worker.call(limit, Trial.time_operators)
-        # Timing starts in a process like every other, not in one that did all this besides.
-        worker.close()
-        self.open(baseline := self.baseline)
-        self._opening_seconds = baseline.opening_seconds[-1]
+        with self._trial(baseline, limit) as worker:
+            self.description = worker.call(limit, Trial.describe)
+            starting = self.now() - began
+            self._pace = worker.call(limit, Trial.find_pace, patience)
+            self.landmarks = worker.call(limit, verification.landmarks)
+            self.scorings = int(not worker.call(limit, Trial.has_held_out_data))
+            self._warm_up(baseline, worker, limit)
+        self._opening_seconds = starting + self.step_seconds
+        baseline.opening_seconds.append(self._opening_seconds)
         blocks = 1 if self.step_seconds > SLOW_STEP_SECONDS else 3
         baseline.lone_blocks = [self.run_block(baseline) for _ in range(blocks)]
         self.inspect(baseline)
+        operators = OperatorTimes()
+        if budget:
+            try:
+                self.job_steps = worker.call(limit, Trial.job_steps)
+                operators = worker.call(limit, Trial.time_operators)
+            except WorkerFailed:  # without them, ideas are only tried in a worse order
+                self.close(baseline)
+        else:
+            self._record_reference()
         times = StepTimes(baseline.lone_blocks)
         if baseline.phase_block:
             times.add_phases(baseline.phase_block)
@@ -78,17 +81,22 @@ class ProcessBench(Lanes):
         situation = replace(self.description.situation, recording=recording)
         self.description = replace(self.description, situation=situation)
 
+    @property
+    def reference(self) -> Reference:
+        """What the variants are held to."""
+        return self.recorded or self._record_reference()
+
     def score_baseline(self) -> None:
         """It waits until something is held to it, so that the first answer doesn't."""
         if not self.scorings:
             self._score_baseline(self._scoring_seconds)
 
     def _score_baseline(self, seconds: float) -> None:
+        limit, reference = BASELINE_SECONDS, self.reference
         self._say("Scoring the baseline")
-        limit = BASELINE_SECONDS
         with self._trial(self.baseline, limit) as worker:
             worker.call(limit, Trial.advance)
-            self.evaluation = worker.call(limit, verification.score, self.reference, None, seconds)
+            self.evaluation = worker.call(limit, verification.score, reference, None, seconds)
             worker.close()
         self.baseline.metric = self.evaluation.value if self.evaluation else None
         self.scorings += 1
@@ -123,11 +131,16 @@ class ProcessBench(Lanes):
         if not entry.check:
             if not self.has_room():
                 self.close(entry)
+            if self.recorded is None:
+                self._record_reference()
             if is_approximate:
                 self.score_baseline()
             self._say(f"Checking {entry.name}")
             limit = self._opening_limit(entry)
-            with self._costing_one_row(entry), self._trial(entry, limit, True) as checker:
+            with (
+                self._costing_one_row(entry),
+                self._trial(entry, limit, is_checker=True) as checker,
+            ):
                 self._check(entry, checker, limit)
                 checker.close()
         if is_approximate and self.checks_accuracy:
@@ -150,7 +163,7 @@ class ProcessBench(Lanes):
             entry.swept, entry.check = True, "; ".join(filter(None, [entry.check, covered]))
 
     def judging_seconds(self, entry: Entry) -> float:
-        """A guess at what `judge` has left to do."""
+        """A guess at what `judge` has left to do, for a recipe that is verified."""
         seconds = (_SWEEP_SECONDS + 3 * self.step_seconds) * self._needs_sweep(entry)
         if not self._reports_metric or entry.judged:
             return seconds
@@ -184,24 +197,28 @@ class ProcessBench(Lanes):
         )
 
     def save(self, entry: Entry, folder: Path) -> Artifact:
-        limit = self._timeout or BASELINE_SECONDS
+        limit, reference = self._timeout or BASELINE_SECONDS, self.reference
         with self._trial(entry, limit) as worker:
             kind = self._kind_of_check(entry)
-            artifact = worker.call(limit, verification.save, self.reference, folder, kind)
+            artifact = worker.call(limit, verification.save, reference, folder, kind)
             worker.close()
         return artifact
 
-    def _record_reference(self, short_run: bool, float64: bool) -> Worker[Trial]:
+    def _record_reference(self, float64: bool = True) -> Reference:
         """The float64 step needs twice the baseline's memory, and the checks can do without."""
-        limit, recipe, scratch = BASELINE_SECONDS, self.baseline.recipe, self._workers.scratch
-        worker = self._workers.start(limit, Trial, self._packed, recipe, scratch, None, True)
+        self._say("Recording the baseline's results")
+        if not self.has_room():
+            self.close(self.baseline)
+        limit, record = BASELINE_SECONDS, verification.record_reference
         try:
-            found = worker.call(limit, verification.record_reference, short_run, float64)
-        except HotlapError:
-            worker.close()
-            raise
-        self.reference, self.description = found
-        return worker
+            with self._trial(self.baseline, limit, is_checker=True) as worker:
+                self.recorded = worker.call(limit, record, self._tracks_loss, float64)
+                worker.close()
+        except WorkerFailed as error:
+            if not (error.out_of_memory and float64):
+                raise
+            return self._record_reference(float64=False)
+        return self.recorded
 
     @property
     def _reports_metric(self) -> bool:
@@ -212,14 +229,15 @@ class ProcessBench(Lanes):
         return is_converted and self._packed.spec.mode == "infer" and not entry.swept
 
     def _check_waits(self, entry: Entry) -> bool:
-        """Whether checking needs the baseline's score, or would leave the process unfit to time.
+        """Whether checking needs more of the baseline, or would leave the process unfit to time.
 
         Such a check costs a process of its own, which most of a search's trials never deserve.
         """
         situation, knobs = self.description.situation, registry.switched_on(entry.recipe)
         resized = entry.recipe.get("batch_size") != self.baseline.recipe.get("batch_size")
         return (
-            self.reference.draws_random
+            self.recorded is None
+            or self.recorded.draws_random
             or ("approximate" in self.risks(entry) and not self.scorings)
             or (resized and any(knob.fixes_shapes or knob.role is Role.ENGINE for knob in knobs))
             # Replayed steps would spoil a graph that a script keeps from one optimizer to the next.

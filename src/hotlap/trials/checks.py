@@ -1,6 +1,7 @@
 """Whether a variant still computes what the baseline does. Each check raises Rejected if not."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from statistics import fmean
 
@@ -19,6 +20,7 @@ from hotlap.pytorch.closeness import (
     size,
     worst_gap,
 )
+from hotlap.recipe import Value
 from hotlap.runners.runner import Runner
 from hotlap.trials.layout_rounding import layout_rounding
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
@@ -43,7 +45,9 @@ _LOSS_BOUND = 0.05
 _MOST_SKIPPED_UPDATES = 24
 
 
-def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
+def check_exact(
+    runner: Runner, reference: Reference, on_step: OnStep, recipe: Mapping[str, Value]
+) -> str:
     """Outputs, and in training gradients and the update, each time from identical weights."""
     worst, strays = 0.0, []
     before = reference.start().weights
@@ -56,7 +60,7 @@ def check_exact(runner: Runner, reference: Reference, on_step: OnStep) -> str:
         allowed = exact_bound(reference, expected.seen.outputs)
         excess, message = _worst_gradient(seen, expected.seen, reference.rounding)
         if excess > 1 or output_error(seen.outputs, expected.seen.outputs) > allowed:
-            layout = layout_rounding(runner, before, expected.batch, index)
+            layout = layout_rounding(runner, before, expected.batch, index, recipe)
             allowed += _LAYOUT_MARGIN * layout.outputs
             excess, message = _worst_gradient(seen, expected.seen, reference.rounding, layout)
         worst = max(worst, require_outputs(seen.outputs, expected.seen.outputs, allowed, index))

@@ -111,16 +111,19 @@ class Lanes:
 
     @contextmanager
     def _trial(
-        self, entry: Entry, limit: float, matching_draws: bool = False
+        self, entry: Entry, limit: float, is_checker: bool = False
     ) -> Iterator[Worker[Trial]]:
         """A new worker, which is ended if the block fails."""
         packed, scratch = self._packed, self._workers.scratch
         if entry.other_target:  # whose exports are its own
             packed, scratch = entry.other_target, scratch / "against"
             scratch.mkdir(exist_ok=True)
-        worker = self._workers.start(
-            limit, Trial, packed, entry.recipe, scratch, self._pace, matching_draws
+        pace = (
+            None
+            if entry is self.baseline and (is_checker or not self._opening_seconds)
+            else self._pace
         )
+        worker = self._workers.start(limit, Trial, packed, entry.recipe, scratch, pace, is_checker)
         try:
             yield worker
         except HotlapError:

@@ -5,6 +5,7 @@ precision. Their error grows with the batch, and can be hundreds of times that o
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,12 +14,15 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from hotlap.pytorch.closeness import distance, output_error
+from hotlap.recipe import Value
 from hotlap.runners.runner import Runner
 from hotlap.trials.observation import Named, observe, set_weights, twin_of
 from hotlap.trials.reference import Rounding
 
 
-def layout_rounding(runner: Runner, weights: Named, batch: Any, seed: int) -> Rounding:
+def layout_rounding(
+    runner: Runner, weights: Named, batch: Any, seed: int, recipe: Mapping[str, Value]
+) -> Rounding:
     """How far a step of the plain model moves when nothing but its norms' layout changes."""
     none = Rounding(0.0, {})
     if not any(map(_adds_up_maps, runner.model.modules())):
@@ -26,17 +30,19 @@ def layout_rounding(runner: Runner, weights: Named, batch: Any, seed: int) -> Ro
     try:
         twin = twin_of(runner, runner.context.scratch)
         set_weights(twin.model, weights)
-        as_it_is = observe(twin, batch, seed)
+        with _NormsIn(torch.channels_last):
+            innermost = observe(twin, batch, seed)
         set_weights(twin.model, weights)
-        with _NormsInUsualLayout() as norms:
+        with _NormsIn(torch.contiguous_format) as norms:
             usual = observe(twin, batch, seed)
     except Exception:  # not every model can be copied
         return none
-    error = output_error(as_it_is.outputs, usual.outputs)
-    if not (norms.met_channels_last and math.isfinite(error)):
+    error = output_error(innermost.outputs, usual.outputs)
+    has_layout = norms.met_channels_last or recipe.get("channels_last") == "on"
+    if not (has_layout and math.isfinite(error)):
         return none
-    shared = as_it_is.gradients.keys() & usual.gradients.keys()
-    gaps = {name: distance(as_it_is.gradients[name], usual.gradients[name]) for name in shared}
+    shared = innermost.gradients.keys() & usual.gradients.keys()
+    gaps = {name: distance(innermost.gradients[name], usual.gradients[name]) for name in shared}
     return Rounding(error, {name: gap for name, gap in gaps.items() if math.isfinite(gap)})
 
 
@@ -46,13 +52,18 @@ def _adds_up_maps(module: nn.Module) -> bool:
     return isinstance(module, nn.GroupNorm)
 
 
-class _NormsInUsualLayout(TorchFunctionMode):
-    met_channels_last = False
+class _NormsIn(TorchFunctionMode):
+    """Only the norms compute in this layout."""
+
+    def __init__(self, layout: torch.memory_format) -> None:
+        self._layout, self.met_channels_last = layout, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in (F.batch_norm, F.group_norm) or args[0].ndim != 4 or args[0].is_contiguous():
+        if func not in (F.batch_norm, F.group_norm) or args[0].ndim != 4:
             return func(*args, **kwargs)
-        self.met_channels_last = True
-        output = func(args[0].contiguous(), *args[1:], **kwargs)
-        return output.contiguous(memory_format=torch.channels_last)
+        is_usual = args[0].is_contiguous()
+        self.met_channels_last |= not is_usual
+        output = func(args[0].contiguous(memory_format=self._layout), *args[1:], **kwargs)
+        own = torch.contiguous_format if is_usual else torch.channels_last
+        return output.contiguous(memory_format=own)

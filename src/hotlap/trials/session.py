@@ -15,6 +15,7 @@ from hotlap.trials.entry import Entry
 from hotlap.trials.race import Race
 
 ACCURACY_UNCHECKED = "Accuracy was not checked"
+_NOT_FINITE = "The baseline itself gives NaN, so the checks show little. Fix that first."
 
 R = TypeVar("R", bound=Comparison)
 
@@ -60,6 +61,9 @@ class Session(Generic[R]):
         self.record.baseline = rows.baseline_row(self.bench.baseline, replicates, self.mode)
         found = (self.row(entry, race) for race in self.races for entry in race.entries)
         self.record.variants = [row for row in found if row]
+        recorded = self.bench.recorded
+        if recorded and not recorded.finite and _NOT_FINITE not in self.record.notes:
+            self.record.notes.insert(0, _NOT_FINITE)
         if self.bench.scorings != self._scorings:
             self._note_scores()
         self.save()
@@ -107,8 +111,6 @@ def _accuracy_notes(bench: ProcessBench) -> list[str]:
 
 def _notes(bench: ProcessBench) -> list[str]:
     notes, environment = [], bench.description.environment
-    if not bench.reference.finite:
-        notes.append("The baseline itself gives NaN, so the checks show little. Fix that first.")
     if environment.threads > environment.cores:
         notes.append(
             f"The baseline uses {environment.threads} threads, but this process may use "

@@ -17,6 +17,7 @@ from hotlap.results.models import Footprint
 from hotlap.runners.blocks import Warmed
 from hotlap.runners.epoch_starts import EpochStarts
 from hotlap.runners.runner import Runner
+from hotlap.runners.startup import Description, blaming_shape_option, describe
 from hotlap.runners.stepper import Steps
 from hotlap.scripts.length import planned_steps
 from hotlap.scripts.script_runner import ScriptRunner
@@ -24,7 +25,7 @@ from hotlap.scripts.starting import start_runner
 from hotlap.targets.packing import PackedJob
 from hotlap.trials.draws import draw_in_logical_order
 
-_BASELINE_WARM_STEPS = 12
+_FEWEST_WARM_STEPS, _BASELINE_WARM_STEPS = 3, 12
 _HOPELESS_RATIO = 8
 _WORTH_CUTTING_SECONDS = 0.25
 
@@ -66,12 +67,20 @@ class Trial:
         self.first_steps: list[tuple[float, int]] = []
         self.slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
         self._compilations = self._hopeless_steps = 0
+        # The last step of the job's own, unless a check has run since.
+        self.latest: Steps | None = None
         self._epoch_starts = EpochStarts(self.runner)
+
+    def describe(self) -> Description:
+        """It takes the first step."""
+        with blaming_shape_option(self.runner.origin):
+            return describe(self.runner, self.advance().samples, self.seed)
 
     def find_pace(self, most_seconds: float) -> Pace:
         """Run the baseline well past any slow first calls, to learn how many there are."""
-        while len(self.first_steps) < _BASELINE_WARM_STEPS and (
-            sum(seconds for seconds, _ in self.first_steps) < most_seconds
+        while len(self.first_steps) < _FEWEST_WARM_STEPS or (
+            len(self.first_steps) < _BASELINE_WARM_STEPS
+            and sum(seconds for seconds, _ in self.first_steps) < most_seconds
         ):
             self.advance()
         times = [seconds for seconds, _ in self.first_steps]
@@ -99,13 +108,17 @@ class Trial:
 
     def warm_up(self) -> Warmed:
         devices.reset_peak_memory(self.runner.device)
-        self.advance()  # a script shows its loader only now
+        if not (has_stepped := self.latest is not None):
+            self.advance()  # a script shows its loader only now
         depth = self.runner.queue_depth()
         needed = self.slow_calls + (self._pace.slow_steps if self._pace else 0)
         for _ in range(max(depth - 1, needed - len(self.first_steps))):
             self.advance()
         # Workers deliver in bursts, so only a whole round of them shows the loader's pace.
-        last = [self.advance() for _ in range(max(1, depth))]
+        last = [self.advance() for _ in range(depth)]
+        if not last:
+            is_steady = len(self.first_steps) > needed and has_stepped
+            last = [self.latest if self.latest and is_steady else self.advance()]
         seconds = sum(steps.seconds for steps in last)
         return Warmed(
             step_seconds=seconds / len(last),
@@ -135,7 +148,7 @@ class Trial:
         return Inspection(peak, runner.settings.read_back(), footprint, phased)
 
     def advance(self) -> Steps:
-        steps = self.runner.advance(1)
+        steps = self.latest = self.runner.advance(1)
         self.note_step(steps.seconds, steps.samples)
         return steps
 

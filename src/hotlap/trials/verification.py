@@ -16,7 +16,6 @@ from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.evaluation import Evaluation, evaluate
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
-from hotlap.runners.startup import Description, blaming_shape_option, describe
 from hotlap.scripts import scoring
 from hotlap.scripts.edits import Landmarks, landmarks_of
 from hotlap.scripts.replay import replaying
@@ -29,14 +28,11 @@ from hotlap.trials.trial import Trial
 Check = Literal["exact", "approximate", "changed"]
 
 
-def record_reference(trial: Trial, short_run: bool, float64: bool) -> tuple[Reference, Description]:
+def record_reference(trial: Trial, short_run: bool, float64: bool) -> Reference:
     runner, folder = trial.runner, trial.scratch / "reference"
     if isinstance(runner, ScriptRunner):
-        reference = record_script(runner, folder, short_run, float64, trial.advance)
-    else:
-        with blaming_shape_option(runner.origin):
-            reference = record(runner, folder, short_run, float64, trial.note_step)
-    return reference, describe(trial.runner, trial.first_steps[0][1], trial.seed)
+        return record_script(runner, folder, short_run, float64, trial.advance)
+    return record(runner, folder, short_run, float64, trial.note_step)
 
 
 def check(
@@ -44,8 +40,9 @@ def check(
 ) -> str:
     on_step: OnStep = trial.note_step
     if isinstance(trial.runner, ScriptRunner):
-        # Its own steps show a hopeless variant early, and find all its models.
-        while len(trial.first_steps) < max(trial.slow_calls + 2, reference.script_steps):
+        # Its own steps find all its models, and show early if it is too slow to be timed.
+        spare = 0 if trial.runner.settings.context.matching_draws else 2
+        while len(trial.first_steps) < max(trial.slow_calls + spare, reference.script_steps):
             trial.advance()
         trial.runner.settings.read_back()  # the replay may convert what the script's calls don't
         trial.runner.settings.context.ends_preparing = True
@@ -55,10 +52,13 @@ def check(
     for name, cut in trial.runner.settings.cut_links.items():
         raise Rejected(f"{name} {cut}")
     reference.restore(checked)
+    trial.latest = None
     if kind == "changed":
         summary = checks.check_changed(checked, reference, on_step)
     elif kind == "exact":
-        summary = checks.check_exact(checked, reference, on_step)
+        summary = checks.check_exact(
+            checked, reference, on_step, trial.runner.settings.context.recipe
+        )
     else:
         summary = checks.check_approximate(checked, reference, on_step, tolerance, has_metric)
     if checked is not trial.runner:
