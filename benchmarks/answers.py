@@ -24,8 +24,8 @@ CASES = {
     "resnet20-infer": (40, ["resnet20", "--mode", "infer", "--batch-size", "1"]),
     "finetune": (60, [JOBS / "finetune.py"]),
     "embed": (120, [JOBS / "embed.py"]),
-    "classify": (90, [JOBS / "classify.py", "--exact"]),
-    "classify-workload": (90, [f"{JOBS}/classify_in_turns.py:workload", "--mode=infer", "--exact"]),
+    "classify": (75, [JOBS / "classify.py", "--exact"]),
+    "classify-workload": (75, [f"{JOBS}/classify_in_turns.py:workload", "--mode=infer", "--exact"]),
 }
 
 

@@ -92,7 +92,7 @@ class FakeBench:
     def run_block(self, entry):
         seconds = self.truth(entry.recipe) * self.offsets[entry] * next(self.noise)
         self.spend(seconds)
-        return Steps(seconds, 1, 0.0, [seconds])
+        return Steps(seconds, 1, each=[seconds])
 
     def inspect(self, entry):
         pass
@@ -102,6 +102,9 @@ class FakeBench:
 
     def judge(self, entry):
         pass
+
+    def first_check_seconds(self):
+        return 0.0
 
     def judging_seconds(self, entry):
         return 0.0

@@ -9,10 +9,11 @@ import pytest
 from fake_bench import FakeBench
 from scipy import stats as scipy_stats
 
+from hotlap.runners.stepper import Steps
 from hotlap.stats.latency import percentile
 from hotlap.stats.speedup import Speedup, estimate
 from hotlap.trials.entry import Entry
-from hotlap.trials.race import Race, Rule, run_pairs
+from hotlap.trials.race import Race, Replicate, Rule, run_pairs
 
 TRIES = 600
 
@@ -102,6 +103,21 @@ def test_variants_that_run_out_of_memory_beside_others_are_tried_again_alone(roo
     values = [race.speedup(entry).value for entry in entries]
     assert values == pytest.approx([2, 3, 4], rel=0.1)
     assert {replicate.in_turns for replicate in race.replicates} == {in_turns}
+
+
+def test_single_steps_on_inputs_of_uneven_size_are_compared_by_size():
+    baseline, variant = Entry("baseline", {}), Entry("variant", {"threads": 1})
+
+    def blocks(seconds_for_a_value, sizes, steps=1):
+        times = [size * seconds_for_a_value for size in sizes]
+        return [Steps(t, 4, n, each=[t] * steps) for t, n in zip(times, sizes, strict=True)]
+
+    ours = blocks(0.005, [90, 20, 70])
+    single = Replicate({baseline: blocks(0.01, [30, 80, 10]), variant: ours})
+    assert np.exp(single.log_ratios(variant, baseline)) == pytest.approx([2, 2, 2])
+    assert single.per_sample(baseline) == pytest.approx([0.01 * 50 / 4] * 3)
+    averaged = Replicate({baseline: blocks(0.01, [30, 80, 10], steps=5), variant: ours})
+    assert averaged.per_sample(baseline) == pytest.approx([0.075, 0.2, 0.025])
 
 
 def test_a_hopeless_variant_is_dropped_after_three_rounds():

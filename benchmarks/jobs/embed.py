@@ -6,7 +6,7 @@ from transformers import AutoModel, AutoTokenizer
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
-texts, vectors = [text for text, _ in labelled(4096)], []
+texts, vectors = [text for text, _ in labelled(3072)], []
 with torch.no_grad():
     for start in range(0, len(texts), 32):
         batch = tokenizer(texts[start : start + 32], padding=True, return_tensors="pt")

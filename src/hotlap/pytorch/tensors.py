@@ -87,3 +87,7 @@ def leaves_of(outputs: Iterable[object]) -> list[torch.Tensor]:
                 seen.add(earlier)
                 waiting.append(earlier)
     return leaves
+
+
+def count_values(value: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(value))

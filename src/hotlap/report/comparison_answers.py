@@ -97,7 +97,7 @@ def _gain(record: Comparison, row: Variant) -> str:
     changes = "It changes what the model learns." if row.risk == "model-changing" else ""
     checked = f"Checked: {row.check}." if row.check else "It has not been checked."
     held_out = ""
-    if _is_comparable(record, row) and row.metric is not None:
+    if _is_comparable(record, row) and row.metric is not None and not record.job.script:
         ours, theirs = (text.metric(record.metric_name, m.metric) for m in (row, record.baseline))
         held_out = f"Held-out {record.metric_name}: {ours}, against {theirs}."
     return text.sentences(gain, changes or checked, held_out)

@@ -21,7 +21,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.timers import timer_for
 from hotlap.pytorch.calls import evaluating
-from hotlap.pytorch.tensors import holds_any
+from hotlap.pytorch.tensors import count_values, holds_any
 from hotlap.recipe import Mode, Value
 from hotlap.runners.calibration import training_samples
 from hotlap.runners.stepper import Steps
@@ -126,6 +126,7 @@ class Runner(WorkloadCalls):
         else:
             self.step(batch)
         steps.samples += self.count_samples(batch)
+        steps.values += count_values(batch)
         return True
 
     def step(self, batch: Any) -> Any:

@@ -36,6 +36,8 @@ class Steps:
 
     seconds: float = 0.0
     samples: int = 0
+    # How many numbers the inputs held, which varies where texts or images differ in size.
+    values: int = 0
     waited: float = 0.0
     each: list[float] = field(default_factory=list)
     # Seconds in each phase over all these steps; empty where the phases were not timed.

@@ -101,6 +101,7 @@ class HeldLoop(Stepper):
         if step is None:
             raise OutOfSteps
         steps.samples += step.samples
+        steps.values += step.values
         steps.waited += step.waited
         steps.validation_seconds += step.validation_seconds
         return True

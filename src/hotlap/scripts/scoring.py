@@ -26,6 +26,8 @@ from hotlap.scripts.replay import ModelCall, model_call, replayed
 from hotlap.scripts.script_runner import ScriptRunner
 
 _MOST_BYTES, _MOST_SAMPLES = 2**29, 20_000
+# A cosine says far more of each sample than a class does.
+_MOST_EMBEDDINGS = 256
 # With fewer, not even perfect agreement shows much, and the bound on the outputs is the judge.
 _FEWEST_SAMPLES = 100
 _LABELS = re.compile(r"^(labels?|targets?|y)$")
@@ -76,7 +78,9 @@ def record_calls(script: ScriptRunner, deadline: float) -> list[ScoredCall]:
     script.on_call, script.on_batch = on_call, in_hand.append
     try:
         while not (is_unfit or has_changed) and time.monotonic() < deadline:
-            is_full = held_bytes > _MOST_BYTES or samples >= _MOST_SAMPLES
+            has_classes = any(each.kind == "class agreement" for each in found.values())
+            most = _MOST_SAMPLES if has_classes else _MOST_EMBEDDINGS
+            is_full = held_bytes > _MOST_BYTES or samples >= most
             if is_full or steps == script.length or repeats > len(found) + _FEWEST_SAMPLES:
                 break
             script.make_room(1)

@@ -22,7 +22,7 @@ from hotlap.knobs.optimizer.closures import around_closure
 from hotlap.machine import devices
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.places import Place, calling_place
-from hotlap.pytorch.tensors import tensors_in
+from hotlap.pytorch.tensors import count_values, tensors_in
 from hotlap.runners.stepper import LOADING, VALIDATION
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
@@ -38,6 +38,7 @@ class Ended(NamedTuple):
     samples: int
     waited: float
     validation_seconds: float
+    values: int
 
 
 class Listener(Protocol):
@@ -163,6 +164,7 @@ class StepFinder(Attachment):
         self._set_validating(False)
         if len(self._input_sizes) <= self._passes:
             self._input_sizes.append(count_samples([*args, kwargs, None, None]))
+            self._values += count_values((args, kwargs))
         self._enter("forward")  # it lasts until backward, so that the loss is in it
 
         def run() -> Any:
@@ -287,7 +289,7 @@ class StepFinder(Attachment):
     def _begin_step(self) -> None:
         self.updates.in_this_step.clear()
         self._input_sizes: list[int] = []
-        self._passes, self._has_closure = 0, False
+        self._passes, self._values, self._has_closure = 0, 0, False
         self._waited = self._validation_seconds = 0.0
 
     def _end_step(self) -> None:
@@ -296,7 +298,7 @@ class StepFinder(Attachment):
         if not samples:  # only with accumulation does each pass have samples of its own
             repeats = self._has_closure or len(self.updates.last_step) > 1
             samples = sum(self._input_sizes[: 1 if repeats else max(self._passes, 1)])
-        step = Ended(max(samples, 1), self._waited, self._validation_seconds)
+        step = Ended(max(samples, 1), self._waited, self._validation_seconds, self._values)
         self.steps += 1
         self._enter("other")
         self._begin_step()

@@ -21,6 +21,8 @@ from hotlap.trials.session import Session
 _NO_CHANGE = Speedup(1.0, 1.0, 1.0)
 # More pairs stand a chance of showing a gain of this size, and it is worth having.
 PROMISING = 1 + 2 * BAND
+# A first gain of this size is settled before anything bolder is tried.
+_WORTH_SECURING = 1.25
 
 
 @dataclass
@@ -105,7 +107,8 @@ class Climb:
                 self._planner.learn(recipe, holder.entry.recipe, found, bool(entry.stopped))
             else:
                 self._costs.note_overrun(recipe)
-        race.close(entry for entry in [holder.entry, *entries] if entry is not self.best.entry)
+        kept = (self.best.entry, self._bench.baseline if self._bench.has_room() else None)
+        race.close(entry for entry in [holder.entry, *entries] if entry not in kept)
         self._session.update()
 
     def _entry_for(self, recipe: Recipe) -> Entry:
@@ -128,7 +131,12 @@ class Climb:
             ends = self._bench.now() + self._costs.replicate([race.anchor, *close])
             if not close or "won" in outcomes.values():
                 return
-            if not self._planner.can_spare(race.anchor.recipe, self._bench.deadline - ends):
+            spare = self._bench.deadline - ends
+            is_first = (
+                race.anchor is self._bench.baseline
+                and max(gain.value for gain in _gains(race).values()) > _WORTH_SECURING
+            )
+            if not (spare > 0 if is_first else self._planner.can_spare(race.anchor.recipe, spare)):
                 return
             race.close()
             race.replicate(self._costs.rule, close)

@@ -10,6 +10,8 @@ from hotlap.search.candidates import Settings
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry
 from hotlap.trials.race import Rule
 
+# Preparing for this long is slow.
+SLOW_SECONDS = 3
 _OVERRUN_FACTOR = 3
 _WARM_STEPS, _CHECKED_STEPS = 2, 4
 # Preparing again with a warm cache, as a share of the first time.
@@ -63,6 +65,15 @@ class Costs:
             )
             for knob in slow
         )
+
+    def unprepared(self, recipe: Settings) -> int:
+        """How many of its knobs have yet to compile, export or quantize."""
+        slow = (
+            k
+            for k in registry.switched_on(recipe)
+            if k.preparation_seconds(self._situation) >= SLOW_SECONDS
+        )
+        return sum(not self._is_prepared(knob, recipe) for knob in slow)
 
     def trial(self, recipe: Settings) -> float:
         """Starting, checking and timing a recipe that has not run yet."""

@@ -7,13 +7,11 @@ from typing import NamedTuple
 from hotlap.knobs.opportunities import Opportunity
 from hotlap.recipe import Value, label
 from hotlap.search.candidates import Candidates, Recipe, Settings
-from hotlap.search.costs import Costs
+from hotlap.search.costs import SLOW_SECONDS, Costs
 from hotlap.search.gains import Gains
 from hotlap.stats.speedup import Speedup
 
 _RACE_SIZE = 3
-# A recipe that prepares for this long runs alone, so that running out of time loses no other.
-_SLOW_SECONDS = 3
 # As logs of a speed-up: what puts a setting in a bundle, and what makes a second try worth while.
 _LIKELY_GAIN, _FAINTEST_HOPE = 0.03, 0.004
 # The same, for a gain that close calls must leave time for, and for being rid of one setting.
@@ -58,6 +56,9 @@ class Planner:
         left = seconds_left - self._costs.timing()
         ranked = sorted(self._open(best), key=lambda each: -each.worth)
         fitting = [each for each in ranked if each.seconds <= left]
+        if self._tried or not self._remembered:
+            # One slow step at a time: the first gives an answer, and the next builds on its work.
+            fitting = [e for e in fitting if self._costs.unprepared(e.recipe) < 2] or fitting
         if not fitting:
             # Preparing often takes less than was guessed, and the time is of no other use.
             may_fit = left > self._costs.trial({}) / 2
@@ -70,13 +71,14 @@ class Planner:
             if self._remembered and any(each.recipe == known for each in fitting):
                 return [known]
         if not self._tried:  # an early answer, if one costs little of the budget
-            quick = (each for each in fitting if self._costs.preparing(each.recipe) < _SLOW_SECONDS)
+            quick = (each for each in fitting if self._costs.preparing(each.recipe) < SLOW_SECONDS)
             first = next(quick, None)
             if first and first.improvement > _LARGE_GAIN and first.seconds < left / 5:
                 return [first.recipe]
         race = fitting[:1]
         for each in fitting[1:] if self._tried else ():  # the first answer shouldn't wait
-            is_quick = max(self._costs.preparing(c.recipe) for c in (race[0], each)) < _SLOW_SECONDS
+            # One that is slow to prepare runs alone, so that running out of time loses no other.
+            is_quick = max(self._costs.preparing(c.recipe) for c in (race[0], each)) < SLOW_SECONDS
             is_good = each.worth >= _NEARLY_AS_GOOD * race[0].worth
             fits = sum(c.seconds for c in (*race, each)) <= left
             if is_quick and is_good and fits and len(race) < _RACE_SIZE:
@@ -158,7 +160,7 @@ class Planner:
             if (handicap := self._handicap(recipe, best)) < math.inf:
                 improvement = gains.improvement(recipe, best, handicap - shed * _SIMPLICITY)
                 is_due = shed or recipe in retries or not self._tried or self._is_new(recipe)
-                slowness = max(1.0, self._costs.preparing(recipe) / _SLOW_SECONDS)
+                slowness = max(1.0, self._costs.preparing(recipe) / SLOW_SECONDS)
                 if is_due or improvement > _FAINTEST_HOPE * slowness:
                     yield Candidate(recipe, improvement, self._costs.trial(recipe))
 

@@ -27,6 +27,7 @@ from hotlap.trials.session import Session
 _MOST_FOR_PAIRS = 0.2
 # The share of the budget by which saving may overrun it.
 _OVERRUN = 0.05
+_OLD_BASELINE = "Time was short, so the winner was confirmed against the search's baseline process."
 # On top of the guesses at how long the rest would take.
 _MARGIN = 1.3
 
@@ -44,7 +45,8 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
 
     def leaving_time_to_confirm(best: Entry) -> tuple[float, float]:
         if best is baseline:
-            return (end - min(pair_seconds(best), available / 3),) * 2
+            needed = min(pair_seconds(best) + bench.first_check_seconds(), available / 2)
+            return end - needed, end - costs.timing(best)
         last_moment = end - pair_seconds(best) - bench.judging_seconds(best)
         more_pairs = min((PAIRS - 1) * pair_seconds(best), _MOST_FOR_PAIRS * available)
         return last_moment - more_pairs, last_moment
@@ -64,7 +66,7 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     for best in climb.incumbents[:0:-1]:
         if row:
             record.notes.append(f"{row.name} won the search, but then {row.verdict}: {row.reason}")
-        race, row = _confirm(session, best.entry)
+        race, row = _confirm(session, best.entry, pair_seconds(best.entry))
         if row is None or row.speedup:
             break
     winner = best.entry
@@ -84,7 +86,8 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     else:
         hopeful = climb.unchecked if winner is baseline else winner
         if hopeful and _lacked_time(row):
-            missing += costs.trial(hopeful.recipe) + PAIRS * pair_seconds(hopeful)
+            checking = bench.first_check_seconds() + bench.judging_seconds(hopeful)
+            missing = costs.trial(hopeful.recipe) + checking + 2 * pair_seconds(hopeful)
             winners.remember(winner_file, candidates.added(hopeful.recipe), session.mode)
         record.best, winner = _nothing_gained(record, hopeful, row, bool(missing)), baseline
     if missing:
@@ -99,7 +102,9 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
         _save_model(session, winner, models)
 
 
-def _confirm(session: Session[Tuning], winner: Entry) -> tuple[Race, Variant | None]:
+def _confirm(
+    session: Session[Tuning], winner: Entry, pair_seconds: float
+) -> tuple[Race, Variant | None]:
     """The search favours lucky measurements, so none of them goes into the reported figure."""
     bench, fresh = session.bench, replace(winner, cut_short=False, peak_bytes=None)
     race = session.new_race(bench.baseline, [fresh], listed=False)
@@ -110,7 +115,10 @@ def _confirm(session: Session[Tuning], winner: Entry) -> tuple[Race, Variant | N
             fresh.stopped = stop
         fresh.check, fresh.metric = winner.check, winner.metric
         bench.close(winner)
-        race.close()
+        if bench.now() + pair_seconds < bench.deadline or not bench.is_open(bench.baseline):
+            race.close()
+        else:
+            session.record.notes.append(_OLD_BASELINE)
         session.say(f"Measuring the winner again: {winner.name}")
         run_pairs(race, PAIRS, bench.deadline, say=session.say)
     race.close([winner, fresh, bench.baseline])

@@ -21,7 +21,7 @@ from hotlap.trials import verification
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Stopped
 from hotlap.trials.full_training import FullTraining
 from hotlap.trials.lanes import BASELINE_SECONDS, Lanes
-from hotlap.trials.reference import Reference
+from hotlap.trials.reference import CHECKED_BATCHES, SHORT_RUN_SECONDS, SHORT_RUN_STEPS, Reference
 from hotlap.trials.sweep import sweep
 from hotlap.trials.trial import Trial
 from hotlap.trials.verification import Check
@@ -161,6 +161,17 @@ class ProcessBench(Lanes):
             with self._costing_one_row(entry):
                 covered = self._lanes[entry].worker.call(limit, sweep, *given)
             entry.swept, entry.check = True, "; ".join(filter(None, [entry.check, covered]))
+
+    def first_check_seconds(self) -> float:
+        """A guess at what the first `verify` takes, which has the baseline to record."""
+        if self.recorded:
+            return 0.0
+        steps = CHECKED_BATCHES
+        if self._tracks_loss and self._packed.spec.mode == "train":
+            steps = max(steps, min(SHORT_RUN_STEPS, int(SHORT_RUN_SECONDS / self.step_seconds)))
+        passes = 3 if self.description.job.script else 2
+        scoring = 0.0 if self.scorings else self._scoring_seconds
+        return 2 * self._opening_seconds + (passes * steps + 2) * self.step_seconds + scoring
 
     def judging_seconds(self, entry: Entry) -> float:
         """A guess at what `judge` has left to do, for a recipe that is verified."""

@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from hotlap.errors import HotlapError
 from hotlap.runners.stepper import Steps
@@ -38,7 +38,26 @@ class Replicate:
     in_turns: bool = True
 
     def per_sample(self, entry: Entry) -> list[float]:
-        return [block.seconds / max(block.samples, 1) for block in self.blocks.get(entry, [])]
+        blocks = self.blocks.get(entry, [])
+        if usual := self._usual_size:
+            return [block.seconds / block.values * usual for block in blocks]
+        return [block.seconds / max(block.samples, 1) for block in blocks]
+
+    @property
+    def _usual_size(self) -> float | None:
+        """A block of one slow step can't average out inputs of uneven size, so it is scaled.
+
+        This is their mean number of values in a sample, where that is so.
+        """
+        if not self.blocks or any(entry.other_target for entry in self.blocks):
+            return None
+        if any(len(block.each) > 1 for block in next(iter(self.blocks.values()))):  # the anchor's
+            return None
+        blocks = [block for each in self.blocks.values() for block in each]
+        if not all(block.values and block.samples for block in blocks):
+            return None
+        sizes = [block.values / block.samples for block in blocks]
+        return fmean(sizes) if len(set(sizes)) > 1 else None
 
     def log_ratios(self, entry: Entry, over: Entry) -> list[float]:
         return stats.log_ratios(self.per_sample(over), self.per_sample(entry))

@@ -20,8 +20,8 @@ from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials.observation import Named, Observed, observe, set_weights, twin_of, weights_of
 
 CHECKED_BATCHES = 3
-_SHORT_RUN_STEPS = 12
-_SHORT_RUN_SECONDS = 6.0
+SHORT_RUN_STEPS = 12
+SHORT_RUN_SECONDS = 6.0
 _MOST_RECORDED_BYTES = 2**30
 
 # Told the seconds and samples of each step that is run.
@@ -92,7 +92,7 @@ def record(
     short_run: bool,
     float64: bool,
     on_step: OnStep,
-    most_steps: int = _SHORT_RUN_STEPS,
+    most_steps: int = SHORT_RUN_STEPS,
 ) -> Reference:
     """Run the baseline's first steps. `short_run` adds the steps that a loss is tracked over."""
     folder.mkdir(exist_ok=True)
@@ -101,7 +101,7 @@ def record(
     twin = _float64_twin(runner, folder) if float64 else None
     random, finite, rounding, steps = False, True, None, 0
     most, spent = most_steps if training and short_run else CHECKED_BATCHES, 0.0
-    while steps < CHECKED_BATCHES or (steps < most and spent < _SHORT_RUN_SECONDS):
+    while steps < CHECKED_BATCHES or (steps < most and spent < SHORT_RUN_SECONDS):
         in_full = steps < CHECKED_BATCHES
         asked = time.perf_counter()
         batch = runner.next_batch()
@@ -134,9 +134,9 @@ def record_script(
     plain = replaying(script, [], folder.parent)
     start, found = _start_of(plain), (len(script.finder.roots), len(script.optimizers))
     steps, script_steps, began = list[RecordedStep](), 1, time.monotonic()
-    most = _SHORT_RUN_STEPS if script.mode == "train" and short_run else CHECKED_BATCHES
+    most = SHORT_RUN_STEPS if script.mode == "train" and short_run else CHECKED_BATCHES
     while len(steps) < CHECKED_BATCHES or (
-        len(steps) < most and time.monotonic() - began < _SHORT_RUN_SECONDS
+        len(steps) < most and time.monotonic() - began < SHORT_RUN_SECONDS
     ):
         if sum(tensor.nbytes for tensor in tensors_in(steps)) > _MOST_RECORDED_BYTES:
             break

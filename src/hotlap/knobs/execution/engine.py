@@ -70,7 +70,7 @@ class Engine(Converted):
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
         building = 20 + 0.3 * situation.modules if situation.device == "cuda" else 0
-        return 3 + 0.03 * situation.modules + building
+        return 4 + 0.07 * situation.modules + building
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
