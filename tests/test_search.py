@@ -237,8 +237,8 @@ def test_the_recording_decides_what_is_tried_first():
 def test_it_never_ends_with_budget_left_and_ideas_untried(step, budget):
     record, bench = search(lambda _: step, budget)
     is_cut_short = any("budget" in reason for reason in record.untried.values())
-    # What may be left is less than one more pair of processes.
-    assert not is_cut_short or bench.clock > budget - 2 - 10 * step
+    # What may be left is the time for the reports, and less than one more pair of processes.
+    assert not is_cut_short or bench.clock > budget - 4 - 10 * step
     assert record.best.verdict == "inconclusive" or not is_cut_short
 
 

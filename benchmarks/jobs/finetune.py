@@ -8,9 +8,11 @@ from transformers import (
     AutoTokenizer,
     Trainer,
     TrainingArguments,
+    set_seed,
 )
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
+set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 rows = [
     {**tokenizer(text, padding="max_length", max_length=128), "labels": label}

@@ -15,7 +15,7 @@ from hotlap.pytorch.tensors import map_tensors, tensors_in
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # These can be run again in another precision, as they are.
 _PLAIN_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
-_SECONDS_TO_MEASURE = 0.01
+_SECONDS_TO_MEASURE = 0.02
 
 
 class OperatorClock:
@@ -59,7 +59,11 @@ class OperatorClock:
         native = [name for name in _HALVES if name in devices.native_precisions(self._device)]
         if not (self._heaviest and native):
             return {}
-        _, function, args = self._heaviest
+        _, function, given = self._heaviest
+        # Convolutions in half precision are fast only in this layout, which a recipe then has too.
+        args = map_tensors(
+            lambda t: t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t, given
+        )
 
         def seconds_in(dtype: torch.dtype) -> float:
             def work() -> object:

@@ -84,11 +84,12 @@ class Candidates:
         return [(each, {**self.base, **each.settings}) for each in found]
 
     def bundles(self, is_gain: Callable[[Settings, Settings], bool]) -> Iterator[Recipe]:
-        """With each backend and with none, all the settings that are expected to gain."""
+        """With each likely backend and with none, all the settings that are expected to gain."""
         others = [each.settings for each in self.opportunities if not _backend(each.settings)]
         # Exact ones first, so that where a bundle is rejected they are the ones that stay.
         others.sort(key=lambda settings: not self._is_exact(settings))
-        for recipe in (self.base, *(bare for _, bare in self.bare_backends())):
+        likely = [bare for _, bare in self.bare_backends() if is_gain(bare, self.base)]
+        for recipe in (self.base, *likely):
             for settings in others:
                 more = {**recipe, **settings}
                 is_new = recipe.keys().isdisjoint(settings)

@@ -25,6 +25,8 @@ from hotlap.trials.session import Session
 
 # The most that confirming in more pairs than one gets of the time left when the search begins.
 _MOST_FOR_PAIRS = 0.2
+# For the reports, and for ending the processes.
+_ENDING_SECONDS = 2.0
 # The share of the budget by which saving may overrun it.
 _OVERRUN = 0.05
 _OLD_BASELINE = "Time was short, so the winner was confirmed against the search's baseline process."
@@ -37,7 +39,7 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     bench, record = session.bench, session.record
     situation, baseline, budget = bench.description.situation, bench.baseline, record.budget_seconds
     costs = Costs(baseline, situation, bench.step_seconds)
-    end = session.began + budget - min(costs.saving(), budget / 4)
+    end = session.began + budget - min(costs.saving() + _ENDING_SECONDS, budget / 4)
     available = max(0.0, end - bench.now())
 
     def pair_seconds(winner: Entry) -> float:
