@@ -27,7 +27,7 @@ from hotlap.report.progress import Progress
 from hotlap.studies.planning import Options, plan_study
 from hotlap.studies.reading import find_study, read_study
 from hotlap.studies.running import run_study
-from hotlap.trials import bench, race
+from hotlap.trials import lanes, race
 from hotlap.trials.race import Rule
 
 pytestmark = pytest.mark.gpu
@@ -77,7 +77,7 @@ def short_and_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     monkeypatch.setattr(downloads, "downloaded", lambda name, _: pytest.fail(f"fetched {name}"))
     monkeypatch.setattr(race, "Rule", lambda: Rule(fewest_rounds=2, most_rounds=2))
-    monkeypatch.setattr(bench, "BLOCK_SECONDS", 0.001)
+    monkeypatch.setattr(lanes, "BLOCK_SECONDS", 0.001)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")

@@ -234,7 +234,7 @@ def test_the_recording_decides_what_is_tried_first():
 
 @pytest.mark.parametrize("budget", [10, 20, 40, 80, 160])
 @pytest.mark.parametrize("step", [0.1, 0.4, 1.0])
-def test_it_never_ends_with_budget_left_and_ideas_untried(step, budget):
+def test_it_never_ends_with_budget_left_and_candidates_untried(step, budget):
     record, bench = search(lambda _: step, budget)
     is_cut_short = any("budget" in reason for reason in record.untried.values())
     # What may be left is the time for the reports, and less than one more pair of processes.

@@ -29,7 +29,7 @@ from hotlap.results.folder import read_record
 from hotlap.studies import running
 from hotlap.studies.planning import Options, plan_study
 from hotlap.studies.reading import SHIPPED, find_study, read_study
-from hotlap.trials import bench, race
+from hotlap.trials import lanes, race
 from hotlap.trials.race import Rule
 
 STORED = Path(__file__).parent / "formats" / "1" / "study"
@@ -64,7 +64,7 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(devices, "native_precisions", lambda _: frozenset())
     monkeypatch.setattr(downloads, "downloaded", lambda name, _: pytest.fail(f"fetched {name}"))
     monkeypatch.setattr(race, "Rule", lambda: Rule(fewest_rounds=2, most_rounds=2))
-    monkeypatch.setattr(bench, "BLOCK_SECONDS", 0.001)
+    monkeypatch.setattr(lanes, "BLOCK_SECONDS", 0.001)
     torch.set_num_threads(1)
     Path("job.py").write_text(JOB)
 

@@ -96,7 +96,6 @@ def main():
                 inferred.append(measured(case, lambda c: measuring.inference(c, args.budget)))
                 publish(page, "fp32", tables.inference(inferred, peak, "exact", ""))
                 publish(page, "int8", tables.inference(inferred, peak, "any", " int8"))
-                publish(page, "time to an answer", tables.time_to_answer(inferred))
                 publish(page, "agreement", tables.agreement(trained, inferred))
     if "overhead" in parts:
         script = BENCHMARKS / "profiler_overhead.py"

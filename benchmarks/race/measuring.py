@@ -1,7 +1,6 @@
 """One case from start to end: tune it, then time the result beside its rivals."""
 
 import json
-import re
 import subprocess
 import sys
 import timeit
@@ -14,31 +13,24 @@ from torch.utils.flop_counter import FlopCounterMode
 from turns import Loop, take_turns
 
 RIVALS, WINNERS = (Path(__file__).with_name(name) for name in ("rivals.py", "winners.py"))
-_CROWNED = re.compile(r"^\[ *(\d+) s\] Provisional: ([\d.]+)×", re.MULTILINE)
 
 
 def hotlap(case, *words):
-    """What it said on the way."""
     command = [sys.executable, "-m", "hotlap", *map(str, words)]
     done = subprocess.run(command, env=case.environment(), capture_output=True, text=True)
     with Path(case.folder, "log.txt").open("a") as log:
         log.write(done.stderr + done.stdout)
     if done.returncode:
         raise RuntimeError(done.stderr)
-    return done.stderr
 
 
 def tune(case, name, *words):
     run = Path(case.folder, name)
-    said = hotlap(case, "tune", *words, "--out", run)
+    hotlap(case, "tune", *words, "--out", run)
     result = json.loads((run / "result.json").read_text())
     return {
         "recipe": result["best"]["recipe"],
         "reported": result["best"]["speedup"],
-        "budget": result["budget_seconds"],
-        "elapsed": result["elapsed_seconds"],
-        # When each recipe became the best so far, and its gain as the search measured it.
-        "crowned": [(int(moment), float(gain)) for moment, gain in _CROWNED.findall(said)],
     }
 
 

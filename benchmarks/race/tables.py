@@ -6,7 +6,6 @@ from recording import interval, knobs, mean, milliseconds, ratio, table
 from rivals import ENGINES, TRAINING_BY_HAND
 
 _TITLES = {"resnet20": "ResNet-20", "resnet18": "ResNet-18", "resnet50": "ResNet-50"}
-_NEARLY = 0.9
 
 
 def training(cases, peak):
@@ -66,23 +65,6 @@ def inference(cases, peak, run, suffix):
         f"\nIn geometric mean, hotlap is {mean(gains)} as fast as eager on the ResNets, "
         f"and {mean(leads)} as fast as the best\nengine by hand on all models.\n"
     )
-
-
-def time_to_answer(cases):
-    def moments(tuned):
-        if not tuned["crowned"]:
-            return ["", "", f"{tuned['elapsed']:.0f} s"]
-        (first, _), final = tuned["crowned"][0], max(gain for _, gain in tuned["crowned"])
-        nearly = next(moment for moment, gain in tuned["crowned"] if gain >= _NEARLY * final)
-        return [f"{seconds:.0f} s" for seconds in (first, nearly, tuned["elapsed"])]
-
-    rows = [
-        [_title(case), f"{exact['budget']:.0f} s", *moments(exact), *moments(case["tuned"]["any"])]
-        for case in cases
-        for exact in [case["tuned"]["exact"]]
-    ]
-    header = ["Model, batch", "Budget", "`--exact`: first gain", "90%", "End"]
-    return table([*header, "Then with int8: first gain", "90%", "End"], rows)
 
 
 def agreement(training_cases, inference_cases):

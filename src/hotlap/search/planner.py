@@ -21,6 +21,8 @@ _SHORTFALL = 0.4
 _SAFETY = 1.8
 # A recipe joins the race of a better one if it has this share of that one's worth.
 _NEARLY_AS_GOOD = 0.3
+# The guesses at how long trials take can't tell apart two that are this close.
+_NEARLY_AS_CHEAP = 1.25
 # What a recipe that could not run teaches about the settings that it shares with others.
 _STOPPED = Speedup(0.9, 0.6, 1.35)
 
@@ -63,9 +65,9 @@ class Planner:
             # Preparing often takes less than was guessed, and the time is of no other use.
             may_fit = left > self._costs.trial({}) / 2
             untried = [each for each in ranked if not self._tried or self._is_new(each.recipe)]
-            return (
-                [min(untried, key=lambda each: each.seconds).recipe] if untried and may_fit else []
-            )
+            least = min((each.seconds for each in untried), default=0.0)
+            cheap = [each.recipe for each in untried if each.seconds <= _NEARLY_AS_CHEAP * least]
+            return cheap[:1] if may_fit else []
         if not self._tried:
             known = self._candidates.with_added(best, self._remembered)
             if self._remembered and any(each.recipe == known for each in fitting):

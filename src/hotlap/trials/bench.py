@@ -68,7 +68,7 @@ class ProcessBench(Lanes):
             try:
                 self.job_steps = worker.call(limit, Trial.job_steps)
                 operators = worker.call(limit, Trial.time_operators)
-            except WorkerFailed:  # without them, ideas are only tried in a worse order
+            except WorkerFailed:  # without them, candidates are only tried in a worse order
                 self.close(baseline)
         else:
             self._record_reference()
