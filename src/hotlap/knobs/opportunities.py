@@ -53,6 +53,16 @@ def waiting_for_data(situation: Situation) -> Bottleneck:
     )
 
 
+def updating_weights(situation: Situation) -> Bottleneck:
+    share = situation.recording.phase_share("optimizer")
+    return Bottleneck(
+        "optimizer-heavy",
+        "The optimizer takes much of the step. Fuse it, or update less often with larger batches.",
+        f"{situation.optimizer} takes {share:.0%} of the step",
+        share,
+    )
+
+
 def full_precision(situation: Situation) -> Bottleneck:
     recording = situation.recording
     share = recording.share(_is_large_float32_product)

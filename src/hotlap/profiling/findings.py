@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from hotlap.errors import first_few
 from hotlap.knobs import registry
-from hotlap.knobs.opportunities import Bottleneck, Opportunity, gain_of
+from hotlap.knobs.opportunities import (
+    Bottleneck,
+    Opportunity,
+    gain_of,
+    updating_weights,
+    waiting_for_data,
+)
 from hotlap.knobs.situation import Situation
 from hotlap.profiling.recorder import CONVERSIONS
 from hotlap.recipe import Value, label
@@ -18,6 +24,7 @@ from hotlap.stats.speedup import BAND
 _SYNCING = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", *CONVERSIONS}
 _MIB = 2**20
 _MOST_FIXES = 3
+_HEAVY_PHASE = 0.15
 
 Recipe = Mapping[str, Value]
 
@@ -34,7 +41,8 @@ class Advisor:
 
     def of_recording(self) -> list[Finding]:
         """Those that need no layer pass, which is all that `tune` has."""
-        return _ranked([*self._of_knobs(), *self._of_noise()])
+        by_code = {each.code: each for each in (*self._of_phases(), *self._of_knobs())}
+        return _ranked([*by_code.values(), *self._of_noise()])
 
     def of_profile(self, profile: Profile) -> list[Finding]:
         return _ranked([*self.of_recording(), *self._of_layers(profile), *self._of_whole(profile)])
@@ -63,6 +71,13 @@ class Advisor:
             finding.gain, finding.recipe = top.gain, label(top.settings)
             finding.max_gain = max(finding.max_gain or 1.0, top.gain)
             yield finding
+
+    def _of_phases(self) -> Iterator[Finding]:
+        """A loader or an optimizer that no knob can reach is still the user's to speed up."""
+        found = [waiting_for_data(self.situation)]
+        if not (self.situation.is_fused or self.base.get("fused_optimizer") == "on"):
+            found.append(updating_weights(self.situation))
+        return (self._finding(each, 0.5) for each in found if each.share > _HEAVY_PHASE)
 
     def _can_run(self, settings: Recipe) -> bool:
         recipe = {**self.base, **settings}

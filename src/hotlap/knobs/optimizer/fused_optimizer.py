@@ -6,11 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from hotlap.knobs.base import NO_EFFECT, Code, Knob
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    relieving,
-)
+from hotlap.knobs.opportunities import Opportunity, relieving, updating_weights
 from hotlap.knobs.optimizer.closures import Arguments, once_gradients_exist
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.aliases import is_dense, memory_order
@@ -38,14 +34,7 @@ class FusedOptimizer(Knob):
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
-        share = situation.recording.phase_share("optimizer")
-        found = Bottleneck(
-            "optimizer-heavy",
-            "The optimizer takes much of the step. Fuse it, or update less often with "
-            "larger batches.",
-            f"{situation.optimizer} takes {share:.0%} of the step",
-            share,
-        )
+        found = updating_weights(situation)
         return [] if situation.is_fused else [relieving({cls.name: "on"}, found, 0.7)]
 
     @classmethod
