@@ -96,6 +96,8 @@ def _run_and_exit(folder, recipe, mode):
         for descriptor, name in ((1, "out"), (2, "err")):
             os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), descriptor)
         signal.alarm(MOST_SECONDS)
+        # Rebuilds PyTorch's thread pool, which autograd's threads would race to do, and abort.
+        torch.set_num_threads(1)
         atexit._clear()
         launch.use(recipe, mode=mode)
         run_as_main("script.py", [])
