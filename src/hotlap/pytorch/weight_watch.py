@@ -12,12 +12,13 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import nn
 
 from hotlap.pytorch.aliases import has_plain_memory, make_private
 
@@ -91,6 +92,17 @@ class WeightWatch:
         each.mark = _mark_of(tensor)
         if each.mark is None:
             self._exposed[each.name] = tensor.nbytes
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the tensor's memory until either is written, where that is safe."""
+    storage = tensor.untyped_storage()
+    if storage.resizable() or (isinstance(tensor, nn.Parameter) and make_private(tensor)):
+        if _MARKS and not _is_marked(tensor):  # or a watch would take this mark for its own
+            _MARKS.pop(storage, None)
+        with suppress(RuntimeError):  # shared memory, for one
+            return torch._lazy_clone(tensor)
+    return tensor.clone()
 
 
 @contextmanager

@@ -1,0 +1,323 @@
+"""Attention as a node. A query needs only the keys that its mask lets it see."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hotlap.deferred.grouping import Grouping, group_by_length
+from hotlap.deferred.kernels import attend
+from hotlap.deferred.layout import NoRule, Split, layout_of, reshaped, split_into
+from hotlap.deferred.nodes import Given, Node, Plan, Ref, RowMask, Source, index_on
+from hotlap.deferred.operands import compact, is_pending, kept, ref_of, rule
+from hotlap.deferred.tape import Ambient, Tape
+from hotlap.deferred.tensor import Deferred
+
+# A key whose bias is this far below the query's highest gets no weight, whatever its score.
+_HIDING_GAP = 5e3
+_REMEMBERED_GROUPINGS = 4
+
+
+class Terms(NamedTuple):
+    """All that attention takes but queries, keys and values. The tensors broadcast to the scores."""
+
+    scale: float
+    bias: torch.Tensor | None = None
+    allowed: torch.Tensor | None = None
+    dropout: float = 0.0
+    # It multiplies the weights.
+    factor: torch.Tensor | None = None
+
+
+# Attention as the model wrote it: its weights, and the nodes on the way to them.
+Written = tuple[Ref, Sequence[Node]]
+
+
+@rule("scaled_dot_product_attention")
+def fused_attention(
+    tape: Tape,
+    func: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Deferred:
+    inputs, ambient = (query, key, value), Ambient.now(query.device.type)
+    (dtype,) = {ambient.product_dtype(each.dtype) for each in inputs}
+    same = 3 if enable_gqa and query.ndim == 4 and not query.shape[1] % key.shape[1] else 2
+    fits = query.shape[:-same] == key.shape[:-same] and key.shape[:-1] == value.shape[:-1]
+    if query.ndim < 3 or not fits or query.shape[-1] != key.shape[-1]:
+        raise NoRule
+    if not any(map(is_pending, inputs)) or (is_causal and attn_mask is not None):
+        raise NoRule
+    mask = None if attn_mask is None else compact(kept(attn_mask))
+    shape = (*query.shape[:-1], key.shape[-2])
+    if is_causal:
+        mask = torch.ones(shape[-2:], dtype=torch.bool, device=query.device).tril()
+    terms = Terms(query.shape[-1] ** -0.5 if scale is None else scale, dropout=dropout_p)
+    if mask is not None:
+        mask.expand(shape)  # raises if it doesn't fit
+        terms = terms._replace(**{"allowed" if mask.dtype == torch.bool else "bias": mask})
+    refs = [ref_of(tape, each) for each in inputs]
+    result = attention(tape, refs[0], refs[1], refs[2], terms, dtype, [*inputs, mask])
+    node = result.ref.node
+    assert isinstance(node, Attention)
+    if dropout_p and tape.matching_draws:
+        drawn = torch.dropout(torch.ones(shape, device=query.device), dropout_p, True)
+        node.terms = node.terms._replace(dropout=0.0, factor=node.by_head(drawn))
+    elif dropout_p:
+        tape.draws()
+    return result
+
+
+def attention(
+    tape: Tape,
+    query: Ref,
+    key: Ref,
+    value: Ref,
+    terms: Terms,
+    dtype: torch.dtype,
+    inputs: Sequence[Any],
+    written: Written | None = None,
+) -> Deferred:
+    node = Attention(tape, (query, key, value), terms, written)
+    shape = (*query.layout.shape[:-1], value.layout.shape[-1])
+    layout = reshaped(layout_of(node.split), shape)
+    has_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    return Deferred.of(Ref(node, layout), torch.empty(shape, dtype=dtype, device="meta"), has_grad)
+
+
+class Attention(Node):
+    def __init__(
+        self, tape: Tape, inputs: Sequence[Ref], terms: Terms, written: Written | None
+    ) -> None:
+        query, key, value = inputs
+        *batch, self._length, _ = query.layout.shape
+        self._batch, self._key_length = tuple(batch), key.layout.shape[-2]
+        self._samples = _count_samples(inputs)
+        super().__init__(tape, self._samples * self._length, query.node.device)
+        self._heads = math.prod(batch) // self._samples
+        self.split = _by_token(self._samples, self._heads, self._length, value.layout.shape[-1])
+        self.sources = [self._source(each) for each in inputs]
+        self.terms: Any = Terms(*(self.by_head(t) if torch.is_tensor(t) else t for t in terms))  # type: ignore[arg-type]
+        self._written = written and (*written, value)
+        self.is_indivisible = not tape.savings.padding
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self.terms is None or bool(self.terms.dropout)
+
+    def by_head(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As [samples, heads, queries, keys], in which a size may be one."""
+        tensor = tensor[(None,) * (len(self._batch) + 2 - tensor.ndim)]
+        batch, last = tensor.shape[:-2], tensor.shape[-2:]
+        if math.prod(batch) == 1:
+            return tensor.reshape(1, 1, *last)
+        if self._batch == (self._samples, self._heads):
+            return tensor
+        return tensor.expand(*self._batch, *last).reshape(self._samples, self._heads, *last)
+
+    def plan(self, need: RowMask) -> Plan:
+        asked = need.reshape(self._samples, self._length)
+        if self._written and (reason := self._why_as_written(asked)):
+            self.tape.obstacle = self.tape.obstacle or reason
+            weights, _, value = self._written
+            return [weights.needs(), value.needs()], partial(self._as_written, need)
+        if not need.any():
+            keys, compute = np.zeros(self._samples * self._key_length, bool), self._nothing
+        elif need.all() and (self.is_indivisible or self._visible.any(1).all()):
+            keys, compute = np.ones(self._samples * self._key_length, bool), self._whole
+        else:
+            grouping = self._grouping(asked)
+            keys, compute = grouping.keys, partial(self._grouped, grouping)
+        query, key, values = self.sources
+        return [query.needs(need), key.needs(keys), values.needs(keys)], compute
+
+    def real_rows(self, of_sources: list[RowMask]) -> RowMask:
+        if self._length != self._key_length:
+            return of_sources[0]
+        seen = np.broadcast_to(self._visible.any(1), (self._samples, self._length))
+        real: RowMask = of_sources[0] & seen.ravel()
+        return real
+
+    def release_inputs(self) -> None:
+        self.sources, self.terms, self._written = (), None, None
+        vars(self).pop("_mask", None)
+
+    def _source(self, ref: Ref) -> Source:
+        *batch, length, width = ref.layout.shape
+        split = _by_token(self._samples, math.prod(batch) // self._samples, length, width)
+        if isinstance(ref.node, Given):  # which can have any rows
+            rows = ref.dense().reshape(split.shape).transpose(1, 2).flatten(0, 1)
+            return Ref(Given(self.tape, rows), layout_of(split)).source(split)
+        return ref._replace(layout=reshaped(ref.layout, split.shape)).source(split)
+
+    @cached_property
+    def _mask(self) -> torch.Tensor | None:
+        bias, allowed = self.terms.bias, self.terms.allowed
+        if bias is None or allowed is None:
+            return allowed if bias is None else bias  # type: ignore[no-any-return]
+        with self.ambient.restored():
+            return torch.where(allowed, bias, -torch.inf)
+
+    @cached_property
+    def _by_head_visible(self) -> torch.Tensor:
+        if (mask := self._mask) is None:
+            return torch.ones(1, 1, 1, 1, dtype=torch.bool)
+        if mask.dtype == torch.bool:
+            return mask
+        mask = mask.detach()
+        lowest = (mask.amax(-1, keepdim=True) - _HIDING_GAP).clamp_min(torch.finfo(mask.dtype).min)
+        return ~(mask < lowest)
+
+    @cached_property
+    def _visible(self) -> RowMask:
+        """To any head, as [samples, queries, keys]. The first two sizes may be one."""
+        by_head = self._by_head_visible.to("cpu", copy=True).numpy()
+        visible = by_head[:, 0] if by_head.shape[1] == 1 else by_head.any(1)
+        return np.broadcast_to(visible, (*visible.shape[:2], self._key_length))
+
+    def _why_as_written(self, asked: RowMask) -> str:
+        assert self._written
+        steps = self._written[1]
+        is_held = any(step.is_claimed or step.pieces for step in steps)
+        if is_held and (self.terms.dropout or self.ambient.has_grad):
+            return "the job keeps the attention weights"
+        # What such a query gets depends on how the mask was written: NaN, or an average.
+        if (mask := self._mask) is None:
+            return ""
+        sees = mask.any(-1) if mask.dtype == torch.bool else mask.amax(-1) > -_HIDING_GAP
+        is_blind = (~sees.all(1)).cpu().numpy()
+        return "a mask hides every key from some queries" if (is_blind & asked).any() else ""
+
+    def _grouping(self, asked: RowMask) -> Grouping:
+        known, visible = self.tape.groupings, self._visible
+        for each in known:
+            if np.array_equal(each.need, asked) and np.array_equal(each.visible, visible):
+                return each  # type: ignore[no-any-return]
+        grouping = group_by_length(asked, visible, self._heads, in_one=self.device.type != "cpu")
+        known[:] = [grouping, *known][:_REMEMBERED_GROUPINGS]
+        return grouping
+
+    def _as_written(self, need: RowMask) -> torch.Tensor:
+        assert self._written
+        weights, _, value = self._written
+        result = (weights.dense() @ value.dense()).reshape(self.split.shape)
+        return result.transpose(1, 2).flatten(0, 1)[index_on(self.device, need)]
+
+    def _nothing(self) -> torch.Tensor:
+        """It still depends on its inputs, which get gradients of zero and not none."""
+        query, key, value = (each.take(np.zeros(0, np.int64)) for each in self.sources)
+        total = query.sum() + key.sum() + (0 if self._mask is None else self._mask[:0].sum())
+        result = value.repeat_interleave(self._heads // value.shape[1], 1) + total
+        return result.to(self.ambient.product_dtype(value.dtype))
+
+    def _whole(self) -> torch.Tensor:
+        lengths = self._length, self._key_length, self._key_length
+        query, key, value = (
+            source.take(np.arange(self._samples * length)).unflatten(0, (-1, length))
+            for source, length in zip(self.sources, lengths, strict=True)
+        )
+        mask, is_causal = self._mask, False
+        if mask is not None and self._is_plain(mask) and self._visible.shape[1] == self._length:
+            is_causal = bool((self._visible == np.tri(*lengths[:2], dtype=bool)).all())
+        return self._attend(
+            query, key, value, None if is_causal else mask, self.terms.factor, is_causal
+        )
+
+    def _grouped(self, grouping: Grouping) -> torch.Tensor:
+        groups, mask, factor = grouping.groups, self._mask, self.terms.factor
+        query, key, value = self.sources
+        queries = query.take(grouping.query_rows).split([g.queries.size for g in groups])
+        keys, values = (
+            each.take(grouping.key_rows).split([g.keys.size for g in groups])
+            for each in (key, value)
+        )
+        if mask is None or self._is_plain(mask):
+            masks = [
+                g.visible if g.visible is None else self._on(g.visible[:, None]) for g in groups
+            ]
+        else:
+            hidden = False if mask.dtype == torch.bool else -torch.inf
+            masks = [
+                part.masked_fill(self._on(~group.is_key[:, None, None]), hidden)
+                for group, part in zip(groups, self._gathered(mask, grouping), strict=True)
+            ]
+        factors = [None] * len(groups) if factor is None else self._gathered(factor, grouping)
+        results = [
+            self._attend(*(t.unflatten(0, (len(group.samples), -1)) for t in inputs), *more)  # type: ignore[call-arg, arg-type]
+            for group, inputs, more in zip(
+                groups, zip(queries, keys, values, strict=True), zip(masks, factors, strict=True),
+                strict=True,
+            )
+        ]  # fmt: skip
+        together = results[0] if len(results) == 1 else torch.cat(results)
+        return together.index_select(0, self._on(grouping.results))
+
+    def _gathered(self, tensor: torch.Tensor, grouping: Grouping) -> list[torch.Tensor]:
+        """Each group's part of a tensor that broadcasts to the scores."""
+        samples, heads, length, key_length = tensor.shape
+        places = [
+            (g.samples[:, None, None, None] % samples * heads + np.arange(heads)[:, None, None])
+            * (length * key_length)
+            + (
+                g.queries[:, None, :, None] % length * key_length
+                + g.keys[:, None, None] % key_length
+            )
+            for g in grouping.groups
+        ]
+        flat = self._on(np.concatenate([each.ravel() for each in places]))
+        parts = tensor.flatten().index_select(0, flat).split([each.size for each in places])
+        return [part.view(each.shape) for part, each in zip(parts, places, strict=True)]
+
+    def _is_plain(self, mask: torch.Tensor) -> bool:
+        """It says no more than which keys are visible, and the same to each head."""
+        visible = self._by_head_visible
+        if mask.requires_grad or not (visible.shape[1] == 1 or (visible == visible[:, :1]).all()):
+            return False
+        return mask.dtype == torch.bool or torch.equal(mask == 0, visible)
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        factor: torch.Tensor | None,
+        is_causal: bool = False,
+    ) -> torch.Tensor:
+        """From [samples, tokens, heads, features] to a row for each query."""
+        if mask is not None and mask.dtype not in (torch.bool, torch.float32):
+            mask = mask.to(query.dtype)
+        elif mask is not None and mask.is_floating_point() and query.dtype == torch.float64:
+            mask = mask.double()
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        terms = {"scale": self.terms.scale, "dropout": self.terms.dropout, "factor": factor}
+        self.tape.fused_attentions += bool(self._written)
+        result = attend(query, key, value, mask, is_causal=is_causal, **terms)
+        return result.transpose(1, 2).flatten(0, 1)
+
+    def _on(self, array: Any) -> torch.Tensor:
+        return index_on(self.device, array)
+
+
+def _count_samples(inputs: Sequence[Ref]) -> int:
+    """The batch dimensions run over samples, and then over heads."""
+    deferred = next((each for each in inputs if not isinstance(each.node, Given)), None)
+    if deferred is None:
+        return inputs[0].layout.shape[0]
+    batch = chain(*deferred.layout.dims[:-2])
+    return math.prod(each.size for each in takewhile(lambda factor: factor.row_step, batch))
+
+
+def _by_token(*shape: int) -> Split:
+    is_token = (True, False, True, False)
+    return split_into(tuple((each,) for each in zip(shape, is_token, strict=True)))

@@ -1,0 +1,78 @@
+"""Samples grouped by length, so that attention sees little padding in few calls."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hotlap.deferred.layout import RowIds
+from hotlap.deferred.nodes import RowMask
+
+# One more call of the kernel costs as much as this many scores, on the CPU.
+_SCORES_PER_CALL = 40_000
+
+
+class Group(NamedTuple):
+    samples: RowIds
+    # Each [samples, length]. A short sample repeats its first position.
+    queries: RowIds
+    keys: RowIds
+    is_key: RowMask
+    # [samples, queries, keys], or None if each query sees each key.
+    visible: RowMask | None
+
+
+class Grouping(NamedTuple):
+    # What it was made for.
+    need: RowMask
+    visible: RowMask
+    # The keys that those queries see, as [samples × keys].
+    keys: RowMask
+    groups: list[Group]
+    # Of all the groups in turn: the rows of queries and keys, and where the needed queries are.
+    query_rows: RowIds
+    key_rows: RowIds
+    results: RowIds
+
+
+def group_by_length(need: RowMask, visible: RowMask, heads: int, in_one: bool) -> Grouping:
+    """`need` is [samples, queries], with some; `visible` broadcasts to [samples, queries, keys]."""
+    (count, length), key_length = need.shape, visible.shape[2]
+    full = np.broadcast_to(visible, (count, length, key_length))
+    is_asked = need.any(1)
+    if visible.shape[1] == 1:
+        keys = full[:, 0] & is_asked[:, None]
+    else:
+        keys = full.any(1, where=need[:, :, None])
+    keys[is_asked & ~keys.any(1), 0] = True  # hidden, but a kernel needs one
+    groups, places = [], np.zeros(need.shape, np.int64)
+    start = 0
+    for samples in _partition(need.sum(1), keys.sum(1), 0 if in_one else heads):
+        (queries, is_query), (seen, is_key) = _gathered(need[samples]), _gathered(keys[samples])
+        shown = full[samples[:, None, None], queries[:, :, None], seen[:, None]] & is_key[:, None]
+        groups.append(Group(samples, queries, seen, is_key, None if shown.all() else shown))
+        owners = np.broadcast_to(samples[:, None], queries.shape)
+        places[owners[is_query], queries[is_query]] = start + np.flatnonzero(is_query)
+        start += queries.size
+    query_rows = np.concatenate([(g.samples[:, None] * length + g.queries).ravel() for g in groups])
+    key_rows = np.concatenate([(g.samples[:, None] * key_length + g.keys).ravel() for g in groups])
+    return Grouping(need, visible, keys.ravel(), groups, query_rows, key_rows, places[need])
+
+
+def _partition(queries: RowIds, keys: RowIds, heads: int) -> list[RowIds]:
+    """Longest first. A group ends where the next few samples would waste more than a call."""
+    areas = queries * keys
+    order = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)]
+    starts = [0]
+    for index in range(1, len(order)):
+        spared = (areas[order[starts[-1]]] - areas[order[index]]) * min(len(order) - index, 8)
+        if spared * heads > _SCORES_PER_CALL:
+            starts.append(index)
+    return np.split(order, starts[1:])
+
+
+def _gathered(marked: RowMask) -> tuple[RowIds, RowMask]:
+    """The marked positions of each row, and which entries are such and not filling."""
+    counts = marked.sum(1, keepdims=True)
+    positions = np.argsort(~marked, axis=1, kind="stable")[:, : counts.max()]
+    is_marked = np.arange(positions.shape[1]) < counts
+    return np.where(is_marked, positions, positions[:, :1]), is_marked

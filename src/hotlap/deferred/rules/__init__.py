@@ -1,0 +1,1 @@
+"""How each of PyTorch's functions is deferred. One that has no rule gets whole tensors."""
