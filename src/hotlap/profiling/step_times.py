@@ -12,7 +12,7 @@ _BLOCKS_KEPT = 1000
 
 class StepTimes:
     def __init__(self, blocks: Iterable[Steps] = ()) -> None:
-        self.count = self._samples = self._page_faults = 0
+        self.count = self._samples = self._page_faults = self._tokens = self._positions = 0
         self.seconds = self.validation_seconds = self._kernel_seconds = 0.0
         self._phases, self._phased_count = dict.fromkeys((*PHASES, WAITING), 0.0), 0
         self._per_sample: deque[float] = deque(maxlen=_BLOCKS_KEPT)
@@ -24,6 +24,8 @@ class StepTimes:
         self.seconds += block.seconds
         self.validation_seconds += block.validation_seconds
         self._samples += block.samples
+        self._tokens += block.tokens
+        self._positions += block.positions
         self._page_faults += block.page_faults
         self._kernel_seconds += block.kernel_seconds
         self._per_sample.append(block.seconds / max(block.samples, 1))
@@ -61,4 +63,6 @@ class StepTimes:
             noise=(high - low) / median,
             page_faults=self._page_faults / self.count,
             kernel_seconds=self._kernel_seconds / self.count,
+            tokens=self._tokens / self.count if self._positions else None,
+            positions=self._positions / self.count if self._positions else None,
         )

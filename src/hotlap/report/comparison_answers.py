@@ -62,10 +62,12 @@ def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]
         return " → ".join(values) if all(values) else ""
 
     speeds = [text.significant(m.samples_per_second) if m.samples_per_second else "" for m in both]
+    tokens = [text.significant(m.tokens_per_second) if m.tokens_per_second else "" for m in both]
     metrics = [text.metric(record.metric_name, each.metric) for each in both]
     return [
         ("Speed-up (95% interval)", text.ratio(row.speedup if row else None)),
         ("Samples a second", change(speeds)),
+        ("Real tokens a second", change(tokens)),
         ("Peak memory", change([text.memory(each.peak_bytes) for each in both])),
         (
             f"Held-out {record.metric_name}",

@@ -165,4 +165,5 @@ def _variant(name: str, row: Measured) -> Row:
         "reason": variant and variant.reason,
         "check": variant and variant.check,
         **_footprint(row.footprint),
+        "tokens_per_second": row.tokens_per_second,
     }

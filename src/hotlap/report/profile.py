@@ -37,6 +37,7 @@ def profile_document(profile: Profile) -> Document:
     figures = [
         ("Step", text.duration(profile.step.seconds)),
         ("Samples a second", text.significant(profile.step.samples / profile.step.seconds)),
+        ("Real tokens a second", _tokens_a_second(profile)),
         ("FLOPs a step", text.count(totals.forward_flops + totals.backward_flops)),
         ("Tensors at the peak", text.memory(totals.peak_bytes or None)),
         ("Parameters", text.count(totals.parameters)),
@@ -44,12 +45,18 @@ def profile_document(profile: Profile) -> Document:
     return framed(profile, text.sentences(_bound(profile), _advice(profile)), sections, figures)
 
 
+def _tokens_a_second(profile: Profile) -> str:
+    step = profile.step
+    return text.significant(step.tokens / step.seconds) if step.tokens else ""
+
+
 def _bound(profile: Profile) -> str:
     step, limit = profile.step, profile.roofline.step
     phase, share = text.largest_phase(profile.phases)
+    tokens = f" and {rate} real tokens" if (rate := _tokens_a_second(profile)) else ""
     takes = (
         f"A step takes {text.duration(step.seconds)} "
-        f"({text.significant(step.samples / step.seconds)} samples a second), "
+        f"({text.significant(step.samples / step.seconds)} samples{tokens} a second), "
         f"{share:.0%} of it in {phase}"
     )
     if phase not in ("forward", "backward"):

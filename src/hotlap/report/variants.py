@@ -19,12 +19,13 @@ def named(baseline: Measured, rows: Sequence[Variant]) -> list[tuple[str, Measur
 
 def speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
     def figures(row: Measured) -> list[str]:
-        speed = text.significant(row.samples_per_second) if row.samples_per_second else ""
+        rates = row.samples_per_second, row.tokens_per_second
+        speeds = [text.significant(rate) if rate else "" for rate in rates]
         metric, training = text.metric(record.metric_name, row.metric), ["", ""]
         if trained := row.trained:
             metric = text.score(trained.score)
             training = [text.duration(trained.epoch_seconds), text.duration(trained.total_seconds)]
-        return [text.duration(row.seconds), speed, *training, metric]
+        return [text.duration(row.seconds), *speeds, *training, metric]
 
     base = record.baseline
     name = f"baseline ({label(base.recipe)})" if base.recipe else "baseline"
@@ -33,8 +34,8 @@ def speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
         verdict = Cell(row.verdict, TONES.get(row.verdict, "dim"))
         body.append([row.name, verdict, text.ratio(row.speedup), *figures(row)])
     metric = (record.metric_name or "metric").capitalize()
-    headers = ["Variant", "Verdict", "Speed-up", "Step", "Samples/s", "Epoch", "Total", metric]
-    return Table(headers, "llrrrrrr", body).without_empty_columns()
+    headers = ["Variant", "Verdict", "Speed-up", "Step", "Samples/s", "Tokens/s", "Epoch", "Total"]
+    return Table([*headers, metric], "llrrrrrrr", body).without_empty_columns()
 
 
 def phase_blocks(baseline: Measured, rows: Sequence[Variant]) -> list[Block]:

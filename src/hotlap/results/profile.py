@@ -30,6 +30,9 @@ class Step(Struct, kw_only=True):
     noise: float
     page_faults: float
     kernel_seconds: float
+    # Of text: the real tokens in a step, and all its positions with the padding.
+    tokens: float | None = None
+    positions: float | None = None
 
 
 class Totals(Struct, kw_only=True):

@@ -81,6 +81,8 @@ class Measured(Struct, kw_only=True):
     seconds: float | None = None
     samples: float | None = None
     samples_per_second: float | None = None
+    # Of text, without the padding.
+    tokens_per_second: float | None = None
     latency: Latency | None = None
     phases: Phases | None = None
     peak_bytes: int | None = None

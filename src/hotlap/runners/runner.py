@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from hotlap.basics.defaults import TOLERANCE
 from hotlap.data import batches, sources
+from hotlap.data.tokens import possible_text
 from hotlap.errors import BadInput, Unavailable
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
@@ -125,8 +126,10 @@ class Runner(WorkloadCalls):
             steps.losses.append(self.step(batch))
         else:
             self.step(batch)
-        steps.samples += self.count_samples(batch)
+        steps.samples += (samples := self.count_samples(batch))
         steps.values += count_values(batch)
+        if not self._keeps_losses:  # an epoch's time would include the counting
+            self._token_counts.note([possible_text(batch)], samples)
         return True
 
     def step(self, batch: Any) -> Any:

@@ -16,6 +16,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.machine import devices, memory
 from hotlap.machine.timers import Timer
 from hotlap.recipe import Mode
+from hotlap.runners.token_counts import TokenCounts
 from hotlap.workload import Origin
 
 # A step begins with this phase, and has it only once.
@@ -47,6 +48,9 @@ class Steps:
     kernel_seconds: float = 0.0
     # Between or within these steps, and left out of `seconds`.
     validation_seconds: float = 0.0
+    # Of text: the real tokens, and all positions with the padding.
+    tokens: int = 0
+    positions: int = 0
 
     def extend(self, more: "Steps") -> None:
         for name, value in vars(more).items():
@@ -77,6 +81,7 @@ class Stepper:
     def __init__(self) -> None:
         self._on_phase: Callable[[str], None] = _unobserved
         self._on_loss: Callable[[torch.Tensor], None] = _unobserved
+        self._token_counts = TokenCounts()
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -107,6 +112,13 @@ class Stepper:
 
         By default the phases are timed only where that can't change the step's time.
         """
+        steps = self._advance_in_phases(count, phases)
+        if not self.is_observed:  # an observer would take the counting for the job's own work
+            steps.tokens, steps.positions = self._token_counts.totals(steps.samples)
+        self._token_counts = TokenCounts()
+        return steps
+
+    def _advance_in_phases(self, count: int, phases: bool | None) -> Steps:
         if phases is None:
             phases = self.timer.is_free and not self.is_observed
         if not phases:
@@ -168,7 +180,7 @@ class Stepper:
         raise NotImplementedError
 
     def _advance(self, count: int) -> Steps:
-        steps, clock = Steps(), time.perf_counter
+        steps, clock, self._token_counts = Steps(), time.perf_counter, TokenCounts()
         # A training loop lets the device run behind; an inference is done when its output is.
         wait_each = self.mode == "infer" and self.device.type != "cpu"
         devices.synchronize(self.device)

@@ -102,6 +102,7 @@ class HeldLoop(Stepper):
             raise OutOfSteps
         steps.samples += step.samples
         steps.values += step.values
+        self._token_counts.note(step.texts, step.samples)
         steps.waited += step.waited
         steps.validation_seconds += step.validation_seconds
         return True

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hotlap.data.batches import count_samples
+from hotlap.data.tokens import possible_text
 from hotlap.knobs.optimizer.closures import around_closure
 from hotlap.machine import devices
 from hotlap.pytorch.calls import Forward
@@ -39,6 +40,8 @@ class Ended(NamedTuple):
     waited: float
     validation_seconds: float
     values: int
+    # What may be text in the arguments of each pass's first call.
+    texts: list[Any]
 
 
 class Listener(Protocol):
@@ -165,6 +168,7 @@ class StepFinder(Attachment):
         if len(self._input_sizes) <= self._passes:
             self._input_sizes.append(count_samples([*args, kwargs, None, None]))
             self._values += count_values((args, kwargs))
+            self._texts.append(possible_text((args, kwargs)))
         self._enter("forward")  # it lasts until backward, so that the loss is in it
 
         def run() -> Any:
@@ -289,16 +293,19 @@ class StepFinder(Attachment):
     def _begin_step(self) -> None:
         self.updates.in_this_step.clear()
         self._input_sizes: list[int] = []
+        self._texts: list[Any] = []
         self._passes, self._values, self._has_closure = 0, 0, False
         self._waited = self._validation_seconds = 0.0
 
     def _end_step(self) -> None:
         self._set_validating(False)
         samples = self.feed.take_samples(self._passes)
-        if not samples:  # only with accumulation does each pass have samples of its own
-            repeats = self._has_closure or len(self.updates.last_step) > 1
-            samples = sum(self._input_sizes[: 1 if repeats else max(self._passes, 1)])
-        step = Ended(max(samples, 1), self._waited, self._validation_seconds, self._values)
+        # Only with accumulation does each pass have samples of its own.
+        repeats = self._has_closure or len(self.updates.last_step) > 1
+        own = slice(1 if repeats else max(self._passes, 1))
+        samples = max(samples or sum(self._input_sizes[own]), 1)
+        waited, validation = self._waited, self._validation_seconds
+        step = Ended(samples, waited, validation, self._values, self._texts[own])
         self.steps += 1
         self._enter("other")
         self._begin_step()

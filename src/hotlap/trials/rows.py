@@ -107,12 +107,20 @@ def _measurements(
         "seconds": per_sample * samples,
         "samples": int(samples) if samples.is_integer() else samples,
         "samples_per_second": 1 / per_sample,
+        "tokens_per_second": _tokens_a_sample(baseline, replicates) / per_sample or None,
         "latency": Latency(*(percentile(steps, p) for p in (50, 90, 99)))
         if mode == "infer"
         else None,
         "startup_seconds": entry.startup_seconds(per_sample),
         "timings": [_pair(entry, baseline, replicate) for replicate in replicates],
     }
+
+
+def _tokens_a_sample(baseline: Entry, replicates: Sequence[Replicate]) -> float:
+    """The baseline's serve every row, so that rows don't differ by the texts that they met."""
+    blocks = [block for replicate in replicates for block in replicate.blocks.get(baseline, [])]
+    blocks = blocks or baseline.lone_blocks
+    return sum(block.tokens for block in blocks) / max(sum(block.samples for block in blocks), 1)
 
 
 def _pair(entry: Entry, baseline: Entry, replicate: Replicate) -> Pair:
