@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, fields, replace
 from hotlap.api.keeping import Keeper, keeping, writing_to
 from hotlap.api.result import Result
 from hotlap.basics.files import expanded, replacing
-from hotlap.data.recognize import GENERATED, locate
 from hotlap.errors import BadInput, flag, unknown
 from hotlap.knobs.registry import resolve
 from hotlap.processes.preloading import in_libraries
@@ -24,7 +23,7 @@ from hotlap.runners.ranks import Team
 from hotlap.scripts.as_python import python_words
 from hotlap.scripts.containment import WARNINGS, best_level
 from hotlap.scripts.probe import find_mode
-from hotlap.targets.build import check_target
+from hotlap.targets.build import check_target, fetch_target
 from hotlap.targets.packing import PackedJob, pack
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
@@ -127,10 +126,9 @@ def prepare_target(request: Request) -> None:
         raise BadInput(f"--timeout must be above zero, not {request.timeout}")
     if request.workload is None:
         check_target(request.spec)
-        if request.spec.data is not None and request.spec.data != GENERATED:
-            began = time.monotonic()
-            locate(request.spec.data, request.progress.bar)
-            request.began += time.monotonic() - began
+        began = time.monotonic()
+        fetch_target(request.spec, request.progress.bar)
+        request.began += time.monotonic() - began
 
 
 @contextmanager

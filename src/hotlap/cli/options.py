@@ -10,8 +10,8 @@ from hotlap.knobs.names import require_known
 _TARGET_HELP = (
     "a script (train.py or -m module, with its own arguments after --), "
     "resnet20, resnet20-pad, resnet20-plain, resnet18, resnet50, convnext, torchvision:NAME, "
-    "timm:NAME, an .onnx or .pt2 file, or file.py:function or package.module:function returning "
-    "a hotlap.Workload or a module"
+    "timm:NAME, hf:NAME (a Hugging Face text model or its folder), an .onnx or .pt2 file, "
+    "or file.py:function or package.module:function returning a hotlap.Workload or a module"
 )
 # Flags that stand for a knob: the knob, and the value when none is given.
 KNOB_FLAGS = {
@@ -64,16 +64,23 @@ def target_options(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="NAME|PATH",
         help="cifar10, cifar100 or tiny-imagenet to download; or a folder, archive or .npz file "
-        "(by default, generated images)",
+        "(by default, generated images). For hf:NAME, a text or JSONL file",
     )
-    add("--subset", type=int, metavar="N", help="use at most N training and N held-out images")
+    add("--subset", type=int, metavar="N", help="use at most N training and N held-out samples")
     add("--pretrained", action="store_true", help="download ImageNet weights, and fit a new head")
     add("--freeze-backbone", action="store_true", help="train only the head")
-    add("--optimizer", type=str.lower, metavar="NAME", help="adam (default), adamw or sgd")
-    add("--lr", type=float, metavar="RATE", help="the learning rate (0.001; 0.1 for sgd)")
+    add(
+        "--optimizer", type=str.lower, metavar="NAME", help="adam (default), adamw (for hf:) or sgd"
+    )
+    add(
+        "--lr",
+        type=float,
+        metavar="RATE",
+        help="the learning rate (0.001; 0.1 for sgd; 5e-5 for hf:)",
+    )
     add("--weight-decay", type=float, metavar="RATE", help="(0; 0.01 for adamw)")
     add("--weights", metavar="FILE", help="safetensors, a torch checkpoint or a Chainer file")
-    add("--batch-size", type=int, metavar="N", help="128 for built-in targets")
+    add("--batch-size", type=int, metavar="N", help="128 for built-in targets; 32 or 8 for hf:")
     add("--image-size", type=int, metavar="PIXELS", help="resize the images")
     add("--num-classes", type=int, metavar="N", help="the head's size, if not the data's")
     add(
@@ -81,7 +88,12 @@ def target_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="cifar10 (default), imagenet, none, or 3 means and 3 deviations",
     )
-    add("--input-shape", type=shape, metavar="N,C,H,W", help="for a bare module, batch first")
+    add(
+        "--input-shape",
+        type=shape,
+        metavar="N,C,H,W",
+        help="for a bare module, batch first; for hf:NAME, N,LENGTH pads every text to LENGTH",
+    )
     add("--device", help="cpu, cuda, cuda:N, mps or xpu")
     add("--seed", type=int, default=0, metavar="N", help="for weights and data order (0)")
     add("--recipe", metavar="FILE", help="settings for the baseline")

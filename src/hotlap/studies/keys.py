@@ -141,6 +141,8 @@ def _target(value: str, home: Path) -> str:
     file, _, function = value.rpartition(":")
     if file.endswith(".py"):
         return f"{_path(file, home)}:{function}"
+    if file == "hf" and exists(_path(function, home)):
+        return f"hf:{_path(function, home)}"
     if not file and Path(value).suffix:
         return str(_path(value, home))
     plain = value.lower().replace("_", "-")

@@ -1,15 +1,18 @@
 """Building the workload that a TARGET names."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 
 from hotlap.basics.files import expanded
+from hotlap.data.downloads import OnProgress
+from hotlap.data.recognize import GENERATED, locate
 from hotlap.data.sources import as_batches
 from hotlap.errors import BadInput, Unavailable, flag, unknown
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.targets import builtin, models
+from hotlap.targets.hf import workload as hf
 from hotlap.targets.model_files import file_workload
 from hotlap.targets.optimizers import set_optimizer
 from hotlap.targets.spec import TargetSpec
@@ -26,12 +29,21 @@ def check_target(spec: TargetSpec) -> None:
     spec.require_files()
     if models.is_builtin(target) or spec.is_model_file:
         return
-    if spec.is_script:
+    if spec.is_hf:
+        hf.check_options(spec)
+    elif spec.is_script:
         _check_script(spec)
     elif ":" not in target:
-        raise unknown(
-            "target", target, [*models.NAMES, "torchvision:NAME", "timm:NAME", "file.py:function"]
-        )
+        forms = ["torchvision:NAME", "timm:NAME", "hf:NAME", "file.py:function"]
+        raise unknown("target", target, [*models.NAMES, *forms])
+
+
+def fetch_target(spec: TargetSpec, on_progress: OnProgress) -> None:
+    """Download and unpack what the target needs, so that each worker finds it there."""
+    if spec.is_hf:
+        hf.fetch(spec)
+    elif spec.data is not None and spec.data != GENERATED:
+        locate(spec.data, on_progress)
 
 
 def _check_script(spec: TargetSpec) -> None:
@@ -60,9 +72,14 @@ def build_workload(spec: TargetSpec) -> Workload:
     with seeded(spec.seed):
         if spec.is_model_file:
             workload = file_workload(spec)
+        elif spec.is_hf:
+            workload = hf.hf_workload(spec)
         else:
             workload = builtin.builtin_workload(spec) if is_builtin else user_workload(spec)
-    return with_options(workload, spec, devices.default_device() if is_builtin else None)
+    if spec.is_hf and spec.lr is None and spec.optimizer in ("adam", "adamw"):
+        spec = replace(spec, lr=hf.LEARNING_RATE)  # their own default would wreck its weights
+    device = devices.default_device() if is_builtin or spec.is_hf else None
+    return with_options(workload, spec, device)
 
 
 def with_options(

@@ -13,6 +13,7 @@ from hotlap.recipe import MODES, Mode
 
 # A script that is run as `python -m NAME` has this before its name.
 MODULE = "-m "
+HF = "hf:"
 OPTIMIZERS = ("adam", "adamw", "sgd")
 
 
@@ -57,7 +58,11 @@ class TargetSpec:
     @property
     def is_model_file(self) -> bool:
         """Such a target is for inference, whatever the mode."""
-        return self.target.lower().endswith((".onnx", ".pt2"))
+        return self.target.lower().endswith((".onnx", ".pt2")) and not self.is_hf
+
+    @property
+    def is_hf(self) -> bool:
+        return self.target.startswith(HF)
 
     @property
     def is_script(self) -> bool:
@@ -67,6 +72,9 @@ class TargetSpec:
         """The libraries that each worker would begin by importing."""
         if self.target.startswith("timm:"):
             return ["timm"]
+        if self.is_hf:  # the package itself is lazy: its cost comes with these names
+            names = ("PreTrainedModel", "AutoModel", "AutoTokenizer")
+            return ["transformers", *(f"transformers.{name}" for name in names)]
         file = self.target if self.is_script else self.target.rpartition(":")[0]
         return leading_imports(expanded(file)) if file.endswith(".py") else []
 
