@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo bench bench-gpu test test-gpu lint install
+.PHONY: demo bench bench-gpu bench-jobs test test-gpu lint install
 
 demo: $(INSTALLED)
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -18,6 +18,10 @@ bench: $(INSTALLED)
 # It needs no data and no network. docs/gpus.md has the options.
 bench-gpu: $(INSTALLED)
 	$(BIN)/python benchmarks/gpu/main.py $(OPTIONS)
+
+# Whole scripts: plain, fixed by hand and under hotlap. OPTIONS=--help lists the options.
+bench-jobs: $(INSTALLED)
+	$(BIN)/python benchmarks/whole_jobs.py $(OPTIONS)
 
 # Idle OpenMP threads would spin on the core that the other half of the tests is using.
 test: $(INSTALLED)

@@ -1,12 +1,12 @@
-"""Embed generated sentences with MiniLM."""
+"""Embed the sentences of Python's documentation with MiniLM."""
 
+import corpus
 import torch
-from sentences import labelled
 from transformers import AutoModel, AutoTokenizer
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
-texts, vectors = [text for text, _ in labelled(3072)], []
+texts, vectors = corpus.sentences(), []
 with torch.no_grad():
     for start in range(0, len(texts), 32):
         batch = tokenizer(texts[start : start + 32], padding=True, return_tensors="pt")

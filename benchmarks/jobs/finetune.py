@@ -1,26 +1,36 @@
-"""Fine-tune MiniLM on generated sentences with the Hugging Face Trainer."""
+"""The fine-tune of classifier.py, with the Hugging Face Trainer."""
 
 import tempfile
 
-from sentences import labelled
-from transformers import (
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    Trainer,
-    TrainingArguments,
-    set_seed,
-)
+import corpus
+from classifier import BATCH_SIZE, LEARNING_RATE, encoded, pretrained
+from common import options, report
+from transformers import Trainer, TrainingArguments
 
-NAME = "sentence-transformers/all-MiniLM-L6-v2"
-set_seed(0)
-tokenizer = AutoTokenizer.from_pretrained(NAME)
-rows = [
-    {**tokenizer(text, padding="max_length", max_length=128), "labels": label}
-    for text, label in labelled(384)
-]
-with tempfile.TemporaryDirectory() as folder:
-    arguments = TrainingArguments(
-        folder, per_device_train_batch_size=8, num_train_epochs=1, save_strategy="no"
+STEPS = 36
+
+
+def training_arguments(folder, args, **more):
+    return TrainingArguments(
+        folder,
+        per_device_train_batch_size=BATCH_SIZE,
+        learning_rate=LEARNING_RATE,
+        max_steps=args.steps,
+        seed=args.seed,
+        data_seed=args.seed,
+        save_strategy="no",
+        **more,
     )
-    model = AutoModelForSequenceClassification.from_pretrained(NAME)
-    print(f"loss {Trainer(model, arguments, train_dataset=rows).train().training_loss:.4f}")
+
+
+def main():
+    args = options(STEPS).parse_args()
+    tokenizer, model = pretrained(args)
+    rows = encoded(tokenizer, corpus.split()[0], padding="max_length")
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(model, training_arguments(folder, args), train_dataset=rows)
+        report(trainer.train().training_loss)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,277 @@
+"""Whole jobs, timed from outside: plain, fixed by hand, and under `hotlap run`.
+
+make bench-jobs OPTIONS="classifier small-gpt", or python benchmarks/whole_jobs.py [JOB...]
+
+Each finished search and run is kept in --work, with its output, so naming that folder again goes
+on after an interruption. It downloads the jobs' models from Hugging Face if need be.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+
+import psutil
+from answers import HOTLAP, JOBS
+from recording import interval, kept, knobs, table
+
+
+@dataclass(frozen=True)
+class Job:
+    """Every script takes --steps. One that trains also takes --dropout, and prints a mean loss."""
+
+    script: str
+    by_hand: str | None = None
+    arguments: tuple[str, ...] = ()
+    trains: bool = True
+
+
+CASES = {
+    "classifier": Job("classifier.py", "classifier_by_hand.py"),
+    "trainer": Job("finetune.py", "finetune_by_hand.py"),
+    "classifier-longest": Job("classifier.py", arguments=("--padding=longest", "--steps=56")),
+    "causal-lm": Job("causal_lm.py", "causal_lm_by_hand.py"),
+    "masked-lm": Job("masked_lm.py", "masked_lm_by_hand.py"),
+    "seq2seq": Job("seq2seq.py", "seq2seq_by_hand.py"),
+    "small-gpt": Job("small_gpt.py", "small_gpt_by_hand.py"),
+}
+TITLES = {"plain": "Plain", "by-hand": "By hand", "hotlap": "hotlap"}
+LOSS_TOLERANCE = 1e-4  # relative, for sums that are taken in another order
+SECONDS_BETWEEN_LOOKS = 0.5
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+
+
+class Failed(Exception):
+    pass
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def watch_memory(pid, ended, sizes):
+    """What the process holds, with what its children (loaders, compilers) hold alone."""
+    while not ended.wait(SECONDS_BETWEEN_LOOKS):
+        with suppress(psutil.Error):
+            root = psutil.Process(pid)
+            children = sum(each.memory_full_info().uss for each in root.children(recursive=True))
+            sizes.append(root.memory_info().rss + children)
+
+
+def measure(command, log, online=False):
+    """One run's seconds, peak resident bytes, and the loss that it printed, if any."""
+    command, ended, sizes = list(map(str, command)), threading.Event(), []
+    environment = os.environ | ({} if online else {"HF_HUB_OFFLINE": "1"})
+    with log.open("w") as output:
+        began = time.monotonic()
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        threading.Thread(target=watch_memory, args=(process.pid, ended, sizes)).start()
+        try:
+            _, status, usage = os.wait4(process.pid, 0)  # its peak misses nothing between looks
+        except BaseException:
+            process.terminate()
+            raise
+        finally:
+            ended.set()
+        seconds = time.monotonic() - began
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise Failed(f"exit code {process.returncode}, see {log}")
+    loss = re.search(r"mean loss (\S+)", log.read_text(errors="replace"))
+    return {
+        "command": command,
+        "seconds": seconds,
+        "peak_bytes": max([usage.ru_maxrss * _MAXRSS_BYTES, *sizes]),
+        "loss": float(loss[1]) if loss else None,
+    }
+
+
+def kept_run(folder, name, command, online=False):
+    def afresh():
+        say(f"{folder.name}: {name}")
+        return measure(command, folder / f"{name}.log", online)
+
+    return kept(folder / f"{name}.json", afresh)
+
+
+def commands(job, recipe, arguments):
+    """Each variant's command. `recipe` is the words that give `hotlap run` its recipe."""
+    script, arguments = JOBS / job.script, [*job.arguments, *arguments]
+    found = {"plain": [sys.executable, script, *arguments]}
+    if job.by_hand:
+        found["by-hand"] = [sys.executable, JOBS / job.by_hand, *arguments]
+    return found | {"hotlap": [*HOTLAP, "run", script, *recipe, "--", *arguments]}
+
+
+def recipe_for(job, folder, arguments, args):
+    """The words for `hotlap run`, and the recipe as Markdown."""
+    if args.set:
+        return ["--set", args.set], f"`{args.set}` (given, not tuned)"
+    run = folder / "tuned"
+    if args.recipes:
+        run = args.recipes.absolute() / folder.name / "tuned"
+    else:
+        if not (folder / "tune.json").exists():
+            shutil.rmtree(run, ignore_errors=True)  # that of an interrupted search
+        tune = [*HOTLAP, "tune", JOBS / job.script, "--exact", f"--budget={args.budget}"]
+        kept_run(folder, "tune", [*tune, "--out", run, "--", *job.arguments, *arguments])
+    best = json.loads((run / "result.json").read_text())["best"]
+    return ["--recipe", run], knobs(best["recipe"])
+
+
+def in_turns(folder, variants, rounds):
+    """Each variant's runs. Every round starts with another, so that none is always first."""
+    names, runs = list(variants), {name: [] for name in variants}
+    for done in range(rounds):
+        first = done % len(names)
+        for name in names[first:] + names[:first]:
+            runs[name].append(kept_run(folder, f"round-{done + 1}-{name}", variants[name]))
+    return runs
+
+
+def spread(values):
+    return median(values), min(values), max(values)
+
+
+def speed_table(runs):
+    def over(other, name):
+        if other == name or other not in runs:
+            return ""
+        pairs = zip(runs[other], runs[name], strict=True)
+        return interval(spread([theirs["seconds"] / ours["seconds"] for theirs, ours in pairs]))
+
+    rows = []
+    for name, own in runs.items():
+        losses = dict.fromkeys(f"{run['loss']:.4f}" for run in own if run["loss"] is not None)
+        rows.append(
+            [
+                TITLES[name],
+                "{:.1f} ({:.1f}–{:.1f})".format(*spread([run["seconds"] for run in own])),
+                over("plain", name),
+                over("by-hand", name) if name == "hotlap" else "",
+                f"{max(run['peak_bytes'] for run in own) / 2**20:,.0f} MiB",
+                ", ".join(losses),
+            ]
+        )
+    return table(["", "Seconds", "Over plain", "Over by hand", "Peak memory", "Mean loss"], rows)
+
+
+def loss_table(losses):
+    """The table, and whether all agree with the plain job."""
+    gaps = {name: abs(loss / losses["plain"] - 1) for name, loss in losses.items()}
+    agrees = {name: gap <= LOSS_TOLERANCE for name, gap in gaps.items()}
+    rows = [
+        [TITLES[name], f"{loss:.6f}", f"{gaps[name]:.0e}", "yes" if agrees[name] else "**no**"]
+        for name, loss in losses.items()
+    ]
+    header = ["", "Mean loss", "Relative difference", f"Within {LOSS_TOLERANCE:.0e}"]
+    return table(header, rows), all(agrees.values())
+
+
+def compare(name, args):
+    """Measure one job and print its table."""
+    job, folder = CASES[name], args.work / name
+    folder.mkdir(exist_ok=True)
+    kept_run(folder, "download", commands(job, [], ["--steps=1"])["plain"], online=True)
+    arguments = [f"--steps={args.steps}"] if args.steps else []
+    recipe, shown = recipe_for(job, folder, arguments, args)
+    if args.losses:
+        variants = commands(job, recipe, ["--dropout=0", f"--steps={args.loss_steps}"])
+        losses = {
+            variant: kept_run(folder, f"losses-{args.loss_steps}-{variant}", command)["loss"]
+            for variant, command in variants.items()
+        }
+        text, agree = loss_table(losses)
+    else:
+        runs = in_turns(folder, commands(job, recipe, arguments), args.rounds)
+        text, agree = speed_table(runs), True
+    print(f"### {name}\n\nRecipe: {shown}\n\n{text}", flush=True)
+    if not agree:
+        raise Failed("the losses differ")
+
+
+def _describe_hardware():
+    import torch
+
+    from hotlap.machine.environment import describe_environment
+
+    found = describe_environment(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    gpu = "" if found.device == "cpu" else f"{found.device_name}; "
+    return (
+        f"{gpu}{found.cpu}, {found.cores} cores, {found.memory_bytes / 2**30:.0f} GiB; "
+        f"Python {found.python}, torch {found.packages['torch']}, "
+        f"transformers {metadata.version('transformers')}"
+    )
+
+
+def hardware():
+    """Asked in another process: a job's peak memory starts from that of its parent."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(_describe_hardware).result()
+
+
+def positive(word):
+    if int(word) < 1:
+        raise ValueError(word)
+    return int(word)
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, recipes = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("jobs", nargs="*", help=f"of {', '.join(CASES)}; by default all")
+    add("--rounds", type=positive, default=3, help="runs of each variant (3)")
+    add("--budget", type=positive, default=120, help="seconds for each search (120)")
+    add("--steps", type=positive, help="for each job, in place of its own number")
+    add("--losses", action="store_true", help="don't time: compare the losses, with dropout off")
+    add("--loss-steps", type=positive, default=5, help="for --losses (5)")
+    recipes("--recipes", type=Path, metavar="WORK", help="take those of an earlier run's folder")
+    recipes("--set", metavar="RECIPE", help="run hotlap with this recipe, and don't search")
+    add("--work", type=Path, help="by default a new folder under runs/")
+    args = parser.parse_intermixed_args()
+    if set(args.jobs) - set(CASES):
+        parser.error(f"the jobs are {', '.join(CASES)}")
+    args.jobs = [name for name in args.jobs or CASES if CASES[name].trains or not args.losses]
+    for name in args.jobs if args.recipes else []:
+        if not (args.recipes / name / "tune.json").exists():
+            parser.error(f"{args.recipes} has no finished search for {name}")
+    args.work = (args.work or Path(time.strftime("runs/bench-jobs-%Y%m%d-%H%M%S"))).absolute()
+    args.work.mkdir(parents=True, exist_ok=True)
+    args.hardware = hardware()
+    names = "hardware", "budget", "steps", "recipes", "set"
+    settings = {name: str(getattr(args, name)) for name in names}
+    if (earlier := kept(args.work / "settings.json", settings.copy)) != settings:
+        parser.error(f"{args.work} was measured with other settings: {earlier}")
+    return args
+
+
+def main():
+    args, failed = parse(), False
+    say(f"Keeping the runs in {args.work}")
+    if args.losses:
+        method = f"Each loss is the mean of {args.loss_steps} steps with dropout off."
+    else:
+        method = f"Rounds: {args.rounds}. Times and ratios are medians, with their range."
+    print(f"{args.hardware}. {method}\n", flush=True)
+    for name in args.jobs:
+        try:
+            compare(name, args)
+        except Failed as error:
+            say(f"{name} failed: {error}")
+            failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
