@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from hotlap.knobs.base import Code
-from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite, source_lines
+from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite
+from hotlap.knobs.layers.rewriting import source_lines
 from hotlap.knobs.opportunities import (
     Bottleneck,
     Opportunity,

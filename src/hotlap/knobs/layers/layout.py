@@ -12,8 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotlap.knobs.base import NO_EFFECT, Code, Knob, Role
-from hotlap.knobs.layers.convolution_rewrite import may_rewrite
 from hotlap.knobs.layers.gradient_layout import contiguous_gradient, keep_gradients_contiguous
+from hotlap.knobs.layers.rewriting import may_rewrite
 from hotlap.knobs.opportunities import (
     Bottleneck,
     Opportunity,
