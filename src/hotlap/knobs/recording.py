@@ -26,6 +26,14 @@ class Operator(NamedTuple):
         return self.is_product and "convolution" in self.name
 
     @property
+    def matrix_sizes(self) -> tuple[int, int, int] | None:
+        """Of a product of two fp32 matrices: its rows, the length of its sums, and its columns."""
+        if self.name not in ("mm", "addmm") or not self.is_float32 or len(self.inputs) < 2:
+            return None
+        (rows, inner), (_, columns) = self.inputs[-2:]
+        return rows, inner, columns
+
+    @property
     def maps_and_weight(self) -> tuple[Shape, Shape, Shape] | None:
         """Of a 2-D convolution, forward or backward: its input, its output and its weight."""
         if not self.is_convolution or len(self.inputs[0]) != 4:
@@ -45,6 +53,8 @@ class OperatorTimes:
     call_seconds: float = 0.0
     # How much faster the heaviest fp32 product ran in each half precision, casts included.
     half_speedups: dict[str, float] = field(default_factory=dict)
+    # How much faster the heaviest fp32 matrix products ran in oneDNN, on the CPU.
+    onednn_speedups: dict[Operator, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """The time of each operator in the counting pass, which is where knobs look for opportunities."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
+from hotlap.knobs.layers.fastest_products import has_onednn, is_large, onednn_linear
 from hotlap.knobs.recording import Operator, OperatorTimes
 from hotlap.machine import devices
 from hotlap.machine.peaks import call_seconds, fastest
@@ -16,6 +19,10 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # These can be run again in another precision, as they are.
 _PLAIN_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
 _SECONDS_TO_MEASURE = 0.02
+# A layer has three: forward, and one for each gradient.
+_PRODUCTS_TO_COMPARE = 3
+# Larger products are cut to this many multiplications, a few milliseconds.
+_MOST_COMPARED_WORK = 2**28
 
 
 class OperatorClock:
@@ -24,6 +31,8 @@ class OperatorClock:
         self._log: list[tuple[Operator, float]] = []
         self._products: Counter[Operator] = Counter()
         self._heaviest: tuple[Operator, Callable[..., Any], Any] | None = None
+        # Of each large matrix product: whether each of its two matrices is transposed.
+        self._transposed: dict[Operator, list[bool]] = {}
 
     def timed(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, float]:
         start = time.perf_counter()
@@ -44,6 +53,8 @@ class OperatorClock:
             self._products[operator] += round(seconds * 1e9)
             if not self._heaviest or self._products[operator] > self._products[self._heaviest[0]]:
                 self._heaviest = operator, function, args
+            if (sizes := operator.matrix_sizes) and is_large(*sizes):
+                self._transposed[operator] = [t.stride(1) != 1 for t in dense[0][-2:]]
 
     def times(self, counted: Iterable[int]) -> OperatorTimes:
         """Of the calls with these positions in the step."""
@@ -53,7 +64,32 @@ class OperatorClock:
             seconds[operator] += each
         with torch.no_grad():
             overhead = call_seconds(self._device, _SECONDS_TO_MEASURE)
-            return OperatorTimes(seconds, len(calls), overhead, self._half_speedups())
+            halves, onednn = self._half_speedups(), self._onednn_speedups(seconds)
+            return OperatorTimes(seconds, len(calls), overhead, halves, onednn)
+
+    def _onednn_speedups(self, seconds: dict[Operator, float]) -> dict[Operator, float]:
+        products = [operator for operator in seconds if operator in self._transposed]
+        if not (products and self._device.type == "cpu" and has_onednn()):
+            return {}
+        heaviest = sorted(products, key=seconds.__getitem__)[-_PRODUCTS_TO_COMPARE:]
+        return {operator: self._onednn_speedup(operator) for operator in heaviest}
+
+    def _onednn_speedup(self, operator: Operator) -> float:
+        sizes = list(operator.matrix_sizes or ())
+        while math.prod(sizes) > _MOST_COMPARED_WORK:
+            sizes[sizes.index(max(sizes))] //= 2
+        ones = partial(torch.ones, dtype=torch.float32, device=self._device)
+        left, right = (
+            ones(shape[::-1]).t() if is_transposed else ones(shape)
+            for shape, is_transposed in zip(
+                (sizes[:2], sizes[1:]), self._transposed[operator], strict=True
+            )
+        )
+        libraries = partial(torch.mm, left, right), partial(onednn_linear, left, right.t())
+        # In turns, so that a busy moment doesn't favour one of them.
+        rounds = [[fastest(work, self._device, 0.0) for work in libraries] for _ in range(2)]
+        default, onednn = map(min, zip(*rounds, strict=True))
+        return float(default / onednn)
 
     def _half_speedups(self) -> dict[str, float]:
         native = [name for name in _HALVES if name in devices.native_precisions(self._device)]
