@@ -207,7 +207,6 @@ def test_it_leaves_backends_gpus_and_builds_without_onednn_alone(machine, monkey
     assert machine.tuned(layer, backend="compile") is layer
     assert machine.knob.read_back().startswith(NO_EFFECT)
     assert registry.why_unavailable({"matmul": "fastest"}, Situation(mode="infer", device="cuda"))
-    monkeypatch.delattr(torch.ops.mkldnn, "_linear_pointwise")
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     monkeypatch.setattr(fastest_products, "has_onednn", has_onednn.__wrapped__)
     machine.tuned(layer)(torch.ones(ROWS, INNER))
