@@ -65,17 +65,12 @@ def fused_attention(
     terms = Terms(query.shape[-1] ** -0.5 if scale is None else scale, dropout=dropout_p)
     if mask is not None:
         mask.expand(shape)  # raises if it doesn't fit
-        terms = terms._replace(**{"allowed" if mask.dtype == torch.bool else "bias": mask})
+        is_bias = mask.dtype != torch.bool
+        terms = terms._replace(bias=mask) if is_bias else terms._replace(allowed=mask)
     refs = [ref_of(tape, each) for each in inputs]
-    result = attention(tape, refs[0], refs[1], refs[2], terms, dtype, [*inputs, mask])
-    node = result.ref.node
-    assert isinstance(node, Attention)
-    if dropout_p and tape.matching_draws:
-        drawn = torch.dropout(torch.ones(shape, device=query.device), dropout_p, True)
-        node.terms = node.terms._replace(dropout=0.0, factor=node.by_head(drawn))
-    elif dropout_p:
+    if dropout_p:
         tape.draws()
-    return result
+    return attention(tape, refs[0], refs[1], refs[2], terms, dtype, [*inputs, mask])
 
 
 def attention(
@@ -107,7 +102,7 @@ class Attention(Node):
         self._heads = math.prod(batch) // self._samples
         self.split = _by_token(self._samples, self._heads, self._length, value.layout.shape[-1])
         self.sources = [self._source(each) for each in inputs]
-        self.terms: Any = Terms(*(self.by_head(t) if torch.is_tensor(t) else t for t in terms))  # type: ignore[arg-type]
+        self.terms: Any = Terms(*(self._by_head(t) if torch.is_tensor(t) else t for t in terms))  # type: ignore[arg-type]
         self._written = written and (*written, value)
         self.is_indivisible = not tape.savings.padding
 
@@ -115,7 +110,7 @@ class Attention(Node):
     def is_random(self) -> bool:  # type: ignore[override]
         return self.terms is None or bool(self.terms.dropout)
 
-    def by_head(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _by_head(self, tensor: torch.Tensor) -> torch.Tensor:
         """As [samples, heads, queries, keys], in which a size may be one."""
         tensor = tensor[(None,) * (len(self._batch) + 2 - tensor.ndim)]
         batch, last = tensor.shape[:-2], tensor.shape[-2:]

@@ -1,17 +1,17 @@
-"""A model's calls, deferred for as long as that saves work."""
+"""A model's calls, run in a cheaper way for as long as that saves work."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from hotlap.deferred.dispatch import Deferring, give_functions_real_tensors
 from hotlap.deferred.evaluation import evaluate, real_rows
-from hotlap.deferred.nodes import Needs, RowWise
-from hotlap.deferred.tape import Tape, why_not_now
+from hotlap.deferred.nodes import Needs, Node, RowMask, RowWise
+from hotlap.deferred.tape import Savings, Tally, Tape, why_not_now
 from hotlap.deferred.tensor import Deferred, fill
 from hotlap.pytorch.calls import Forward, is_compiled_module
 from hotlap.pytorch.tensors import map_tensors, tensors_in
@@ -19,30 +19,16 @@ from hotlap.pytorch.tensors import map_tensors, tensors_in
 # A call must leave out this share of the work to pay for deferring it.
 _LEAST_SAVING = 0.05
 # After this many calls in a row that didn't, ever more of the next ones run as written.
-_PATIENCE, _LONGEST_PAUSE = 3, 256
-# A loop holds the last call's outputs during the next. One that is held for longer is being kept.
-_OPEN_CALLS = 2
+_PATIENCE, _LONGEST_PAUSE = 4, 256
 
 
-@dataclass
-class Tally:
-    calls: int = 0
-    written_work: int = 0
-    done_work: int = 0
-    written_logits: int = 0
-    done_logits: int = 0
-    fused_attentions: int = 0
-    obstacle: str = ""
-
-    @property
-    def saved(self) -> float:
-        return 1 - self.done_work / self.written_work if self.written_work else 0.0
-
-    def add(self, tape: Tape) -> None:
-        for name, value in vars(self).items():
-            if name not in ("calls", "obstacle"):
-                setattr(self, name, value + getattr(tape, name))
-        self.calls, self.obstacle = self.calls + 1, tape.hazard or self.obstacle or tape.obstacle
+class Setup(NamedTuple):
+    savings: Savings
+    # False while hotlap itself reads the outputs.
+    is_counted: Callable[[], bool] = lambda: True
+    on_giving_way: Callable[[str], None] = lambda reason: None
+    # The outputs are the job's product, even though nothing looks at them here.
+    reads_outputs: bool = False
 
 
 @dataclass
@@ -53,122 +39,134 @@ class _Record:
     pause: int = 0
 
 
-class DeferredCalls:
-    def __init__(
-        self,
-        forward: Forward,
-        model: nn.Module,
-        new_tape: Callable[[], Tape],
-        tally: Tally,
-        is_counted: Callable[[], bool] = lambda: True,
-        on_giving_way: Callable[[str], None] = lambda reason: None,
-        reads_outputs: bool = False,
-    ) -> None:
-        """With `reads_outputs`, the outputs are the job's product even if nothing looks at them."""
+class Account:
+    """What became of a model's calls. It doesn't keep the model alive."""
+
+    def __init__(self) -> None:
+        self.settled = Tally()
+        # The calls that were slow, because they were also made in full.
+        self.comparisons = 0
+        self.open: deque[tuple[Tape, _Record | None]] = deque()
+
+    def tallies(self) -> list[Tally]:
+        return [self.settled, *(tape for tape, record in self.open if record)]
+
+
+class Calls:
+    def __init__(self, forward: Forward, model: nn.Module, setup: Setup) -> None:
         give_functions_real_tensors()
-        self._forward, self._new_tape, self._tally = forward, new_tape, tally
-        self._is_counted, self._on_giving_way = is_counted, on_giving_way
-        self._reads_outputs, self._model = reads_outputs, model
-        self._encoders = [each for each in model.modules() if getattr(each, "use_nested_tensor", 0)]
-        self._hazard = _hazard_in(model)
+        self._forward, self._model, self._setup = forward, model, setup
+        self.account = Account()
+        self._hazard = ""
         self._records: dict[object, _Record] = {}
-        self._recent: deque[tuple[Tape, _Record | None]] = deque()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._forward(*args, **kwargs)
-        self.settle(_OPEN_CALLS - 1)
+        # A loop holds one call's outputs during the next. What it holds for longer, it keeps.
+        if len(self.account.open) > 1:
+            self._settle(*self.account.open.popleft())
         kind = getattr(self._model, "training", False), torch.is_grad_enabled()
         record = self._records.setdefault(kind, _Record())
-        if obstacle := self._hazard or why_not_now() or self._skips_padding_itself():
-            self._tally.obstacle = self._tally.obstacle or obstacle
+        is_counted = self._setup.is_counted()
+        if obstacle := self._hazard or why_not_now() or self._why_not():
+            self.account.settled.obstacle = self.account.settled.obstacle or obstacle
             return self._forward(*args, **kwargs)
-        if record.pause and self._is_counted():
+        if record.pause and is_counted:
             record.pause -= 1
             return self._forward(*args, **kwargs)
-        tape = self._new_tape()
-        self._recent.append((tape, record if self._is_counted() else None))
+        tape = Tape(self._setup.savings)
+        self.account.open.append((tape, record if is_counted else None))
         try:
-            with Deferring(tape):
-                output = self._forward(*args, **kwargs)
-            with torch._C.DisableTorchFunction():
-                return self._handed_over(output, tape)
+            return self._run(tape, args, kwargs)
         finally:
             tape.is_open = False
 
-    def settle(self, leave: int = 0) -> None:
-        """Compute what the job still holds of earlier calls, so that their graphs can go."""
-        while len(self._recent) > leave:
-            tape, record = self._recent.popleft()
-            with torch._C.DisableTorchFunction():
-                families = list(tape.families)
-                kept = [each for family in families for each in family.living()]
-                fill(kept)
-                for family in families:
-                    family.close()
-                for each in kept:
-                    del each.ref
-            if record:
-                self._tally.add(tape)
-                self._judge(tape, record)
-            self._hazard = self._hazard or tape.hazard
+    def _run(self, tape: Tape, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
 
-    def unsettled(self) -> list[Tape]:
-        return [tape for tape, record in self._recent if record]
+    def _why_not(self) -> str:
+        return ""
 
-    def _judge(self, tape: Tape, record: _Record) -> None:
-        pays = tape.fused_attentions or tape.done_work < (1 - _LEAST_SAVING) * tape.written_work
-        record.misses = 0 if pays else record.misses + 1
+    def _settle(self, tape: Tape, record: _Record | None) -> None:
+        """Compute what the job still holds of a call, so that the rest can go."""
+        with torch._C.DisableTorchFunction():
+            families = list(tape.families)
+            kept = [each for family in families for each in family.living()]
+            fill(kept)
+            for family in families:
+                family.close()
+            for each in kept:
+                del each.ref
+        if tape.hazard and not self._hazard:
+            self._hazard = self.account.settled.obstacle = tape.hazard
+            self._setup.on_giving_way(tape.hazard)
+        if not record:
+            return
+        self.account.settled.add(tape)
+        saves = tape.done_work < (1 - _LEAST_SAVING) * tape.written_work
+        record.misses = (
+            0 if saves or tape.fused_attentions or tape.chunked_losses else record.misses + 1
+        )
         if record.misses >= _PATIENCE:
-            record.pause = min(2 ** min(record.misses, 16), _LONGEST_PAUSE)
-        if reason := tape.hazard or (record.misses == _PATIENCE and tape.obstacle):
-            self._on_giving_way(reason)
+            record.pause = min(2 ** min(record.misses - 2, 16), _LONGEST_PAUSE)
+        if record.misses == _PATIENCE and tape.obstacle:
+            self._setup.on_giving_way(tape.obstacle)
 
-    def _skips_padding_itself(self) -> str:
-        """It then gives zeros at padded positions, and a function mode would turn that off."""
+
+class DeferredCalls(Calls):
+    def __init__(self, forward: Forward, model: nn.Module, setup: Setup) -> None:
+        super().__init__(forward, model, setup)
+        parts = list(model.modules())
+        self._encoders = [each for each in parts if getattr(each, "use_nested_tensor", False)]
+        if any(is_compiled_module(p) or isinstance(p, torch.jit.ScriptModule) for p in parts):
+            self._hazard = "the job has compiled the model, or a part of it"
+        if any(getattr(part, "find_unused_parameters", False) for part in parts):
+            self._hazard = "DistributedDataParallel looks for unused weights in the outputs' graph"
+
+    def _why_not(self) -> str:
+        # It then gives zeros at padded positions, and any function mode would turn that off.
         is_nested = any(not each.training for each in self._encoders)
         return "nn.TransformerEncoder packs its own batches in evaluation" * is_nested
 
-    def _handed_over(self, output: Any, tape: Tape) -> Any:
-        """The call does its work now, but for padding and logits, which wait to be read."""
-        pending = [t for t in tensors_in(output) if isinstance(t, Deferred)]
-        if not pending:
-            return output
-        if self._reads_outputs or not tape.has_loss:
-            evaluate(self._likely_read([each for each in pending if not each.family.is_complete]))
-
-        def plain_if_computed(tensor: torch.Tensor) -> torch.Tensor:
-            if not isinstance(tensor, Deferred):
-                return tensor
-            if tensor.family.is_complete:
-                return tensor.real_tensor()
-            node, need = tensor.family.ref.needs()  # type: ignore[union-attr]
-            # The gradient of one that was read in the call can be found only from its node.
-            is_read = tensor.requires_grad and tensor.lineage[-1].count
-            return tensor if is_read or node.missing(need).any() else tensor.real_tensor(True)
-
-        return map_tensors(plain_if_computed, output)
+    def _run(self, tape: Tape, args: Any, kwargs: Any) -> Any:
+        with Deferring(tape):
+            output = self._forward(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            pending = [each for each in tensors_in(output) if isinstance(each, Deferred)]
+            if not pending:
+                return output
+            # The call does its work now. Only padding and logits wait to be read.
+            if self._setup.reads_outputs or not tape.has_loss:
+                evaluate(self._likely_read([t for t in pending if not t.family.is_complete]))
+            return map_tensors(_plain_if_computed, output)
 
     def _likely_read(self, outputs: list[Deferred]) -> Needs:
-        real, needs = real_rows(each.ref.node for each in outputs), []
-        for node, need in (each.ref.needs() for each in outputs):
-            need, first = need & real[node], (node, need & real[node])
-            while isinstance(node, RowWise) and node.sources and not self._reads_outputs:
-                is_logits = node.is_output_layer
-                if not (is_logits or (len(node.sources) == 1 and not node.work)):
-                    break
-                node, need = node.sources[0].needs(need)
-                if is_logits:
-                    first = node, need
-                    break
-            needs.append(first)
-        return needs
+        real = real_rows(each.ref.node for each in outputs)
+        needs = [(node, need & real[node]) for node, need in (t.ref.needs() for t in outputs)]
+        if self._setup.reads_outputs or not self._setup.savings.logits:
+            return needs
+        return [_before_logits(*each) or each for each in needs]
 
 
-def _hazard_in(model: nn.Module) -> str:
-    for part in model.modules():
-        if is_compiled_module(part) or isinstance(part, torch.jit.ScriptModule):
-            return "the job has compiled the model, or a part of it"
-        if getattr(part, "find_unused_parameters", False):
-            return "DistributedDataParallel looks for unused parameters in the outputs' graph"
-    return ""
+def _before_logits(node: Node, need: RowMask) -> tuple[Node, RowMask] | None:
+    """The input of the output layer, if this is that layer or a cheap function of it alone."""
+    while isinstance(node, RowWise) and node.sources:
+        if node.is_output_layer:
+            return node.sources[0].needs(need)
+        if node.work or any(each.node.sources for each in node.sources[1:]):
+            return None
+        node, need = node.sources[0].needs(need)
+    return None
+
+
+def _plain_if_computed(tensor: torch.Tensor) -> torch.Tensor:
+    # The gradient of one that the model itself has read can be found only from its node.
+    if not isinstance(tensor, Deferred) or (tensor.requires_grad and tensor.lineage[-1].count):
+        return tensor
+    if not tensor.family.is_complete:
+        assert tensor.family.ref
+        node, need = tensor.family.ref.needs()
+        if node.missing(need).any():
+            return tensor
+    return tensor.real_tensor(in_full=True)

@@ -37,7 +37,7 @@ _REACHING_BEYOND = {
     *functions_named("register_hook retain_grad grad_fn grad"),
     torch.autograd.grad,
 }
-_OF_GRADIENTS = {
+_OF_GRADIENTS: dict[Any, Any] = {
     torch.Tensor.register_hook: gradients.register_hook,
     torch.Tensor.retain_grad: gradients.retain_grad,
     torch.autograd.grad: gradients.grad,

@@ -58,7 +58,7 @@ def _plan(asked: Needs) -> list[_Step]:
     """The last step comes first. A node with no needed row still runs, for gradients of zero."""
     needs: dict[Node, RowMask] = {}
     latest: list[tuple[int, Node]] = []
-    steps = []
+    steps: list[_Step] = []
     while True:
         for node, need in asked:
             if node not in needs:

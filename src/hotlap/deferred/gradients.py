@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from hotlap.deferred.nodes import Given, Ref, spread
@@ -23,7 +24,7 @@ def register_hook(tensor: Deferred, hook: Callable[[torch.Tensor], Any]) -> Any:
     pieces, assemble = _pieces_of(tensor)
     ref = tensor.ref
 
-    def on_gradients(gradients: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    def on_gradients(gradients: Sequence[torch.Tensor | None]) -> Any:
         gradient = assemble(gradients)
         if (changed := hook(gradient)) is None or changed is gradient:
             return None
@@ -54,7 +55,8 @@ def grad(outputs: Any, inputs: Sequence[torch.Tensor], *args: Any, **kwargs: Any
     """As `torch.autograd.grad`."""
     found = [_pieces_of(each) if is_bypassed(each) else None for each in inputs]  # type: ignore[arg-type]
     asked = [each[0] if each else [tensor] for each, tensor in zip(found, inputs, strict=True)]
-    outputs, flat, args, kwargs = made_real((outputs, sum(asked, []), args, kwargs), in_full=True)
+    flat = [tensor for some in asked for tensor in some]
+    outputs, flat, args, kwargs = made_real((outputs, flat, args, kwargs), in_full=True)
     gradients = iter(torch.autograd.grad(outputs, flat, *args, **kwargs | {"allow_unused": True}))
     taken = [[next(gradients) for _ in some] for some in asked]
     return tuple(
@@ -71,11 +73,12 @@ def _pieces_of(tensor: Deferred) -> tuple[list[torch.Tensor], Callable[..., torc
     tape, node = tensor.tape, tensor.ref.node
     count, layout = node.rows, tensor.ref.layout
     ids, pieces = zip(*node.pieces, strict=True)
-    features, options = node.data.shape[1:], {"dtype": node.data.dtype, "device": node.device}
+    nothing = node.data.detach()[:0].clone()
 
     def assemble(gradients: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        parts = (spread(g, i, count) for i, g in zip(ids, gradients, strict=True) if g is not None)
-        total = sum(parts, torch.zeros(count, *features, **options))
+        found = [(i, g) for i, g in zip(ids, gradients, strict=True) if g is not None]
+        rows = np.concatenate([ids[0][:0], *(i for i, _ in found)])
+        total = spread(torch.cat([nothing, *(g for _, g in found)]), rows, count)
         return Ref(Given(tape, total), layout).dense()
 
     return list(pieces), assemble

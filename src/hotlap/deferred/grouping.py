@@ -42,7 +42,7 @@ def group_by_length(need: RowMask, visible: RowMask, heads: int, in_one: bool) -
     if visible.shape[1] == 1:
         keys = full[:, 0] & is_asked[:, None]
     else:
-        keys = full.any(1, where=need[:, :, None])
+        keys = np.asarray((full & need[:, :, None]).any(1))
     keys[is_asked & ~keys.any(1), 0] = True  # hidden, but a kernel needs one
     groups, places = [], np.zeros(need.shape, np.int64)
     start = 0

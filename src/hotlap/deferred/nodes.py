@@ -35,6 +35,10 @@ class Node:
     is_output_layer = False
     # A result that depends on it was computed without it, so its gradient would be incomplete.
     is_skipped = False
+    # The rows that it holds: as they were computed, and all together with their numbers.
+    pieces: list[tuple[RowIds, torch.Tensor]]
+    data: Any
+    _ids: RowIds
 
     def __init__(self, tape: Tape, rows: int, device: torch.device) -> None:
         self.tape, self.rows, self.device = tape, rows, device
@@ -80,9 +84,7 @@ class Node:
         self._ids, self.data = ids, data
 
     def forget(self) -> None:
-        self.pieces: list[tuple[RowIds, torch.Tensor]] = []
-        self._ids: RowIds = _NO_IDS
-        self.data: Any = None
+        self.pieces, self.data, self._ids = [], None, _NO_IDS
 
     def release_inputs(self) -> None:
         """It is complete and stays so. Whatever it was computed from can go."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import GetSetDescriptorType
 from typing import Any, TypeGuard
 
 import torch
@@ -19,14 +20,14 @@ RULES: dict[Any, Rule] = {}
 # Those that can begin deferring, on ordinary tensors.
 STARTERS: set[Any] = set()
 
-_OWNERS = (torch, torch.Tensor, torch.nn.functional, torch.special)
+_OWNERS = (torch, torch.Tensor, torch.nn.functional, torch._C._nn)
 
 
 def functions_named(names: str) -> list[Any]:
     """As functions and as methods. Properties are called through their `__get__`."""
-    found = (getattr(owner, name, None) for name in names.split() for owner in _OWNERS)
-    is_property = type(torch.Tensor.shape).__instancecheck__
-    return [f.__get__ if is_property(f) else f for f in found if is_property(f) or callable(f)]
+    found: list[Any] = [getattr(owner, name, None) for name in names.split() for owner in _OWNERS]
+    getters = [each.__get__ for each in found if isinstance(each, GetSetDescriptorType)]
+    return [*filter(callable, found), *getters]
 
 
 def rule(names: str, starts: bool = False) -> Callable[[Rule], Rule]:
@@ -94,7 +95,7 @@ def row_wise(
     It treats each element alone, or else works `along_last` dimension. A `result` of known width
     and type spares trying it on no tokens.
     """
-    shapes = [each.shape[:-1] + (1,) if along_last else each.shape for each in operands]
+    shapes = [(*each.shape[:-1], 1) if along_last else each.shape for each in operands]
     shape = tuple(shapes[0] if len(set(shapes)) == 1 else torch.broadcast_shapes(*shapes))
     if not all(each.ndim and each.numel() for each in operands):
         raise NoRule

@@ -3,11 +3,14 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+
+# An output layer has at least this many outputs for each input. A feed-forward layer has about 4.
+WIDE = 6
 
 
 class Savings(NamedTuple):
@@ -20,25 +23,37 @@ class Savings(NamedTuple):
     chunks: bool = False
 
 
+@dataclass(eq=False, kw_only=True)
+class Tally:
+    """The work of some calls: as it was written, and as it was done."""
+
+    # Multiply-adds in linear layers, or positions where a batch is cut.
+    written_work: int = 0
+    done_work: int = 0
+    # Rows of the output layer.
+    written_logits: int = 0
+    done_logits: int = 0
+    chunked_losses: int = 0
+    fused_attentions: int = 0
+    # Why some work could not be left out.
+    obstacle: str = ""
+
+    def add(self, other: "Tally") -> None:
+        for name in (each.name for each in fields(Tally) if each.type is int):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.obstacle = self.obstacle or other.obstacle
+
+
 @dataclass(eq=False)
-class Tape:
+class Tape(Tally):
     savings: Savings
-    # Attention's dropout draws exactly what PyTorch would, so that results can be compared.
-    matching_draws: bool = False
     # The function modes that were active at the call, such as other knobs'.
     modes: list[Any] = field(default_factory=_get_current_function_mode_stack)
     families: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     is_open: bool = True
     has_loss: bool = False
     seed: int | None = None
-    # Multiply-adds in linear layers: as written, and as run.
-    written_work: int = 0
-    done_work: int = 0
-    written_logits: int = 0
-    done_logits: int = 0
-    fused_attentions: int = 0
-    # Why some work could not be left out, and what makes deferring unsafe for this model.
-    obstacle: str = ""
+    # What makes deferring unsafe for this model.
     hazard: str = ""
     # Layers share their attention mask, and so how its samples are grouped.
     groupings: list[Any] = field(default_factory=list)

@@ -50,6 +50,10 @@ class Context:
     is_preparing: bool = False
     # Such a knob must now make do with the calls that it has seen.
     ends_preparing: bool = False
+    # hotlap itself is reading the outputs, which says nothing of what the job reads.
+    is_checking: bool = False
+    # The models whose calls are deferred, which several knobs ask for together.
+    deferred: list[Any] = field(default_factory=list)
     scaler: torch.amp.GradScaler = field(
         default_factory=lambda: torch.amp.GradScaler("cpu", enabled=False)
     )
@@ -126,6 +130,10 @@ class Knob:
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
+    # It runs the model's operators at other times than its layers are called.
+    hides_layers: ClassVar[bool] = False
+    # Only hotlap can do it, so a script gets the lines that call `hotlap.use`.
+    needs_hotlap: ClassVar[bool] = False
     # How many of the first calls may be slow because they prepare something.
     slow_calls: ClassVar[int] = 1
     # Empty for a knob that `tune` never touches.

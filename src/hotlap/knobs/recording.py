@@ -55,6 +55,8 @@ class OperatorTimes:
     half_speedups: dict[str, float] = field(default_factory=dict)
     # How much faster the heaviest fp32 matrix products ran in oneDNN, on the CPU.
     onednn_speedups: dict[Operator, float] = field(default_factory=dict)
+    # Of each loss on classes: how many of its rows had a label.
+    labelled: dict[Operator, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

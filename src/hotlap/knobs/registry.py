@@ -132,6 +132,7 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
         threads=int(recipe.get("threads", situation.threads)),
         engine=str(completed(recipe).get("engine", situation.engine)),
         compile_mode=str(recipe.get("compile", situation.compile_mode)),
+        settings={knob.name: completed(recipe)[knob.name] for knob in switched_on(recipe)},
         amp=str(in_engine.get("amp", "")),
         engine_tf32="tf32" in in_engine,
     )

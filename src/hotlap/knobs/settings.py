@@ -1,6 +1,7 @@
 """A recipe's knobs, applied together."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -88,6 +89,14 @@ class Settings:
         for knob in self.knobs:
             loader = knob.on_loader(loader)
         return loader
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        self.context.is_checking = True
+        try:
+            yield
+        finally:
+            self.context.is_checking = False
 
     def compilations(self) -> int:
         return sum(knob.compilations() for knob in self.knobs)

@@ -1,6 +1,7 @@
 """The facts about a machine and a workload that decide which knobs are available."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,7 +13,7 @@ from hotlap.engines.onnx_model import OnnxModel
 from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, limits
 from hotlap.pytorch.repeats import repeated_blocks
-from hotlap.recipe import Mode
+from hotlap.recipe import Mode, Value
 
 
 def _architecture(model: nn.Module) -> str:
@@ -47,6 +48,8 @@ class Situation:
     scripts_own: frozenset[str] = frozenset()
     engine: str = "torch"
     compile_mode: str = "off"
+    # The settings of the recipe that are switched on.
+    settings: Mapping[str, Value] = field(default_factory=dict)
     # The half precision that the engine computes in, if any.
     amp: str = ""
     engine_tf32: bool = False

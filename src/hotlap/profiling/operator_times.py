@@ -30,6 +30,7 @@ class OperatorClock:
         self._device = device
         self._log: list[tuple[Operator, float]] = []
         self._products: Counter[Operator] = Counter()
+        self._labelled: dict[Operator, int] = {}
         self._heaviest: tuple[Operator, Callable[..., Any], Any] | None = None
         # Of each large matrix product: whether each of its two matrices is transposed.
         self._transposed: dict[Operator, list[bool]] = {}
@@ -48,6 +49,9 @@ class OperatorClock:
         is_float32 = any(t.dtype == torch.float32 for t in dense[0][:1] or dense[1][:1])
         operator = Operator(name, inputs, outputs[0] if outputs else (), is_product, is_float32)
         self._log.append((operator, seconds))
+        if name.startswith("nll_loss") and name.endswith("forward"):
+            _, target, _, _, ignored = args
+            self._labelled[operator] = int((target != ignored).sum())
         is_strided = all(t.layout == torch.strided for t in dense[0])
         if name in _PLAIN_PRODUCTS and is_float32 and is_strided:
             self._products[operator] += round(seconds * 1e9)
@@ -65,7 +69,7 @@ class OperatorClock:
         with torch.no_grad():
             overhead = call_seconds(self._device, _SECONDS_TO_MEASURE)
             halves, onednn = self._half_speedups(), self._onednn_speedups(seconds)
-            return OperatorTimes(seconds, len(calls), overhead, halves, onednn)
+            return OperatorTimes(seconds, len(calls), overhead, halves, onednn, self._labelled)
 
     def _onednn_speedups(self, seconds: dict[Operator, float]) -> dict[Operator, float]:
         products = [operator for operator in seconds if operator in self._transposed]

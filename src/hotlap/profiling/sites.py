@@ -24,7 +24,8 @@ class Site:
 
 def find_sites(runner: Stepper) -> list[Site]:
     """Every module once, parents first. A compiled or scripted one stands for all that it holds."""
-    backend = runner.settings.backend.name if runner.settings.backend else None
+    hiding = (k.name for k in runner.settings.knobs if k.role.is_backend or k.hides_layers)
+    backend = next(hiding, None)
     sites, seen = [], set()
     pending: list[tuple[str, nn.Module, Site | None]] = [("", runner.model, None)]
     while pending:

@@ -89,8 +89,11 @@ class Predictor:
             raise Unavailable(f"{path} can't run here: {reason}")
         try:
             if runtime:
-                return runtime(path, Setup(self._device, settings.context.threads, artifact.recipe))
-            if artifact.kind == "pt2":
+                run = runtime(path, Setup(self._device, settings.context.threads, artifact.recipe))
+                if not any(knob.needs_hotlap for knob in settings.knobs):
+                    return run
+                model = torch_files.Loaded(run)
+            elif artifact.kind == "pt2":
                 program = torch_files.load_pt2(path)
                 inputs = torch_files.program_inputs(program)
                 self._shapes = list(map(torch_files.declared_shape, inputs))

@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hotlap.knobs import registry
-from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.places import Place
 from hotlap.recipe import Value, label
 from hotlap.scripts.held_loop import HeldLoop
 
-# Putting a converted model in the place of the script's would change its class and its outputs.
+# Putting another model in the place of the script's would change its class and its outputs.
 _USE = """\
-# Near the top. It converts each model at its first call, and leaves to PyTorch what it can't take:
+# Near the top. It takes each model at its first call, and leaves to PyTorch what it can't do:
 import hotlap
 hotlap.use("{recipe}", mode="{mode}")
 """
@@ -42,7 +41,7 @@ def landmarks_of(runner: HeldLoop) -> Landmarks:
 
 
 def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landmarks) -> str:
-    if any(issubclass(knob, Converted) for knob in registry.switched_on(recipe)):
+    if any(knob.needs_hotlap for knob in registry.switched_on(recipe)):
         return _USE.format(recipe=label(recipe), mode=situation.mode)
     parts, edits = code_parts(recipe, situation), []
     if process := [line for part in parts for line in part.process]:

@@ -52,15 +52,14 @@ def check(
     for name, cut in trial.runner.settings.cut_links.items():
         raise Rejected(f"{name} {cut}")
     reference.restore(checked)
-    trial.latest = None
-    if kind == "changed":
-        summary = checks.check_changed(checked, reference, on_step)
-    elif kind == "exact":
-        summary = checks.check_exact(
-            checked, reference, on_step, trial.runner.settings.context.recipe
-        )
-    else:
-        summary = checks.check_approximate(checked, reference, on_step, tolerance, has_metric)
+    trial.latest, recipe = None, trial.runner.settings.context.recipe
+    with trial.runner.settings.checking():
+        if kind == "changed":
+            summary = checks.check_changed(checked, reference, on_step)
+        elif kind == "exact":
+            summary = checks.check_exact(checked, reference, on_step, recipe)
+        else:
+            summary = checks.check_approximate(checked, reference, on_step, tolerance, has_metric)
     if checked is not trial.runner:
         reference.restore(checked)
     trial.runner.settings.read_back()  # a fall-back to eager would pass any check
@@ -95,7 +94,8 @@ def _score_script(
     reference.restore(replaying(script, [], trial.scratch))
     try:
         if not is_baseline:
-            found = scoring.variant_score(script, reference.scored_calls())
+            with script.settings.checking():
+                found = scoring.variant_score(script, reference.scored_calls())
             script.settings.read_back()
             return found
         deadline = time.monotonic() + seconds

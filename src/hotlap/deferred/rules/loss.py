@@ -33,9 +33,9 @@ def cross_entropy(tape: Tape, func: Any, input: Any, target: Any, **options: Any
     labels = target.flatten()[index_on(target.device, ids)]
     tape.has_loss = input.tape.has_loss = True
     may_chunk = tape.savings.chunks and func is F.cross_entropy and options["weight"] is None
-    if may_chunk and options["reduction"] != "none" and len(ids) * shape[-1] > LOGITS_IN_A_CHUNK:
-        if (total := _in_chunks(source, labelled, labels, options)) is not None:
-            return total / len(ids) if options["reduction"] == "mean" else total
+    may_chunk &= options["reduction"] != "none" and len(ids) * shape[-1] > LOGITS_IN_A_CHUNK
+    if may_chunk and (total := _in_chunks(source, labelled, labels, options)) is not None:
+        return total / len(ids) if options["reduction"] == "mean" else total
     evaluate([source.needs(labelled)])
     loss: torch.Tensor = func(source.take(ids), labels, **options)
     if options["reduction"] != "none":
@@ -44,7 +44,7 @@ def cross_entropy(tape: Tape, func: Any, input: Any, target: Any, **options: Any
 
 
 def _in_chunks(
-    logits: Source, need: RowMask, labels: torch.Tensor, options: dict[str, Any]
+    logits: Source, need: RowMask, labels: torch.Tensor, options: Any
 ) -> torch.Tensor | None:
     """The summed loss, where the logits come straight from a linear layer."""
     ids, dtype, node = np.flatnonzero(need), None, logits.node
@@ -69,6 +69,7 @@ def _in_chunks(
     evaluate([hidden.needs(need)])
     node.tape.done_work += node.work * len(ids)
     node.tape.done_logits += len(ids)
+    node.tape.chunked_losses += 1
 
     def loss(values: torch.Tensor, rows: slice) -> torch.Tensor:
         return F.cross_entropy(values.to(dtype), labels[rows], **options | {"reduction": "sum"})

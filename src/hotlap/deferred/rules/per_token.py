@@ -12,11 +12,8 @@ from hotlap.deferred.layout import NoRule
 from hotlap.deferred.nodes import RowMask, RowWise, Source
 from hotlap.deferred.operands import functions_named, is_pending, kept, row_wise, rule
 from hotlap.deferred.rules import views, written_out
-from hotlap.deferred.tape import Ambient, Tape
+from hotlap.deferred.tape import WIDE, Ambient, Tape
 from hotlap.deferred.tensor import Deferred
-
-# An output layer has at least this many outputs for each input. A feed-forward layer has about 4.
-WIDE = 6
 
 _ELEMENTWISE = (
     "add sub subtract mul multiply div divide true_divide pow neg __neg__ __rsub__ __rdiv__ "

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from hotlap.deferred.attention import Terms, attention
 from hotlap.deferred.layout import NoRule, matrix, split_for
-from hotlap.deferred.nodes import Ref, Whole
+from hotlap.deferred.nodes import Node, Ref, Whole
 from hotlap.deferred.operands import (
     compact,
     functions_named,
@@ -46,7 +46,7 @@ class Scores:
     filled: float = -float("inf")
     is_normalized: bool = False
     # The steps so far. The user may ask for the gradient of any.
-    steps: tuple[Whole, ...] = ()
+    steps: tuple[Node, ...] = ()
 
 
 @rule("baddbmm", starts=True)
@@ -177,8 +177,7 @@ def _step(
 ) -> Found:
     like = torch.empty(tensor.shape, dtype=dtype, device="meta")
     node = Whole(tape, like, function, [tensor.used()])
-    assert isinstance(before := tensor.ref.node, Whole)
-    node.scores = replace(scores, steps=(*scores.steps, before))
+    node.scores = replace(scores, steps=(*scores.steps, tensor.ref.node))
     return (_result(node, like, [tensor, *others]),)
 
 

@@ -19,6 +19,7 @@ from hotlap.pytorch.calls import Forward
 class Converted(Knob):
     order = 60
     role = Role.BACKEND
+    needs_hotlap = True
 
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)

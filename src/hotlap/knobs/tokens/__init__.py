@@ -1,0 +1,1 @@
+"""Knobs that leave out the work on tokens that nothing reads."""
