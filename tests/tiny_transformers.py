@@ -1,10 +1,16 @@
 """Tiny transformers of many architectures, and padded batches for them."""
 
+import copy
 import math
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from hotlap.knobs.base import Context
+from hotlap.knobs.settings import Settings
+from hotlap.pytorch.tensors import tensors_in
 
 VOCABULARY, PAD, LENGTHS, POSITIONS = 120, 0, (5, 14, 3, 9), 16
 
@@ -134,3 +140,45 @@ class SmallGpt(nn.Module):
         x = self.embed(ids)
         normed = self.norm(x)
         return self.out(x + torch.cat([head(normed) for head in self.heads], dim=-1))
+
+
+def settings_for(recipe, mode="train", say=lambda message: None):
+    context = Context(mode, torch.device("cpu"), Path(), is_script=True, is_real=True)
+    context.on_fall_back = lambda name, message: say(message)
+    settings = Settings(recipe, context)
+    settings.on_process()
+    return settings
+
+
+def tuned(model, recipe, mode="train", say=lambda message: None):
+    settings_for(recipe, mode, say).on_model(model)
+    return model
+
+
+def work_of(run):
+    """The multiply-adds that linear layers really do, as the CPU's kernels report them."""
+    with torch.profiler.profile(record_shapes=True, with_flops=True) as profile:
+        run()
+    return sum(
+        event.flops for event in profile.events() if event.name.endswith(("::mm", "::addmm"))
+    )
+
+
+def assert_same_training(model, recipe, step):
+    """`step(model)` gives a loss and outputs. These are read in full after the weights changed.
+
+    Returns what the knobs had done before that.
+    """
+    ours, plain, settings = copy.deepcopy(model), copy.deepcopy(model), settings_for(recipe)
+    settings.on_model(ours)
+    found, effects = [], {}
+    for each in (ours, plain):
+        loss, outputs = step(each)
+        loss.backward()
+        effects = effects or settings.read_back()
+        for weight in each.parameters():
+            weight.data.add_(1)
+        gradients = {name: weight.grad for name, weight in each.named_parameters()}
+        found.append([loss, gradients, [tensor.cumsum(0) for tensor in tensors_in(outputs)]])
+    torch.testing.assert_close(*found, atol=2e-4, rtol=1e-3, equal_nan=True)
+    return effects

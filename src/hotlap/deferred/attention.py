@@ -11,19 +11,18 @@ import torch
 
 from hotlap.deferred.grouping import Grouping, group_by_length
 from hotlap.deferred.kernels import attend
-from hotlap.deferred.layout import NoRule, Split, layout_of, reshaped, split_into
+from hotlap.deferred.layout import NoRule, RowIds, Split, layout_of, reshaped, split_into
+from hotlap.deferred.masks import Mask, gathered
 from hotlap.deferred.nodes import Given, Node, Plan, Ref, RowMask, Source, index_on
 from hotlap.deferred.operands import compact, is_pending, kept, ref_of, rule
-from hotlap.deferred.tape import Ambient, Tape
+from hotlap.deferred.tape import Ambient, Tape, for_other_knobs
 from hotlap.deferred.tensor import Deferred
 
-# A key whose bias is this far below the query's highest gets no weight, whatever its score.
-_HIDING_GAP = 5e3
 _REMEMBERED_GROUPINGS = 4
 
 
 class Terms(NamedTuple):
-    """All that attention takes but queries, keys and values. The tensors broadcast to the scores."""
+    """What attention takes beside queries, keys and values. The tensors broadcast to the scores."""
 
     scale: float
     bias: torch.Tensor | None = None
@@ -128,7 +127,7 @@ class Attention(Node):
             return [weights.needs(), value.needs()], partial(self._as_written, need)
         if not need.any():
             keys, compute = np.zeros(self._samples * self._key_length, bool), self._nothing
-        elif need.all() and (self.is_indivisible or self._visible.any(1).all()):
+        elif need.all() and (self.is_indivisible or self._mask.visible.any(1).all()):
             keys, compute = np.ones(self._samples * self._key_length, bool), self._whole
         else:
             grouping = self._grouping(asked)
@@ -139,7 +138,7 @@ class Attention(Node):
     def real_rows(self, of_sources: list[RowMask]) -> RowMask:
         if self._length != self._key_length:
             return of_sources[0]
-        seen = np.broadcast_to(self._visible.any(1), (self._samples, self._length))
+        seen = np.broadcast_to(self._mask.visible.any(1), (self._samples, self._length))
         real: RowMask = of_sources[0] & seen.ravel()
         return real
 
@@ -156,29 +155,12 @@ class Attention(Node):
         return ref._replace(layout=reshaped(ref.layout, split.shape)).source(split)
 
     @cached_property
-    def _mask(self) -> torch.Tensor | None:
+    def _mask(self) -> Mask:
         bias, allowed = self.terms.bias, self.terms.allowed
         if bias is None or allowed is None:
-            return allowed if bias is None else bias  # type: ignore[no-any-return]
+            return Mask(allowed if bias is None else bias, self._key_length)
         with self.ambient.restored():
-            return torch.where(allowed, bias, -torch.inf)
-
-    @cached_property
-    def _by_head_visible(self) -> torch.Tensor:
-        if (mask := self._mask) is None:
-            return torch.ones(1, 1, 1, 1, dtype=torch.bool)
-        if mask.dtype == torch.bool:
-            return mask
-        mask = mask.detach()
-        lowest = (mask.amax(-1, keepdim=True) - _HIDING_GAP).clamp_min(torch.finfo(mask.dtype).min)
-        return ~(mask < lowest)
-
-    @cached_property
-    def _visible(self) -> RowMask:
-        """To any head, as [samples, queries, keys]. The first two sizes may be one."""
-        by_head = self._by_head_visible.to("cpu", copy=True).numpy()
-        visible = by_head[:, 0] if by_head.shape[1] == 1 else by_head.any(1)
-        return np.broadcast_to(visible, (*visible.shape[:2], self._key_length))
+            return Mask(torch.where(allowed, bias, -torch.inf), self._key_length)
 
     def _why_as_written(self, asked: RowMask) -> str:
         assert self._written
@@ -187,14 +169,10 @@ class Attention(Node):
         if is_held and (self.terms.dropout or self.ambient.has_grad):
             return "the job keeps the attention weights"
         # What such a query gets depends on how the mask was written: NaN, or an average.
-        if (mask := self._mask) is None:
-            return ""
-        sees = mask.any(-1) if mask.dtype == torch.bool else mask.amax(-1) > -_HIDING_GAP
-        is_blind = (~sees.all(1)).cpu().numpy()
-        return "a mask hides every key from some queries" if (is_blind & asked).any() else ""
+        return "a mask hides every key from some queries" * bool((self._mask.blind & asked).any())
 
     def _grouping(self, asked: RowMask) -> Grouping:
-        known, visible = self.tape.groupings, self._visible
+        known, visible = self.tape.groupings, self._mask.visible
         for each in known:
             if np.array_equal(each.need, asked) and np.array_equal(each.visible, visible):
                 return each  # type: ignore[no-any-return]
@@ -211,7 +189,8 @@ class Attention(Node):
     def _nothing(self) -> torch.Tensor:
         """It still depends on its inputs, which get gradients of zero and not none."""
         query, key, value = (each.take(np.zeros(0, np.int64)) for each in self.sources)
-        total = query.sum() + key.sum() + (0 if self._mask is None else self._mask[:0].sum())
+        mask = self._mask.tensor
+        total = query.sum() + key.sum() + (0 if mask is None else mask[:0].sum())
         result = value.repeat_interleave(self._heads // value.shape[1], 1) + total
         return result.to(self.ambient.product_dtype(value.dtype))
 
@@ -221,64 +200,28 @@ class Attention(Node):
             source.take(np.arange(self._samples * length)).unflatten(0, (-1, length))
             for source, length in zip(self.sources, lengths, strict=True)
         )
-        mask, is_causal = self._mask, False
-        if mask is not None and self._is_plain(mask) and self._visible.shape[1] == self._length:
-            is_causal = bool((self._visible == np.tri(*lengths[:2], dtype=bool)).all())
-        return self._attend(
-            query, key, value, None if is_causal else mask, self.terms.factor, is_causal
-        )
+        is_causal = self._mask.is_causal(self._length)
+        mask = None if is_causal else self._mask.tensor
+        return self._attend(query, key, value, mask, self.terms.factor, is_causal)
 
     def _grouped(self, grouping: Grouping) -> torch.Tensor:
-        groups, mask, factor = grouping.groups, self._mask, self.terms.factor
+        groups, factor = grouping.groups, self.terms.factor
+
+        def by_group(source: Source, rows: RowIds, positions: list[RowIds]) -> list[torch.Tensor]:
+            parts = source.take(rows).split([each.size for each in positions])
+            return [t.unflatten(0, each.shape) for t, each in zip(parts, positions, strict=True)]
+
         query, key, value = self.sources
-        queries = query.take(grouping.query_rows).split([g.queries.size for g in groups])
-        keys, values = (
-            each.take(grouping.key_rows).split([g.keys.size for g in groups])
-            for each in (key, value)
+        results = map(
+            self._attend,
+            by_group(query, grouping.query_rows, [each.queries for each in groups]),
+            by_group(key, grouping.key_rows, [each.keys for each in groups]),
+            by_group(value, grouping.key_rows, [each.keys for each in groups]),
+            self._mask.of_groups(grouping, self.device),
+            [None] * len(groups) if factor is None else gathered(factor, grouping),
         )
-        if mask is None or self._is_plain(mask):
-            masks = [
-                g.visible if g.visible is None else self._on(g.visible[:, None]) for g in groups
-            ]
-        else:
-            hidden = False if mask.dtype == torch.bool else -torch.inf
-            masks = [
-                part.masked_fill(self._on(~group.is_key[:, None, None]), hidden)
-                for group, part in zip(groups, self._gathered(mask, grouping), strict=True)
-            ]
-        factors = [None] * len(groups) if factor is None else self._gathered(factor, grouping)
-        results = [
-            self._attend(*(t.unflatten(0, (len(group.samples), -1)) for t in inputs), *more)  # type: ignore[call-arg, arg-type]
-            for group, inputs, more in zip(
-                groups, zip(queries, keys, values, strict=True), zip(masks, factors, strict=True),
-                strict=True,
-            )
-        ]  # fmt: skip
-        together = results[0] if len(results) == 1 else torch.cat(results)
-        return together.index_select(0, self._on(grouping.results))
-
-    def _gathered(self, tensor: torch.Tensor, grouping: Grouping) -> list[torch.Tensor]:
-        """Each group's part of a tensor that broadcasts to the scores."""
-        samples, heads, length, key_length = tensor.shape
-        places = [
-            (g.samples[:, None, None, None] % samples * heads + np.arange(heads)[:, None, None])
-            * (length * key_length)
-            + (
-                g.queries[:, None, :, None] % length * key_length
-                + g.keys[:, None, None] % key_length
-            )
-            for g in grouping.groups
-        ]
-        flat = self._on(np.concatenate([each.ravel() for each in places]))
-        parts = tensor.flatten().index_select(0, flat).split([each.size for each in places])
-        return [part.view(each.shape) for part, each in zip(parts, places, strict=True)]
-
-    def _is_plain(self, mask: torch.Tensor) -> bool:
-        """It says no more than which keys are visible, and the same to each head."""
-        visible = self._by_head_visible
-        if mask.requires_grad or not (visible.shape[1] == 1 or (visible == visible[:, :1]).all()):
-            return False
-        return mask.dtype == torch.bool or torch.equal(mask == 0, visible)
+        together = next(results) if len(groups) == 1 else torch.cat(list(results))
+        return together.index_select(0, index_on(self.device, grouping.results))
 
     def _attend(
         self,
@@ -297,11 +240,9 @@ class Attention(Node):
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         terms = {"scale": self.terms.scale, "dropout": self.terms.dropout, "factor": factor}
         self.tape.fused_attentions += bool(self._written)
-        result = attend(query, key, value, mask, is_causal=is_causal, **terms)
+        with for_other_knobs():
+            result = attend(query, key, value, mask, is_causal=is_causal, **terms)
         return result.transpose(1, 2).flatten(0, 1)
-
-    def _on(self, array: Any) -> torch.Tensor:
-        return index_on(self.device, array)
 
 
 def _count_samples(inputs: Sequence[Ref]) -> int:

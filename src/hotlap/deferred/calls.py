@@ -80,7 +80,7 @@ class Calls:
         try:
             return self._run(tape, args, kwargs)
         finally:
-            tape.is_open = False
+            tape.close()
 
     def _run(self, tape: Tape, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError

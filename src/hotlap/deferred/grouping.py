@@ -39,6 +39,7 @@ def group_by_length(need: RowMask, visible: RowMask, heads: int, in_one: bool) -
     (count, length), key_length = need.shape, visible.shape[2]
     full = np.broadcast_to(visible, (count, length, key_length))
     is_asked = need.any(1)
+    keys: RowMask
     if visible.shape[1] == 1:
         keys = full[:, 0] & is_asked[:, None]
     else:

@@ -1,7 +1,7 @@
 """Attention and the loss on ordinary tensors, once it is known which tokens they are for."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # With dropout the CPU has no fused kernel, and computes the hidden half of a causal mask too.
-_CAUSAL_BLOCK = 64
+_CAUSAL_BLOCK = 128
 LOGITS_IN_A_CHUNK = 2**24
 
 
@@ -35,7 +35,7 @@ def attend(
         return (weights * factor).to(weights.dtype) @ value
     length = query.shape[2]
     if is_causal and dropout and query.is_cpu and key.shape[2] == length > _CAUSAL_BLOCK:
-        hidden = query.new_full((length, length), -torch.inf).triu(1)
+        hidden = _causal_bias(length, query.dtype)
         blocks, end = [], 0
         for block in query.split(max(_CAUSAL_BLOCK, length // 8), 2):
             start, end = end, end + block.shape[2]
@@ -47,6 +47,12 @@ def attend(
         return result
     twice: torch.Tensor = _TwiceDifferentiable.apply(result, run, query, key, value)  # type: ignore[no-untyped-call]
     return twice
+
+
+@lru_cache(2)
+def _causal_bias(length: int, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.full((length, length), -torch.inf, dtype=dtype, device="cpu").triu(1)
 
 
 class _TwiceDifferentiable(torch.autograd.Function):
@@ -72,7 +78,7 @@ def chunked_loss(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
-    """The sum of `loss(logits, rows)` over chunks of the rows, with one chunk's logits at a time."""
+    """The sum of `loss(logits, rows)` over chunks of rows, with one chunk's logits at a time."""
     result: torch.Tensor = _ChunkedLoss.apply(loss, torch.is_grad_enabled(), hidden, weight, bias)  # type: ignore[no-untyped-call]
     return result
 

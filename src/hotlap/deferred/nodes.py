@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hotlap.deferred.layout import Layout, RowIds, Split, merged, separated, split_for
-from hotlap.deferred.tape import Ambient, Tape
+from hotlap.deferred.tape import Ambient, Tape, for_other_knobs
 
 RowMask = NDArray[np.bool_]
 Needs = list[tuple["Node", RowMask]]
@@ -189,7 +189,9 @@ class RowWise(Node):
                 rows = first.take(ids)
             else:
                 rows = spread(first.take(np.flatnonzero(read)), np.flatnonzero(read[ids]), len(ids))
-            result: torch.Tensor = self.function(rows, *(each.take(ids) for each in others))
+            more = [each.take(ids) for each in others]
+            with for_other_knobs():
+                result: torch.Tensor = self.function(rows, *more)
             return result
 
         return [first.needs(read), *(each.needs(need) for each in others)], compute

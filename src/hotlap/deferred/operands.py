@@ -101,6 +101,8 @@ def row_wise(
         raise NoRule
     split = split_for(shape, tuple(each.ref.layout for each in operands if is_pending(each)))
     splits = [split.with_width(each.shape[-1]) if along_last else split for each in operands]
+    if not tape.is_open and all(_is_selection(t) for t in operands if is_pending(t)):
+        raise NoRule
     if result is None:
         pairs = zip(operands, splits, strict=True)
         options = ((t.dtype, t.device, each.features) for t, each in pairs)
@@ -111,6 +113,11 @@ def row_wise(
     split = split.with_width(result[0]) if along_last else split
     like = next((each for each in operands if each.shape == shape and not along_last), None)
     return result_of(node, split, result[1], [*operands, *weights], like)
+
+
+def _is_selection(tensor: Deferred) -> bool:
+    """The job has picked out a few tokens, such as the last, so there is no more to wait for."""
+    return 2 * math.prod(tensor.ref.split.tokens) < tensor.ref.node.rows
 
 
 def result_of(

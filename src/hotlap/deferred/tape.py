@@ -23,6 +23,9 @@ class Savings(NamedTuple):
     chunks: bool = False
 
 
+for_other_knobs = torch._C._EnableTorchFunction
+
+
 @dataclass(eq=False, kw_only=True)
 class Tally:
     """The work of some calls: as it was written, and as it was done."""
@@ -57,6 +60,12 @@ class Tape(Tally):
     hazard: str = ""
     # Layers share their attention mask, and so how its samples are grouped.
     groupings: list[Any] = field(default_factory=list)
+    # While it is open: what stands for each embedding table, by its id.
+    tables: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def close(self) -> None:
+        self.is_open = False
+        self.tables.clear()
 
     def draws(self) -> None:
         """The seed is drawn now, so that `torch.manual_seed` before a call decides its dropout."""
@@ -80,11 +89,12 @@ class Tape(Tally):
 
     @contextmanager
     def own_modes(self) -> Iterator[None]:
+        """They see only what runs within `for_other_knobs`, since each costs time."""
         others = [_pop_mode() for _ in _get_current_function_mode_stack()]
         for mode in self.modes:
             _push_mode(mode)
         try:
-            with torch._C._EnableTorchFunction(), ExitStack() as stack:
+            with torch._C.DisableTorchFunction(), ExitStack() as stack:
                 if has_saving_hooks():  # a checkpoint would take this work for its own
                     plain = torch.autograd.graph.saved_tensors_hooks
                     stack.enter_context(plain(torch.Tensor.detach, lambda tensor: tensor))

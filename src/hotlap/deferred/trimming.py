@@ -57,7 +57,7 @@ class TrimmedCalls(Calls):
         super().__init__(forward, model, setup)
         self._find_real, self._parts = find_real, list(model.modules())
         # Those that have not been seen to change the results, the fastest first.
-        self._ways = [_Way(g, left) for g in (groups, False) for left in (True, False)]
+        self._ways = [_Way(g, left) for g in (True, False)[not groups :] for left in (True, False)]
         self._calls: Counter[object] = Counter()
         self._axes: dict[object, list[Axes]] = {}
         if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -86,12 +86,13 @@ class TrimmedCalls(Calls):
             if _is_due(self._calls[kind]) and not self._compare(kind, call, pieces, real):
                 self._calls[kind] -= 1
                 self._ways.pop(0)
+                tape.obstacle = _DIFFERS
                 continue
-            tape.done_work = positions
+            tape.done_work, tape.obstacle = positions, ""
             outputs = [_call(self._forward, cuts.cut(call, each, real.shape)) for each in pieces]
             return self._together(tape, outputs, pieces, self._axes[kind], real, call)
         if not self._ways:
-            tape.hazard = tape.obstacle = _DIFFERS
+            tape.hazard = _DIFFERS
         return self._forward(*args, **kwargs)
 
     def _kind_of(self, call: Any, pieces: Sequence[Piece], real: RowMask) -> object:

@@ -131,7 +131,7 @@ def declared_shape(stand_in: torch.Tensor) -> list[int | None]:
 class Loaded(nn.Module):
     """An ordinary module around a loaded one, which knobs can hook into."""
 
-    def __init__(self, loaded: nn.Module) -> None:
+    def __init__(self, loaded: Any) -> None:
         super().__init__()
         self.loaded = loaded
         self.training = False

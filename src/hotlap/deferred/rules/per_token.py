@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from hotlap.deferred.layout import NoRule
 from hotlap.deferred.nodes import RowMask, RowWise, Source
 from hotlap.deferred.operands import functions_named, is_pending, kept, row_wise, rule
-from hotlap.deferred.rules import views, written_out
+from hotlap.deferred.rules import tied, views, written_out
 from hotlap.deferred.tape import WIDE, Ambient, Tape
 from hotlap.deferred.tensor import Deferred
 
@@ -54,7 +54,7 @@ def elementwise(tape: Tape, func: Any, *args: Any, **kwargs: Any) -> Deferred:
 
 
 def _unmasked(mask: Source, is_filling: bool) -> RowMask:
-    values = mask.node.data.flatten(1)
+    values = mask.node.data.reshape(mask.node.rows, -1)
     found = np.array((~values.all(1) if is_filling else values.any(1)).tolist())
     return found if mask.rows is None else found[mask.rows]
 
@@ -82,7 +82,7 @@ def linear(tape: Tape, func: Any, input: Any, weight: Any, bias: Any = None) -> 
     is_wanted = tape.savings.logits and len(weight) >= WIDE * weight.shape[1] and input.ndim > 1
     if not (is_wanted or _may_start(tape, input)):
         raise NoRule
-    weight, bias = kept(weight), kept(bias)
+    weight, bias = kept(tied.table_for(tape, weight)), kept(bias)
     return _linear(tape, lambda rows: F.linear(rows, weight, bias), input, weight, bias)
 
 

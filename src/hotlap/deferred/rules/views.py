@@ -13,7 +13,7 @@ from hotlap.deferred.nodes import RowWise
 from hotlap.deferred.operands import is_pending, result_of, row_wise, rule, source_of
 from hotlap.deferred.rules import written_out
 from hotlap.deferred.tape import Tape
-from hotlap.deferred.tensor import Deferred, View
+from hotlap.deferred.tensor import Deferred, View, made_real
 
 
 @rule("view reshape flatten unflatten view_as reshape_as contiguous clone")
@@ -89,7 +89,8 @@ def index(tape: Tape, func: Any, tensor: Any, key: Any) -> Any:
     source = source._replace(rows=ids if source.rows is None else source.rows[ids])
     kinds = [(size, True) for size in picked.shape] + [(size, False) for size in split.features]
     node = RowWise(tape, len(ids), lambda rows: rows, [source])
-    return result_of(node, split_into(tuple((each,) for each in kinds)), tensor.dtype, [tensor])
+    result = result_of(node, split_into(tuple((each,) for each in kinds)), tensor.dtype, [tensor])
+    return result if tape.is_open else made_real(result)
 
 
 @rule("to type type_as float double half bfloat16 cpu cuda")

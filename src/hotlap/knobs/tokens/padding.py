@@ -59,4 +59,5 @@ class Padding(Deferral):
         if tally.done_work >= (1 - _LEAST_SAVED) * tally.written_work:
             return ""
         what = "the linear layers' work" if self.value == "pack" else "the positions"
-        return f"left out {1 - tally.done_work / tally.written_work:.0%} of {what}"
+        saved = f"left out {1 - tally.done_work / tally.written_work:.0%} of {what}"
+        return "; ".join(filter(None, [saved, tally.obstacle]))
