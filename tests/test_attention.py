@@ -115,10 +115,10 @@ class Reading(nn.Module):
 
 
 def kernel_calls(run):
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile() as profile:
         run()
     return [
-        event.name for event in profile.events() if "flash" in event.name or "softmax" in event.name
+        event.name for event in profile.events() if "flash" in event.name or "bmm" in event.name
     ]
 
 
@@ -177,4 +177,4 @@ def test_causal_dropout_in_blocks_hides_the_future_and_keeps_the_mean(monkeypatc
     found, expected = output(ours, ids), output(model, ids)
     assert torch.equal(found[:, :8], output(ours, changed)[:, :8])
     assert_close(found.mean(0), expected.mean(0), atol=0.05, rtol=0)
-    assert found.std(0).mean() == pytest.approx(expected.std(0).mean(), rel=0.05)
+    assert found.std(0).mean().item() == pytest.approx(expected.std(0).mean().item(), rel=0.05)

@@ -1,16 +1,19 @@
 """Computing rows: work back from those that are asked for to all that they need, then forward."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
-from hotlap.deferred.nodes import Needs, Node, RowMask
+from hotlap.deferred.nodes import Needs, Node, RowMask, RowWise
+from hotlap.deferred.tape import for_other_knobs
 
 
 class _Step(NamedTuple):
@@ -28,6 +31,7 @@ def evaluate(asked: Needs) -> None:
     if not tape.is_open and any(step.node.pieces and step.node.work for step in steps[1:]):
         # Padding is being read, perhaps one layer at a time. One pass serves all such reads.
         steps = _plan(asked + _still_shown(tape.families))
+    _join_narrow_layers(steps)
     readers = Counter(node for step in steps for node in step.inputs)
     readers.update(node for node, _ in asked)
     with tape.own_modes(), ExitStack() as stack:
@@ -73,6 +77,35 @@ def _plan(asked: Needs) -> list[_Step]:
         if not node.pieces or need.any():
             asked, compute = node.plan(need)
             steps.append(_Step(node, need, [each for each, _ in asked], compute))
+
+
+def _join_narrow_layers(steps: list[_Step]) -> None:
+    """Where each head has linear layers of its own, they become one product."""
+    siblings: dict[object, list[int]] = defaultdict(list)
+    for index, (node, need, _, _) in enumerate(steps):
+        if isinstance(node, RowWise) and node.linear and node.sources[0].rows is None:
+            (outputs, inputs), bias = node.linear[0].shape, node.linear[1]
+            if 2 * outputs <= inputs:
+                siblings[node.sources[0], node.ambient, bias is None, need.tobytes()].append(index)
+    for indices in (each for each in siblings.values() if len(each) > 1):
+        nodes, need = [steps[index].node for index in indices], steps[indices[0]].need
+        results: list[torch.Tensor] = []
+        for place, index in enumerate(indices):
+            compute = partial(_part_of_product, nodes, need, results, place)
+            steps[index] = steps[index]._replace(compute=compute)
+
+
+def _part_of_product(
+    nodes: list[Any], need: RowMask, results: list[torch.Tensor], place: int
+) -> torch.Tensor:
+    if not results:
+        weights, biases = zip(*(node.linear for node in nodes), strict=True)
+        rows = nodes[0].sources[0].take(np.flatnonzero(need))
+        weight, bias = torch.cat(weights), None if biases[0] is None else torch.cat(biases)
+        with for_other_knobs():
+            product = F.linear(rows, weight, bias)
+        results += product.split(list(map(len, weights)), -1)
+    return results[place]
 
 
 def _run(step: _Step, readers: Counter[Node]) -> None:

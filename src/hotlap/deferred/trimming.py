@@ -89,8 +89,7 @@ class TrimmedCalls(Calls):
                 tape.obstacle = _DIFFERS
                 continue
             tape.done_work, tape.obstacle = positions, ""
-            outputs = [_call(self._forward, cuts.cut(call, each, real.shape)) for each in pieces]
-            return self._together(tape, outputs, pieces, self._axes[kind], real, call)
+            return self._in_pieces(tape, call, pieces, self._axes[kind], real)
         if not self._ways:
             tape.hazard = _DIFFERS
         return self._forward(*args, **kwargs)
@@ -130,17 +129,12 @@ class TrimmedCalls(Calls):
                 output = _call(self._model._call_impl, call)
             return output, any(each._version != version for each, version in before)
 
-    def _together(
-        self,
-        tape: Tape,
-        outputs: list[Any],
-        pieces: Sequence[Piece],
-        axes: list[Axes],
-        real: RowMask,
-        call: Any,
+    def _in_pieces(
+        self, tape: Tape, call: Any, pieces: Sequence[Piece], axes: list[Axes], real: RowMask
     ) -> Any:
         has_positions = any(each.positions is not None for each in axes)
         padded = cache(self._padded_call(tape, call)) if has_positions else None
+        outputs = [_call(self._forward, cuts.cut(call, each, real.shape)) for each in pieces]
         results: list[torch.Tensor] = []
         for tensor, each in zip(_joined(outputs, pieces, axes, real), axes, strict=True):
             if padded and each.positions is not None:
@@ -155,6 +149,7 @@ class TrimmedCalls(Calls):
         named = [*model.named_parameters(), *model.named_buffers()]
         weights = {name: copy_on_write(t) if has_plain_memory(t) else t for name, t in named}
         call, modes = map_tensors(copy_on_write, call), [vars(p).get("training") for p in parts]
+        draws = torch.get_rng_state()
 
         def padded_call() -> list[torch.Tensor]:
             tape.done_work += tape.written_work
@@ -162,7 +157,8 @@ class TrimmedCalls(Calls):
             now = [vars(part).get("training") for part in parts]
             _set_modes(parts, modes)
             try:
-                with calling(model, None):
+                with calling(model, None), torch.random.fork_rng([]):
+                    torch.set_rng_state(draws)
                     if not weights or isinstance(model, torch.jit.ScriptModule):
                         return _tensors(_call(model, call))
                     return _tensors(torch.func.functional_call(model, weights, *call))
@@ -174,8 +170,6 @@ class TrimmedCalls(Calls):
 
 class _Cut(Node):
     """An output that has its real tokens. For any other, the whole call is made again."""
-
-    is_random = True
 
     def __init__(
         self,
@@ -190,7 +184,6 @@ class _Cut(Node):
         self.store(np.flatnonzero(real), rows)
         self._padded: Any = padded
         self._index, self.axes = index, axes
-        tape.seed = tape.seed or 0
 
     def plan(self, need: RowMask) -> Plan:
         def compute() -> torch.Tensor:
