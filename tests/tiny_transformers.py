@@ -27,6 +27,8 @@ _BART = {"d_model": 16} | {
     for half in ("encoder", "decoder")
     for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
 }
+_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+_RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
 _CONFIGS = {
     "bert": _BERT,
     "roberta": _BERT,
@@ -35,7 +37,7 @@ _CONFIGS = {
     "albert": _BERT | {"embedding_size": 8},
     "mpnet": _BERT,
     "modernbert": _BERT | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 8},
-    "deberta-v2": _BERT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16},
+    "deberta-v2": _BERT | _RELATIVE | {"pooler_hidden_size": 16},
     "convbert": _BERT | {"embedding_size": 16},
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 4},
@@ -46,9 +48,9 @@ _CONFIGS = {
     "qwen3": _LLAMA | {"head_dim": 4},
     "gemma2": _LLAMA | {"head_dim": 4, "sliding_window": 4},
     "mixtral": _LLAMA | {"num_local_experts": 2, "output_router_logits": True},
-    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": PAD},
+    "t5": _T5 | {"decoder_start_token_id": PAD},
     "bart": _BART,
-}  # fmt: skip
+}
 _HEADS = {
     "base": "AutoModel",
     "classify": "AutoModelForSequenceClassification",
@@ -122,7 +124,9 @@ class Head(nn.Module):
 
     def forward(self, x):
         weights = self.query(x) @ self.key(x).transpose(-2, -1) / math.sqrt(x.shape[-1])
-        weights = weights.masked_fill(torch.ones(weights.shape[1:]).tril() == 0, float("-inf"))
+        weights = weights.masked_fill(
+            torch.ones(weights.shape[1:], device=x.device).tril() == 0, float("-inf")
+        )
         return self.dropout(F.softmax(weights, dim=-1)) @ self.value(x)
 
 
