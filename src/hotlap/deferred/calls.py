@@ -1,5 +1,6 @@
 """A model's calls, run in a cheaper way for as long as that saves work."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,11 +58,15 @@ class Calls:
         give_functions_real_tensors()
         self._forward, self._model, self._setup = forward, model, setup
         self.account = Account()
-        self._hazard = ""
+        self._hazard, self._thread = "", 0
         self._records: dict[object, _Record] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
+            return self._forward(*args, **kwargs)
+        self._thread = self._thread or threading.get_ident()
+        is_nested = bool(self.account.open) and self.account.open[-1][0].is_open
+        if is_nested or self._thread != threading.get_ident():
             return self._forward(*args, **kwargs)
         # A loop holds one call's outputs during the next. What it holds for longer, it keeps.
         if len(self.account.open) > 1:
