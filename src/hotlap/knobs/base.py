@@ -126,6 +126,8 @@ class Knob:
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
+    # It keeps what the first epoch computed for each sample, and gains only in later ones.
+    fills_cache: ClassVar[bool] = False
     # How many of the first calls may be slow because they prepare something.
     slow_calls: ClassVar[int] = 1
     # Empty for a knob that `tune` never touches.
