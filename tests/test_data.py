@@ -300,5 +300,5 @@ def test_the_pipelines_check_passes_it_and_catches_a_missing_augmentation(monkey
     monkeypatch.setattr(batched, "_cropped_and_flipped", lambda images: images)
     with pytest.raises(Rejected, match="other statistics"):
         knob.check()
-    with pytest.raises(BadInput, match="images that hotlap loads itself"):
-        hotlap.apply("pipeline=batched", hotlap.Workload(tiny.mlp(), tiny.vectors()))
+    with pytest.raises(BadInput, match="needs a DataLoader"):
+        hotlap.apply("pipeline=batched", hotlap.Workload(tiny.mlp(), tiny.vectors()[:8]))

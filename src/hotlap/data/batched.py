@@ -72,16 +72,33 @@ def _cropped_and_flipped(images: torch.Tensor) -> torch.Tensor:
     padding = side // 8
     top, left = torch.randint(2 * padding + 1, (2, count))
     flipped = (torch.rand(count) < 0.5).nonzero()[:, 0].to(images.device)
-    mirrored = images.index_select(0, flipped).flip(-1)
+    images.index_copy_(0, flipped, images.index_select(0, flipped).flip(-1))
+    return padded_windows(images, (padding, padding, "constant"), top, left, (side, side))
+
+
+def padded_windows(
+    images: torch.Tensor,
+    padding: tuple[int, int, str],
+    top: torch.Tensor,
+    left: torch.Tensor,
+    size: tuple[int, int],
+) -> torch.Tensor:
+    """A crop of each image of bytes, after padding by rows, columns and NumPy's name for the way."""
+    (count, channels, tall, wide), (height, width) = images.shape, size
+    rows, columns, way = padding
+    if way != "constant":
+        for axis, length, margin in ((2, tall, rows), (3, wide, columns)):
+            order = np.pad(np.arange(length), margin, way)  # type: ignore[call-overload]
+            images = images.index_select(axis, torch.from_numpy(order).to(images.device))
+        return padded_windows(images, (0, 0, "constant"), top, left, size)
     if images.device.type != "cpu":
-        padded = F.pad(images.index_copy_(0, flipped, mirrored), (padding,) * 4)
-        return padded.unfold(2, side, 1).unfold(3, side, 1)[torch.arange(count), :, top, left]
+        padded = F.pad(images, (columns, columns, rows, rows))
+        return padded.unfold(2, height, 1).unfold(3, width, 1)[torch.arange(count), :, top, left]
     # torch's indexing would go pixel by pixel. NumPy can take each row of pixels as one item.
-    padded_pixels = np.zeros((count, 3, side + 2 * padding, side + 2 * padding), np.uint8)
-    row = f"V{side}"
-    inside = padded_pixels[..., padding : padding + side, padding : padding + side].view(row)
-    inside[:] = images.numpy().view(row)
-    inside[flipped.numpy()] = mirrored.numpy().view(row)
-    rows = sliding_window_view(padded_pixels, side, axis=3).view(row)[..., 0]
-    crops = sliding_window_view(rows, side, axis=2)[np.arange(count), :, top.numpy(), left.numpy()]
-    return torch.from_numpy(np.ascontiguousarray(crops).view(np.uint8).reshape(images.shape))
+    pixels = np.zeros((count, channels, tall + 2 * rows, wide + 2 * columns), np.uint8)
+    inside = pixels[..., rows : rows + tall, columns : columns + wide].view(f"V{wide}")
+    inside[:] = np.ascontiguousarray(images.numpy()).view(f"V{wide}")
+    lines = sliding_window_view(pixels, width, axis=3).view(f"V{width}")[..., 0]
+    windows = sliding_window_view(lines, height, axis=2)
+    crops = np.ascontiguousarray(windows[np.arange(count), :, top.numpy(), left.numpy()])
+    return torch.from_numpy(crops.view(np.uint8).reshape(count, channels, height, width))

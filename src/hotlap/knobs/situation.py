@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from hotlap.data.fetching.trying import Savings
 from hotlap.data.images import ImageDataset
 from hotlap.engines.onnx_model import OnnxModel
 from hotlap.knobs.recording import Recording
@@ -63,6 +64,8 @@ class Situation:
     recording: Recording = field(default_factory=Recording)
     # How long decoding all the images would take; None where hotlap doesn't load them itself.
     decoding_seconds: float | None = 0.0
+    # What a few samples of the user's own data set showed.
+    savings: Savings = field(default_factory=Savings)
 
     def is_native(self, precision: str) -> bool:
         return precision in self.precisions.get(self.device, ())

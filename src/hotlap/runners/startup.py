@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from hotlap.data.fetching.trying import savings_of
 from hotlap.data.images import ImageDataset
 from hotlap.data.loaders.moves import advice_for
 from hotlap.errors import BadInput, HotlapError, one_line
@@ -43,6 +44,8 @@ def describe(runner: Stepper, batch_size: int, seed: int) -> Description:
     )
     if isinstance(images := getattr(runner.data, "dataset", None), ImageDataset):
         situation = replace(situation, decoding_seconds=images.decoding_seconds())
+    elif not runner.settings.context.is_real:
+        situation = replace(situation, savings=savings_of(runner.given_data()))
     return Description(job, describe_environment(runner.device), situation)
 
 

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
@@ -180,6 +180,46 @@ def _fetch_a_few(loader: DataLoader[Any], workers: int, seed: int) -> _Seen:
         suspects=[changed] if changed else sorted(unseeded) or list(settled.files),
         speeds_up=seconds > max(_CACHED_RATIO * seconds_again, _WORTH_CACHING_SECONDS),
     )
+
+
+def rehearsal(
+    loader: DataLoader[Any],
+) -> tuple[list[Any], Callable[[DataLoader[Any], list[Any], int], Any]] | None:
+    """In a throwaway process: some indices, and a way to fetch them under a seed.
+
+    That takes a loader like this one. None where fetching here would disturb the job's own.
+    """
+    open_files.cut_connections()
+    reach = Reach.of(loader)
+    try:
+        _refuse_by_kind(loader, reach)
+    except Rejected:
+        return None
+    _unshare_memory(reach)
+    groups = [group for part in _index_groups(loader) for group in part]
+    if loader.worker_init_fn and loader.num_workers:
+        _become_worker(loader, loader.num_workers, 0)
+        loader.worker_init_fn(0)
+
+    def fetch(source: DataLoader[Any], indices: list[Any], seed: int) -> Any:
+        seed_everything(seed)
+        for generator in reach.generators.values():
+            generators.reseed(generator, [seed])
+        batched = source._auto_collation
+        # The user's own collate function may count on whole batches.
+        is_whole = not batched or takes_any_size(loader)
+        fetcher = _DatasetKind.create_fetcher(
+            source._dataset_kind,
+            source.dataset,
+            batched,
+            source.collate_fn if is_whole else list,
+            False,
+        )
+        return fetcher.fetch(indices) if batched else [fetcher.fetch(each) for each in indices]
+
+    return [
+        index for group in groups for index in group
+    ] if loader._auto_collation else groups, fetch
 
 
 def _become_worker(loader: DataLoader[Any], workers: int, seed: int) -> None:

@@ -34,6 +34,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from hotlap.data.fetching.dataset import own_dataset
 from hotlap.data.loaders import generators
 from hotlap.data.loaders.mentions import is_library, mentions
 from hotlap.data.loaders.values import (
@@ -121,7 +122,7 @@ class Reach:
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Reach":
-        return cls({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+        return cls({"dataset": own_dataset(loader.dataset), "collate_fn": loader.collate_fn})
 
     def accept(self) -> None:
         """Take things as they are now."""

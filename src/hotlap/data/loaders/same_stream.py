@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from hotlap.data import sources
 from hotlap.data.batched import BatchedImages
+from hotlap.data.fetching.dataset import device_of
 from hotlap.data.loaders.apart import apart
 from hotlap.data.loaders.reach import Reach
 from hotlap.data.loaders.rows import Row
@@ -22,6 +23,8 @@ from hotlap.errors import Rejected
 _STANDARD_ERRORS = 4
 _PLAINLY_REPEATED_BATCHES = 4
 _PLAINLY_VARIED_BATCHES = 18
+# A GPU divides by multiplying with the reciprocal.
+_GPU_ROUNDING = 1e-5
 
 
 def check_stream(given: Iterable[Any], tuned: Iterable[Any]) -> str:
@@ -45,6 +48,8 @@ def check_stream(given: Iterable[Any], tuned: Iterable[Any]) -> str:
     is_whole = all(each.is_whole for each in theirs)
     dataset = getattr(tuned, "dataset", None)
     rounding = dataset.rounding if isinstance(dataset, BatchedImages) else 0.0
+    if _batches_on_gpu(dataset):
+        rounding = _GPU_ROUNDING
     # Neither the start of a stream, nor one that drops samples at random, can be matched up.
     sizes = {len(each.rows) for each in (theirs[0], *theirs[2:])}
     is_matched = (is_indexed or is_whole) and len(sizes) == 1
@@ -58,10 +63,16 @@ def check_stream(given: Iterable[Any], tuned: Iterable[Any]) -> str:
     return _summary(ours, theirs, drawn, is_matched, is_whole)
 
 
+def _batches_on_gpu(dataset: object) -> bool:
+    device = device_of(dataset)
+    return device is not None and device.type != "cpu"
+
+
 def _read(source: Iterable[Any], how: Reading, like: list[Pass] | None) -> list[Pass]:
     if isinstance(source, DataLoader) and torch.accelerator.is_available():
         arrays = Reach.of(source).arrays.values()
         on_device = any(isinstance(each, torch.Tensor) and not each.is_cpu for each in arrays)
+        on_device |= _batches_on_gpu(source.dataset)
         if on_device or (source.pin_memory and not how.is_uncollated):
             return read(source, how, like)  # a forked process can't use the GPU
     return apart(read, source, how, like)

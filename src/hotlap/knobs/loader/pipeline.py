@@ -8,10 +8,14 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from hotlap.data.batched import BatchedImages, already_batched
+from hotlap.data.fetching.dataset import can_be_fetched, with_batching
+from hotlap.data.fetching.shared import Tally
+from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching
+from hotlap.data.fetching.trying import check_fetching
 from hotlap.data.images import ImageDataset
 from hotlap.data.sources import reconfigured
-from hotlap.errors import Rejected, Unavailable
-from hotlap.knobs.base import Code, Knob
+from hotlap.errors import Rejected
+from hotlap.knobs.base import NO_EFFECT, Code, Context, Knob
 from hotlap.knobs.opportunities import (
     Opportunity,
     relieving,
@@ -23,16 +27,24 @@ from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
 
 _COMPARED_IMAGES = 16
+_WORTH_SAVING = 0.018
 _DRAWS = 256
 _STANDARD_ERRORS = 6
 
 
 class Pipeline(Knob):
     name = "pipeline"
-    summary = "Crop, flip, resize and normalise whole batches of bytes, decoded once"
+    summary = "Crop, flip, normalise or index whole batches instead of each sample"
     choices = ("per-image", "batched")
     order = 24  # after the settings that decide where a batch is made
-    why_no_opportunity = "the step hardly waits for data"
+    why_no_opportunity = "the step hardly waits for data that could be prepared in batches"
+
+    def __init__(self, value: Any, context: Context) -> None:
+        super().__init__(value, context)
+        self._images: BatchedImages | None = None
+        self._batching = Batching(Tally(lambda message: context.on_fall_back(self.name, message)))
+        self._first: DataLoader[Any] | None = None
+        self._device = torch.device("cpu")
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
@@ -40,14 +52,16 @@ class Pipeline(Knob):
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        if situation.decoding_seconds is None:
-            return "pipeline needs images that hotlap loads itself, as with --data"
-        return None
+        return None if situation.has_loader else "pipeline needs a DataLoader or a Dataset"
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         waiting = waiting_for_data(situation)
-        return [relieving({cls.name: "batched"}, waiting, 0.9)] if waiting.share > 0.02 else []
+        part = situation.savings.batching if situation.decoding_seconds is None else 0.9
+        # A small part of the step may be a large one of what the cache leaves.
+        left = 1 - situation.savings.cache * waiting.share
+        is_worth_it = part * waiting.share > _WORTH_SAVING * left
+        return [relieving({cls.name: "batched"}, waiting, part)] if is_worth_it else []
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
@@ -58,20 +72,35 @@ class Pipeline(Knob):
         advice = (
             "# pipeline=batched has no short form: keep the images decoded, as one uint8 tensor,",
             "# and crop, flip and normalise each batch at once instead of each image.",
+            "# Index a TensorDataset's tensors with a whole batch's indices.",
         )
         return Code(process=advice)
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
-        assert isinstance(loader, DataLoader) and isinstance(loader.dataset, ImageDataset)
-        if type(loader.dataset) is not ImageDataset or loader.collate_fn is not default_collate:
-            raise Unavailable("pipeline would leave out your own data set class or collate_fn")
-        in_step = not (loader.num_workers or loader.pin_memory)
-        self._device = self.context.device if in_step else torch.device("cpu")
-        self._images = BatchedImages(loader.dataset, self._device)
-        return reconfigured(loader, dataset=self._images, collate_fn=already_batched)
+        if not (isinstance(loader, DataLoader) and can_be_fetched(loader)):
+            return loader
+        if not loader._auto_collation:
+            return loader
+        # A script moves its own batches, and may first use them on the CPU.
+        in_step = not (loader.num_workers or loader.pin_memory or self.context.is_script)
+        is_collated = loader.collate_fn is default_collate
+        self._device = self.context.device if in_step and is_collated else torch.device("cpu")
+        if type(loader.dataset) is ImageDataset and is_collated:
+            self._images = BatchedImages(loader.dataset, self._device)
+            return reconfigured(loader, dataset=self._images, collate_fn=already_batched)
+        if self._first is None:
+            self._first = loader
+        return with_batching(loader, self._batching, self._device)
 
     def check(self) -> str:
-        ours, theirs = copy.copy(self._images), copy.copy(self._images.source)
+        if self._images is not None:
+            return self._check_own_images(self._images)
+        if problem := self._batching.tally.problem:
+            raise Rejected(f"it {problem}")
+        return "" if self._first is None else check_fetching(self._first, caches=False)
+
+    def _check_own_images(self, batched: BatchedImages) -> str:
+        ours, theirs = copy.copy(batched), copy.copy(batched.source)
         ours.source, augmented = theirs, theirs.augment
 
         def both(indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -96,4 +125,13 @@ class Pipeline(Knob):
         return "images equal without augmentation" + (", and alike with it" if augmented else "")
 
     def read_back(self) -> str:
-        return f"whole batches, on {self._device}"
+        tally = self._batching.tally
+        if tally.problem:
+            return f"{NO_EFFECT}it {tally.problem}"
+        if self._images is not None or tally[TRANSFORMED]:
+            return f"whole batches, on {self._device}"
+        if tally[INDEXED]:
+            return "tensors are indexed once for each batch"
+        return (
+            f"{NO_EFFECT}no TensorDataset was read, and no transform ended in a way that it knows"
+        )
