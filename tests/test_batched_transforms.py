@@ -144,6 +144,17 @@ def test_changed_settings_subclasses_and_hooks_are_followed():
     assert_identical(run(batched()), run(None))
 
 
+def test_settings_that_change_from_sample_to_sample():
+    def read(image):
+        transform.transforms[-1].mean[0] = random.random()
+        transform.transforms[1].p = random.randrange(2)
+        return transform(image)
+
+    transform = usual()
+    transform.transforms[-1].mean = list(MEAN)
+    assert_unchanged(like_cifar(read), batched())
+
+
 def test_an_array_that_is_reused_for_each_sample():
     def read(array):
         buffer[:] = array
@@ -154,7 +165,7 @@ def test_an_array_that_is_reused_for_each_sample():
 
 
 def test_a_rule_that_is_wrong_gives_way_once_and_fails_the_check(monkeypatch):
-    monkeypatch.setattr(rules, "_below", lambda count: 0)
+    monkeypatch.setattr(rules, "_die", lambda sides: int)
     assert_unchanged(like_cifar(usual()), tuned := batched())
     assert len(tuned.said) == 1 and "gives way to torchvision" in tuned.said[0]
     assert tuned.effect("pipeline").startswith("no effect")

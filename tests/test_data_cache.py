@@ -19,7 +19,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import hotlap
-from hotlap.data.fetching import decoding, store
+from hotlap.data.fetching import contents, decoding, store
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.trying import savings_of
 from hotlap.errors import BadInput, Rejected
@@ -154,14 +154,19 @@ def test_a_private_generator_and_set_epoch_are_followed(decoded):
     assert decodings == 0  # it has learnt where the fixed part ends
 
 
-def test_changed_files_labels_and_transforms_are_followed():
+@pytest.mark.parametrize("are_old", [False, True])
+def test_changed_files_labels_and_transforms_are_followed(monkeypatch, are_old):
+    if are_old:  # whose bytes aren't read again
+        monkeypatch.setattr(contents, "_SETTLED_NANOSECONDS", 0)
+
     def run(tuned):
         def change(epoch):
             if epoch == 1:
                 path = Path(dataset.samples[0][0])
                 before = path.stat()
-                photo(path, 99)  # as long as before, and as old
-                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+                while path.stat().st_ctime_ns == before.st_ctime_ns:
+                    photo(path, 99)  # as long as before, and as old
+                    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
                 dataset.samples[1] = (dataset.samples[2][0], 7)
             if epoch == 2:
                 dataset.transform.transforms[0].interpolation = transforms.InterpolationMode.NEAREST
@@ -212,13 +217,15 @@ def test_each_ranks_share_stays_the_same():
 @pytest.mark.parametrize("value", ["on", "memory"])
 def test_ten_times_the_limit_stays_within_it(decoded, monkeypatch, value):
     monkeypatch.setenv("HOTLAP_CACHE_MIB", "0.02")
+    monkeypatch.setattr(contents, "_SETTLED_NANOSECONDS", 0 if value == "on" else 10**12)
+    monkeypatch.setattr(store, "_FAIR_TRIAL", 10**6)
     dataset = folder(transforms.PILToTensor(), count=22, size=(60, 55))
     found = epochs(dataset, tuned := Tuned(cache=value), count=2)
     assert decoded() == (22 if value == "on" else 43)
     assert_identical(found, epochs(dataset, count=2))
     in_memory = tuned.knob("cache")._cache.store._files[0]
     assert 0 < os.fstat(in_memory.descriptor).st_size < 0.02 * 2**20
-    assert not [path for path in Path(os.environ["XDG_CACHE_HOME"]).glob("hotlap/tmp*")]
+    assert not list(Path(os.environ["XDG_CACHE_HOME"]).glob("hotlap/tmp*"))
 
 
 def test_a_bad_limit_is_named(monkeypatch):

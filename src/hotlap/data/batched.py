@@ -83,7 +83,7 @@ def padded_windows(
     left: torch.Tensor,
     size: tuple[int, int],
 ) -> torch.Tensor:
-    """A crop of each image of bytes, after padding by rows, columns and NumPy's name for the way."""
+    """A crop of each image of bytes. `padding` is rows, columns and NumPy's name for the way."""
     (count, channels, tall, wide), (height, width) = images.shape, size
     rows, columns, way = padding
     if way != "constant":

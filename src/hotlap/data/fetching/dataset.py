@@ -15,7 +15,7 @@ from hotlap.data.fetching.decoding import open_image
 from hotlap.data.fetching.patches import Place, patched
 from hotlap.data.fetching.store import Store
 from hotlap.data.fetching.tokenizing import Tokenizing, tokenizer_call
-from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching
+from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching, Fetch
 from hotlap.data.fetching.unread import upright
 from hotlap.data.sources import reconfigured
 
@@ -82,17 +82,17 @@ class Fetched(Dataset[Any]):
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         source, ways = self.hotlap_source, self.hotlap_ways
         patches, batching = ways.cache.patches(source) if ways.cache else {}, ways.batching
+        made: list[pending.Pending] = []
         if batching:
             if ways.device and (columns := tensors.indexed(source, indices)):
                 batching.tally.add(INDEXED, len(indices))
                 return _Collated(columns)
-            patches |= batching.patches()
-            batching.made = []
+            fetch = Fetch(batching)
+            patches, made = patches | fetch.patches(), fetch.made
         with patched(patches):
             at_once = getattr(source, "__getitems__", None)
             samples = at_once(indices) if at_once else [source[index] for index in indices]
         if batching:
-            made, batching.made = batching.made, []
             batching.tally.add(TRANSFORMED, sum(each.computed is None for each in made))
             if not ways.device:
                 pending.settle(made)

@@ -5,20 +5,20 @@ called on it with the same arguments. So it can't be stale, and guessing wrongly
 part of a pipeline ends costs only time.
 """
 
-import hashlib
 import io
 import os
 import pickle
 import random
 import time
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageFile
 
+from hotlap.data.fetching.contents import Content, content_of, digest_of
 from hotlap.data.fetching.store import FOUND, Store
 from hotlap.data.fetching.unread import UPRIGHT, Operation, Unread, applied
 
@@ -26,7 +26,6 @@ from hotlap.data.fetching.unread import UPRIGHT, Operation, Unread, applied
 _FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "PPM")
 _CHANNELS = {"L": (), "RGB": (3,), "RGBA": (4,)}
 _KEPT_METHODS = ("convert", "resize", "crop", UPRIGHT)
-_LARGEST_FILE = 2**25
 
 
 class _Step(NamedTuple):
@@ -57,7 +56,7 @@ class _Record(NamedTuple):
 class _File:
     """One call of `Image.open`."""
 
-    def __init__(self, content: bytes, name: str, opener: Any, store: Store, key: bytes) -> None:
+    def __init__(self, content: Content, name: str, opener: Any, store: Store, key: bytes) -> None:
         self._content, self._name, self._opener = content, name, opener
         self.store, self._key = store, key
         packed = store.get(key)
@@ -67,7 +66,7 @@ class _File:
 
     def opened(self) -> Image.Image:
         self._draws, self._began = _random_states(), time.perf_counter_ns()
-        image: Any = self._opener(io.BytesIO(self._content))
+        image: Any = self._opener(io.BytesIO(self._content.read()))
         image.filename = self._name
         return image  # type: ignore[no-any-return]
 
@@ -156,14 +155,12 @@ def open_image(
     store: Store, shelf: bytes, original: Callable[..., Image.Image], *args: Any, **kwargs: Any
 ) -> Image.Image:
     """For `Image.open`. Pipelines that treat one file differently each have a `shelf`."""
-    content = _content_of(args[0]) if len(args) == 1 and not kwargs else None
+    content = content_of(args[0], store) if len(args) == 1 and not kwargs else None
     if content is None:
         return original(*args, **kwargs)
     settings = repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)).encode()
-    digest = hashlib.sha1(shelf + settings, usedforsecurity=False)
-    digest.update(content)
     name = os.fspath(args[0]) if isinstance(args[0], str | PurePath) else ""
-    file = _File(content, name, original, store, digest.digest())
+    file = _File(content, name, original, store, digest_of(shelf + settings + content.digest))
     if file.record:
         return Unread(_Derived(file, file.record.steps[:1], (), None))
     if not store.is_full:
@@ -174,24 +171,6 @@ def open_image(
         if image.format in _FORMATS:
             return Unread(_Derived(file, (_Step("", image.size, image.mode),), (), image))
     return original(*args)
-
-
-def _content_of(source: Any) -> bytes | None:
-    try:
-        if isinstance(source, str | PurePath):
-            if not 0 < os.stat(source).st_size <= _LARGEST_FILE:  # noqa: PTH116
-                return None
-            return Path(source).read_bytes()
-        if type(source) in (io.BufferedReader, io.BytesIO) and not source.tell():
-            size = source.seek(0, os.SEEK_END)
-            source.seek(0)
-            if size <= _LARGEST_FILE:
-                content: bytes = source.read()
-                source.seek(0)
-                return content
-    except (OSError, ValueError):
-        pass
-    return None
 
 
 def _described(operation: Operation) -> str:

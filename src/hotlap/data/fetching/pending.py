@@ -6,95 +6,10 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from hotlap.data.batched import padded_windows
-
-_CPU = torch.device("cpu")
-# The name of an in-place method of tensors, and a number or one for each channel.
-Arithmetic = tuple[str, float | tuple[float, ...]]
-
-
-class Draft:
-    """A window on some bytes, which may be padded, mirrored, and then turned into floats."""
-
-    def __init__(self, pixels: np.ndarray) -> None:
-        self.pixels = pixels if pixels.ndim == 3 else pixels[..., None]
-        self.height, self.width, self.channels = self.pixels.shape
-        self.top = self.left = 0
-        # Rows on each side, columns on each side, and NumPy's name for the way.
-        self.padding = (0, 0, "constant")
-        self.is_mirrored = self.is_upside_down = False
-        # The class of tensor that it is by now; None while it is a PIL image.
-        self.kind: type[torch.Tensor] | None = None
-        # Empty while it is bytes.
-        self.arithmetic: tuple[Arithmetic, ...] = ()
-        # Last of all: the rows and columns that are painted over, and with what.
-        self.erased: tuple[slice, slice, torch.Tensor] | None = None
-        # Whether torchvision puts the channels last in memory: in a sample, and in a stack.
-        self.layout = (False, False)
-
-    def crop(self, top: int, left: int, height: int, width: int) -> None:
-        self.top += self.height - height - top if self.is_upside_down else top
-        self.left += self.width - width - left if self.is_mirrored else left
-        self.height, self.width = height, width
-
-    def pad(self, rows: int, columns: int, way: str) -> None:
-        """Only once, and only where nothing is cropped yet."""
-        self.padding = (rows, columns, way)
-        self.height += 2 * rows
-        self.width += 2 * columns
-
-    @property
-    def is_padded(self) -> bool:
-        return self.padding[:2] != (0, 0)
-
-    def source(self) -> np.ndarray:
-        """Without padding the window is cut out at once, so images may differ in size."""
-        if self.is_padded:
-            return self.pixels
-        return self.pixels[self.top : self.top + self.height, self.left : self.left + self.width]
-
-    def group(self) -> tuple[Any, ...]:
-        """Equal for drafts that can be finished together."""
-        shape = self.pixels.shape if self.is_padded else self.channels
-        return shape, self.height, self.width, self.padding, self.arithmetic
-
-    def tensor(self, values: torch.Tensor | None = None) -> torch.Tensor:
-        values = finished([self])[0] if values is None else values
-        if self.layout[0]:
-            values = values.permute(1, 2, 0).contiguous().permute(2, 0, 1)
-        return values if self.kind in (None, torch.Tensor) else values.as_subclass(self.kind)  # type: ignore[arg-type]
-
-
-def finished(drafts: Sequence[Draft], device: torch.device = _CPU) -> torch.Tensor:
-    """Drafts of one group as a batch, with torchvision's arithmetic in torchvision's order."""
-    first = drafts[0]
-    stacked = torch.from_numpy(np.stack([draft.source() for draft in drafts]))
-    images = stacked.to(device).permute(0, 3, 1, 2).contiguous()
-    if first.is_padded:
-        top, left = torch.tensor([(draft.top, draft.left) for draft in drafts]).T
-        images = padded_windows(images, first.padding, top, left, (first.height, first.width))
-    for axis, flags in (
-        (-1, [draft.is_mirrored for draft in drafts]),
-        (-2, [draft.is_upside_down for draft in drafts]),
-    ):
-        if any(flags):
-            rows = torch.tensor([row for row, flag in enumerate(flags) if flag], device=device)
-            images.index_copy_(0, rows, images.index_select(0, rows).flip(axis))
-    if first.arithmetic:
-        images = images.to(torch.float32, memory_format=torch.contiguous_format)
-    for method, operand in first.arithmetic:
-        by_channel = isinstance(operand, tuple)
-        getattr(images, method)(
-            images.new_tensor(operand).view(-1, 1, 1) if by_channel else operand
-        )
-    for row, draft in enumerate(drafts):
-        if draft.erased:
-            images[row, :, draft.erased[0], draft.erased[1]] = draft.erased[2].to(device)
-    return images
+from hotlap.data.fetching.drafts import Draft, finished
 
 
 class Pending(torch.Tensor):
@@ -105,10 +20,11 @@ class Pending(torch.Tensor):
 
     @staticmethod
     def of(draft: Draft) -> "Pending":
+        plan = draft.plan
         pending: Pending = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-            _pending_class(draft.kind),
-            (draft.channels, draft.height, draft.width),
-            dtype=torch.float32 if draft.arithmetic else torch.uint8,
+            _pending_class(plan.kind),
+            (plan.channels, plan.height, plan.width),
+            dtype=torch.float32 if plan.arithmetic else torch.uint8,
         )
         pending.draft = draft
         return pending
@@ -145,9 +61,9 @@ def stacked(samples: Sequence[Any], device: torch.device) -> torch.Tensor | None
     if not all(isinstance(each, Pending) and each.computed is None for each in samples):
         return None
     drafts = [each.draft for each in samples]
-    if len({draft.group() for draft in drafts}) > 1:
+    if any(draft.plan.group != drafts[0].plan.group for draft in drafts):
         return None
-    return laid_out(finished(drafts, device), drafts[0].layout[1])
+    return laid_out(finished(drafts, device), drafts[0].plan.layout[1])
 
 
 def laid_out(batch: torch.Tensor, stacks_channels_last: bool) -> torch.Tensor:
@@ -168,7 +84,7 @@ def settle(samples: Sequence[Pending]) -> None:
     groups = defaultdict(list)
     for each in samples:
         if each.computed is None:
-            groups[each.draft.group()].append(each)
+            groups[each.draft.plan.group].append(each)
     for group in groups.values():
         for each, values in zip(group, finished([each.draft for each in group]), strict=True):
             each.computed = each.draft.tensor(values.clone())

@@ -1,160 +1,168 @@
-"""What torchvision's common transforms do to a draft, with the very draws that they make.
+"""What torchvision's common transforms add to a plan, with the very draws that they make.
 
-A rule reads its transform's settings anew for each sample. It returns False, before it has drawn
-or changed anything, for a case that it doesn't cover.
+A rule returns False for settings that it doesn't cover.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from hotlap.data.fetching.pending import Draft
+from hotlap.data.fetching.drafts import Draft, Plan
 
-Rule = Callable[[Draft, Any], bool]
+Rule = Callable[[Plan, Any], bool]
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _PADDINGS = ("constant", "edge", "reflect", "symmetric")
 
 
-def _below(count: int) -> int:
-    return int(torch.randint(count, ()))
+def plan_of(
+    stages: Sequence[Any], shape: tuple[int, int, int], rules: Mapping[type, Rule]
+) -> Plan | None:
+    """For a PIL image of this shape, if the rules cover all stages and these make a tensor."""
+    plan = Plan(*shape)
+    is_covered = all(not plan.is_erased and rules[type(stage)](plan, stage) for stage in stages)
+    return plan if is_covered and plan.kind and all(shape) else None
 
 
-def _happens(chance: float) -> bool:
-    return torch.rand(1).item() < float(np.float32(chance))
+def _die(sides: int) -> Callable[[], Any]:
+    """It draws what `torch.randint(sides, ())` does, without making a tensor each time."""
+    value = torch.empty((), dtype=torch.int64)
+    return lambda: value.random_(sides).item()
 
 
-def _mirror(draft: Draft, stage: Any) -> bool:
-    draft.is_mirrored ^= _happens(stage.p)
+def _coin(chance: float) -> Callable[[], bool]:
+    """Likewise for `torch.rand(1) < chance`."""
+    value, bound = torch.empty(1), float(np.float32(chance))
+    return lambda: value.uniform_().item() < bound
+
+
+def _flip(plan: Plan, stage: Any, is_sideways: bool) -> bool:
+    def mirror(draft: Draft) -> None:
+        draft.is_mirrored ^= happens()
+
+    def turn_over(draft: Draft) -> None:
+        draft.is_upside_down ^= happens()
+
+    happens = _coin(stage.p)
+    plan.moves.append(mirror if is_sideways else turn_over)
     return True
 
 
-def _turn_over(draft: Draft, stage: Any) -> bool:
-    draft.is_upside_down ^= _happens(stage.p)
-    return True
-
-
-def _margins(draft: Draft, padding: Any, stage: Any) -> tuple[int, int] | None:
-    """Rows and columns. Only the same on opposite sides, which a flip leaves as it is."""
-    if padding is None:
-        return 0, 0
+def _pad(plan: Plan, stage: Any, padding: Any = None) -> bool:
+    """Only once, before any crop, and alike on opposite sides, so that a flip may come first."""
+    padding = stage.padding if padding is None else padding
     sides = [padding] if type(padding) is int else list(padding)
     if len(sides) not in (1, 2, 4) or any(type(side) is not int or side < 0 for side in sides):
-        return None
+        return False
     left, top, right, bottom = sides * (4 // len(sides))
-    is_whole = not draft.is_padded and (draft.height, draft.width) == draft.pixels.shape[:2]
     fills = getattr(stage, "_fill", None) or {"others": stage.fill}
-    is_black = fills == {"others": 0} and len(draft.arithmetic) < 2
-    fits = top < draft.height and left < draft.width and stage.padding_mode in _PADDINGS
-    return (
-        (top, left) if (left, top) == (right, bottom) and is_whole and is_black and fits else None
-    )
-
-
-def _pad(draft: Draft, stage: Any) -> bool:
-    if (margins := _margins(draft, stage.padding, stage)) is None:
+    is_black = fills == {"others": 0} and len(plan.arithmetic) < 2
+    fits = top < plan.height and left < plan.width and stage.padding_mode in _PADDINGS
+    if (
+        plan.unpadded
+        or plan.is_cropped
+        or (left, top) != (right, bottom)
+        or not (is_black and fits)
+    ):
         return False
-    if any(margins):
-        draft.pad(*margins, stage.padding_mode)
+    plan.padding, plan.unpadded = (top, left, stage.padding_mode), (plan.height, plan.width)
+    plan.height += 2 * top
+    plan.width += 2 * left
     return True
 
 
-def _random_crop(draft: Draft, stage: Any, is_v2: bool) -> bool:
-    padding = stage.padding
-    if is_v2 and padding is not None:  # which keeps left, right, top and bottom
-        padding = [padding[side] for side in (0, 2, 1, 3)]
-    if (margins := _margins(draft, padding, stage)) is None:
+def _crop(plan: Plan, size: Sequence[int]) -> tuple[int, int] | None:
+    """The rows and columns to spare, unless the image is too small."""
+    rows, columns = plan.height - size[0], plan.width - size[1]
+    plan.height, plan.width, plan.is_cropped = size[0], size[1], True
+    return (rows, columns) if rows >= 0 and columns >= 0 else None
+
+
+def _random_crop(plan: Plan, stage: Any, is_v2: bool) -> bool:
+    if (padding := stage.padding) is not None:
+        # The second version keeps left, right, top and bottom.
+        sides = [padding[side] for side in (0, 2, 1, 3)] if is_v2 else padding
+        if not _pad(plan, stage, sides):
+            return False
+    if (spare := _crop(plan, stage.size)) is None:
         return False
-    height, width = stage.size
-    rows, columns = draft.height + 2 * margins[0] - height, draft.width + 2 * margins[1] - width
-    if rows < 0 or columns < 0:
-        return False
-    if any(margins):
-        draft.pad(*margins, stage.padding_mode)
     # Where only one side has room, the first version still draws for both.
-    top = _below(rows + 1) if rows or (columns and not is_v2) else 0
-    left = _below(columns + 1) if columns or (rows and not is_v2) else 0
-    draft.crop(top, left, height, width)
+    top, left = (_die(n + 1) if n or (any(spare) and not is_v2) else int for n in spare)
+    plan.moves.append(lambda draft: draft.shift(top(), left(), *spare))
     return True
 
 
-def _center_crop(draft: Draft, stage: Any) -> bool:
-    height, width = stage.size
-    rows, columns = draft.height - height, draft.width - width
-    if rows < 0 or columns < 0:
+def _center_crop(plan: Plan, stage: Any) -> bool:
+    if (spare := _crop(plan, stage.size)) is None:
         return False
-    draft.crop(round(rows / 2), round(columns / 2), height, width)
+    plan.moves.append(lambda draft: draft.shift(round(spare[0] / 2), round(spare[1] / 2), *spare))
     return True
 
 
-def _to_bytes(draft: Draft, stage: Any) -> bool:
-    if draft.kind:
-        return False
-    draft.kind = torch.Tensor
+def _to_bytes(plan: Plan, stage: Any) -> bool:
+    was_image, plan.kind = plan.kind is None, torch.Tensor
+    return was_image
+
+
+def _to_floats(plan: Plan, stage: Any) -> bool:
+    plan.arithmetic = (("div_", 255),)
+    return _to_bytes(plan, stage)
+
+
+def _to_image(plan: Plan, stage: Any) -> bool:
+    plan.kind = sys.modules["torchvision.tv_tensors"].Image
     return True
 
 
-def _to_floats(draft: Draft, stage: Any) -> bool:
-    if not _to_bytes(draft, stage):
-        return False
-    draft.arithmetic = (("div_", 255),)
+def _to_pure_tensor(plan: Plan, stage: Any) -> bool:
+    plan.kind = plan.kind and torch.Tensor
     return True
 
 
-def _to_image(draft: Draft, stage: Any) -> bool:
-    draft.kind = sys.modules["torchvision.tv_tensors"].Image
-    return True
-
-
-def _to_pure_tensor(draft: Draft, stage: Any) -> bool:
-    draft.kind = draft.kind and torch.Tensor
-    return True
-
-
-def _scale(draft: Draft, stage: Any, is_v2: bool) -> bool:
+def _scale(plan: Plan, stage: Any, is_v2: bool) -> bool:
     is_scaled = stage.dtype is torch.float32 and getattr(stage, "scale", True)
-    if not (draft.kind and is_scaled) or draft.arithmetic:
+    if not (plan.kind and is_scaled) or plan.arithmetic:
         return False
-    draft.arithmetic = (("mul_", 1.0 / 255) if is_v2 else ("div_", 255),)
+    plan.arithmetic = (("mul_", 1.0 / 255) if is_v2 else ("div_", 255),)
     return True
 
 
-def _normalize(draft: Draft, stage: Any) -> bool:
+def _normalize(plan: Plan, stage: Any) -> bool:
     mean, std = stage.mean, stage.std
-    if not (draft.arithmetic and type(mean) in (tuple, list) and type(std) in (tuple, list)):
+    if not (plan.arithmetic and type(mean) in (tuple, list) and type(std) in (tuple, list)):
         return False
-    if not ({len(mean), len(std)} <= {1, draft.channels} and all(std)):
+    if not ({len(mean), len(std)} <= {1, plan.channels} and all(std)):
         return False
-    draft.arithmetic += (("sub_", tuple(map(float, mean))), ("div_", tuple(map(float, std))))
+    plan.arithmetic += (("sub_", tuple(map(float, mean))), ("div_", tuple(map(float, std))))
     return True
 
 
-def _erase(draft: Draft, stage: Any, is_v2: bool) -> bool:
+def _erase(plan: Plan, stage: Any, is_v2: bool) -> bool:
+    def erase(draft: Draft) -> None:
+        if not happens():
+            return
+        # torchvision's own code draws the box, and needs only a shape for that.
+        if is_v2:
+            box = tuple(map(stage.make_params([shaped]).get, "ijhwv"))
+        else:
+            box = stage.get_params(shaped, stage.scale, stage.ratio, value)
+        top, left, height, width, paint = box
+        if paint is not None and paint is not shaped:  # or no box fitted
+            draft.erased = slice(top, top + height), slice(left, left + width), paint
+
     value = stage.value
     if not is_v2:
         is_number = isinstance(value, int | float)
         value = [float(value)] if is_number else None if isinstance(value, str) else value
-    if not draft.arithmetic or (value is not None and len(value) not in (1, draft.channels)):
-        return False
-    if not _happens(stage.p):
-        return True
-    # torchvision's own code draws the box, and needs only a shape for that.
-    shaped = torch.empty(()).expand(draft.channels, draft.height, draft.width)
-    if is_v2:
-        top, left, height, width, paint = map(stage.make_params([shaped]).get, "ijhwv")
-    else:
-        top, left, height, width, paint = stage.get_params(shaped, stage.scale, stage.ratio, value)
-    if paint is not None and paint is not shaped:  # or no box fitted
-        draft.erased = slice(top, top + height), slice(left, left + width), paint
-    return True
-
-
-# After one of these, a PIL image is a tensor.
-CONVERSIONS = (_to_bytes, _to_floats, _to_image)
+    happens = _coin(stage.p)
+    shaped = torch.empty(()).expand(plan.channels, plan.height, plan.width)
+    plan.moves.append(erase)
+    plan.is_erased = True
+    return bool(plan.arithmetic) and (value is None or len(value) in (1, plan.channels))
 
 
 @cache
@@ -164,8 +172,8 @@ def rules_of(modules: tuple[str, ...]) -> dict[type, Rule]:
     for module in modules:
         is_v2 = module == V2
         named: dict[str, Rule] = {
-            "RandomHorizontalFlip": _mirror,
-            "RandomVerticalFlip": _turn_over,
+            "RandomHorizontalFlip": partial(_flip, is_sideways=True),
+            "RandomVerticalFlip": partial(_flip, is_sideways=False),
             "Pad": _pad,
             "RandomCrop": partial(_random_crop, is_v2=is_v2),
             "CenterCrop": _center_crop,

@@ -72,7 +72,7 @@ class Store:
             self._weigh_disk(time.perf_counter_ns() - began, cost)
         return record
 
-    def put(self, key: bytes, record: bytes, cost: int) -> None:
+    def put(self, key: bytes, record: bytes, cost: int, counts: bool = True) -> None:
         """In place of any under that key, if there is room. `cost` is in nanoseconds."""
         import fcntl  # Windows has none
 
@@ -82,17 +82,17 @@ class Store:
             with suppress(OSError):  # a process that may only read
                 fcntl.lockf(self._state.file.descriptor, fcntl.LOCK_EX)
                 try:
-                    self._append(key, record, cost)
+                    self.tally.add(KEPT, self._append(key, record, cost) and counts)
                 finally:
                     fcntl.lockf(self._state.file.descriptor, fcntl.LOCK_UN)
         finally:
             self._writing.release()
 
-    def _append(self, key: bytes, record: bytes, cost: int) -> None:
+    def _append(self, key: bytes, record: bytes, cost: int) -> bool:
         state, size = self._state.values, _HEADER.size + len(record)
         if (slot := self._find(key)[0]) is None:
             state[_CLOSED + _MEMORY] = state[_CLOSED + _DISK] = 1
-            return
+            return False
         for tier, file in enumerate(self._files):
             offset = state[_END + tier]
             if state[_CLOSED + tier] or offset + size > self._limits[tier]:
@@ -110,8 +110,8 @@ class Store:
                 continue
             state[_END + tier] = offset + size
             self._table.values[slot] = _tag(key) << _TAG_SHIFT | tier << _TIER_BIT | offset + 1
-            self.tally.add(KEPT)
-            return
+            return True
+        return False
 
     def _find(self, key: bytes) -> tuple[int | None, tuple[int, int, tuple[Any, ...]] | None]:
         """The key's slot or a free one; and the tier, offset and header of its record."""

@@ -1,4 +1,4 @@
-"""Tokenizing each text once. A record is found by the call's arguments and the tokenizer's state."""
+"""Tokenizing each text once. A record is found by the arguments and the tokenizer's state."""
 
 import hashlib
 import io

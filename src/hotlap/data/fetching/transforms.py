@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from PIL import Image
 
+from hotlap.data.fetching.drafts import Draft, Plan
 from hotlap.data.fetching.patches import Place
-from hotlap.data.fetching.pending import Draft, Pending, stacks_channels_last
-from hotlap.data.fetching.rules import CONVERSIONS, V1, V2, Rule, rules_of
+from hotlap.data.fetching.pending import Pending, stacks_channels_last
+from hotlap.data.fetching.rules import V1, V2, plan_of, rules_of
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.unread import array_of, from_array
 
@@ -18,149 +19,140 @@ from hotlap.data.fetching.unread import array_of, from_array
 TRANSFORMED, INDEXED = 0, 1
 # Each process also runs torchvision's own code for its first samples, and then now and again.
 _FIRST_CHECKS, _CHECK_EVERY = 4, 1000
+_CHANNELS = {"RGB": 3, "L": 1}
 
 
 class Batching:
+    """What lasts from batch to batch, by the mode of an image and the kinds of its transforms."""
+
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
-        # Those of the batch that is being fetched.
-        self.made: list[Pending] = []
-        self._rules: dict[type, Rule] = {}
-        self._composes: list[type] = []
-        self._uses: Counter[object] = Counter()
-        self._layouts: dict[object, tuple[bool, bool]] = {}
-        self._is_checking = False
+        self.uses: Counter[object] = Counter()
+        self.layouts: dict[object, tuple[bool, bool]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batching, (self.tally,)
 
-    def patches(self) -> dict[Place, Callable[..., Any]]:
-        modules = tuple(name for name in (V1, V2) if name in sys.modules)
-        is_usual = torch.get_default_dtype() is torch.float32
-        if self.tally.problem or not (modules and is_usual):
-            return {}
-        self._rules, first = rules_of(modules), sys.modules[V1]
+class _Stages:
+    """A transform as a flat list, for as long as none of its settings changes."""
+
+    def __init__(self, transform: Any, modules: tuple[str, ...]) -> None:
+        self._transform = transform  # so that its id stays its own
         self._composes = [sys.modules[name].Compose for name in modules]
-        found: dict[Place, Callable[..., Any]] = {
-            (Image, "fromarray"): from_array,
-            (first.Compose, "__call__"): self._compose,
-            (first.ToTensor, "__call__"): self._alone,
-        }
-        if V2 in modules:
-            found[sys.modules[V2].Compose, "forward"] = self._compose
-        return found
+        self._rules = rules_of(modules)
+        self._settings: list[dict[str, Any]] = []
+        is_compose = type(transform) not in self._rules
+        stages = self._flattened(transform) if is_compose else [transform]
+        known = [type(stage) in self._rules and not _is_altered(stage) for stage in stages]
+        # Only the known end can wait for the batch: any other stage needs each sample's pixels.
+        start = len(stages) - known[::-1].index(False) if not all(known) else 0
+        self.head, self.end = stages[:start], stages[start:]
+        self._settings += map(vars, self.end)
+        self._before = [{key: _copied(each) for key, each in x.items()} for x in self._settings]
+        self._plans: dict[object, Plan | None] = {}
+        self.kinds = tuple(map(type, self.end))
 
-    def _compose(self, original: Any, compose: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or type(compose.transforms) not in (list, tuple):
-            return original(compose, *args, **kwargs)
-        stages, (sample,) = self._flattened(compose.transforms), args
-        start, stop = self._known_stretch(stages)
-        # What follows needs each sample's pixels, so only the batched end of a Compose waits.
-        sample = self._as_given(stages[:start], sample)
-        if _is_bytes(sample) and start < stop:
-            sample = self._drafted(stages[start:stop], sample, is_last=stop == len(stages))
-            start = stop
-        return self._as_given(stages[start:], sample)
+    def are_unchanged(self) -> bool:
+        try:
+            return self._settings == self._before
+        except (RuntimeError, ValueError):  # an array was replaced
+            return False
 
-    def _flattened(self, stages: Sequence[Any]) -> list[Any]:
+    def plan(self, mode: str, size: tuple[int, int]) -> Plan | None:
+        if (mode, size) not in self._plans:
+            shape = (_CHANNELS[mode], size[1], size[0])
+            self._plans[mode, size] = plan_of(self.end, shape, self._rules)
+        return self._plans[mode, size]
+
+    def _flattened(self, compose: Any) -> list[Any]:
+        self._settings.append(vars(compose))
         flat = []
-        for stage in stages:
+        for stage in compose.transforms:
             is_nested = type(stage) in self._composes and not _is_altered(stage)
-            flat += self._flattened(stage.transforms) if is_nested else [stage]
+            flat += self._flattened(stage) if is_nested and _is_listed(stage) else [stage]
         return flat
 
-    def _alone(self, original: Any, stage: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_checking or len(args) != 1 or type(stage) not in self._rules:
-            return original(stage, *args, **kwargs)
-        if not _is_bytes(args[0]):
-            return original(stage, *args, **kwargs)
-        return self._drafted([stage], args[0], is_last=True)
+
+class Fetch:
+    """The transforms' calls for one batch."""
+
+    def __init__(self, batching: Batching) -> None:
+        self._batching = batching
+        self._modules = tuple(name for name in (V1, V2) if name in sys.modules)
+        self._stages: dict[int, _Stages] = {}
+        self._is_inside = False
+        self.made: list[Pending] = []
+
+    def patches(self) -> dict[Place, Callable[..., Any]]:
+        is_usual = torch.get_default_dtype() is torch.float32
+        if self._batching.tally.problem or not (self._modules and is_usual):
+            return {}
+        found: dict[Place, Callable[..., Any]] = {
+            (Image, "fromarray"): from_array,
+            (sys.modules[V1].Compose, "__call__"): self._call,
+            (sys.modules[V1].ToTensor, "__call__"): self._call,
+        }
+        if V2 in self._modules:
+            found[sys.modules[V2].Compose, "forward"] = self._call
+        return found
+
+    def _call(self, original: Any, transform: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stages = self._stages.get(id(transform))
+        if self._is_inside or len(args) != 1 or kwargs:
+            return original(transform, *args, **kwargs)
+        if stages is None or not stages.are_unchanged():
+            if not (type(transform) is sys.modules[V1].ToTensor or _is_listed(transform)):
+                return original(transform, *args)
+            stages = self._stages[id(transform)] = _Stages(transform, self._modules)
+        image = self._as_given(stages.head, args[0]) if stages.head else args[0]
+        if isinstance(image, Image.Image) and (mode := image.mode) in _CHANNELS:
+            plan = stages.plan(mode, image.size)
+            if plan and not self._batching.tally.problem:
+                return self._drafted(stages, plan, image, (mode, stages.kinds))
+        return self._as_given(stages.end, image)
 
     def _as_given(self, stages: Sequence[Any], sample: Any) -> Any:
-        for stage in stages:
-            sample = stage(sample)
+        self._is_inside = True
+        try:
+            for stage in stages:
+                sample = stage(sample)
+        finally:
+            self._is_inside = False
         return sample
 
-    def _untouched(self, stages: Sequence[Any], sample: Any) -> Any:
-        self._is_checking = True
-        try:
-            return self._as_given(stages, sample)
-        finally:
-            self._is_checking = False
-
-    def _known_stretch(self, stages: Sequence[Any]) -> tuple[int, int]:
-        """The first run of known stages in which an image becomes a tensor."""
-        start, converts = 0, False
-        for index, stage in enumerate(stages):
-            rule = self._rules.get(type(stage))
-            if rule and not _is_altered(stage):
-                converts = converts or rule in CONVERSIONS
-            elif converts:
-                return start, index
-            else:
-                start = index + 1
-        return (start, len(stages)) if converts else (0, 0)
-
-    def _drafted(self, stages: Sequence[Any], image: Image.Image, is_last: bool) -> Any:
-        if self.tally.problem:
-            return self._untouched(stages, image)
-        key = (image.mode, *map(type, stages))
-        uses = self._uses[key]
-        self._uses[key] = uses + 1
+    def _drafted(self, stages: _Stages, plan: Plan, image: Image.Image, key: object) -> Any:
+        batching = self._batching
+        uses = batching.uses[key]
+        batching.uses[key] = uses + 1
         is_checked = uses < _FIRST_CHECKS or not uses % _CHECK_EVERY
         before = torch.get_rng_state() if is_checked else None
-        draft, done = Draft(array_of(image)), 0
-        for stage in stages:
-            if draft.erased or not self._rules[type(stage)](draft, stage):
-                break
-            done += 1
+        draft = Draft(plan, array_of(image))
         if before is not None:
-            expected = self._checked(stages[:done], image, draft, before, key)
-            if self.tally.problem:
-                return self._as_given(stages[done:], expected)
-        if draft.kind is None:
-            return self._as_given(stages[done:], _as_image(draft) if done else image)
-        draft.layout = self._layouts.get(key, draft.layout)
-        if done < len(stages) or not is_last:
-            return self._as_given(stages[done:], draft.tensor())
+            after = torch.get_rng_state()
+            torch.set_rng_state(before)
+            expected = self._as_given(stages.end, image)
+            if not (_is_same(draft.tensor(), expected) and after.equal(torch.get_rng_state())):
+                names = ", ".join(kind.__name__ for kind in stages.kinds)
+                batching.tally.give_way(f"gives way to torchvision: {names} gave another result")
+                return expected
+            is_last = not expected.is_contiguous() and expected.stride(0) == 1
+            batching.layouts[key] = is_last, stacks_channels_last(expected)
+        plan.layout = batching.layouts.get(key, plan.layout)
         self.made.append(pending := Pending.of(draft))
         return pending
 
-    def _checked(
-        self, stages: Sequence[Any], image: Any, draft: Draft, before: torch.Tensor, key: object
-    ) -> Any:
-        """What torchvision itself makes of the image, from the same state of the generator."""
-        after = torch.get_rng_state()
-        torch.set_rng_state(before)
-        expected = self._untouched(stages, image)
-        if draft.kind is None:
-            is_same = _as_image(draft).tobytes() == expected.tobytes()
-        else:
-            found = draft.tensor()
-            is_same = type(found) is type(expected) and found.dtype == expected.dtype
-            is_same = is_same and torch.equal(found, expected)
-            self._layouts[key] = (
-                not expected.is_contiguous() and expected.stride(0) == 1,
-                stacks_channels_last(expected),
-            )
-        if not (is_same and torch.equal(after, torch.get_rng_state())):
-            names = ", ".join(type(stage).__name__ for stage in stages)
-            self.tally.give_way(f"gives way to torchvision, whose {names} gave another result")
-        return expected
+
+def _is_same(found: torch.Tensor, expected: Any) -> bool:
+    return type(found) is type(expected) and found.dtype == expected.dtype and found.equal(expected)
 
 
-def _is_bytes(sample: object) -> bool:
-    return isinstance(sample, Image.Image) and sample.mode in ("RGB", "L") and all(sample.size)
+def _is_listed(compose: object) -> bool:
+    return type(vars(compose).get("transforms")) in (list, tuple)
 
 
 def _is_altered(stage: object) -> bool:
     own = vars(stage)
     hooks = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
-    return bool(hooks) or "forward" in own or "get_params" in own or "make_params" in own
+    return bool(hooks) or not own.keys().isdisjoint(("forward", "get_params", "make_params"))
 
 
-def _as_image(draft: Draft) -> Image.Image:
-    pixels = draft.tensor().permute(1, 2, 0).contiguous().numpy().tobytes()
-    return Image.frombytes(
-        "L" if draft.channels == 1 else "RGB", (draft.width, draft.height), pixels
-    )
+def _copied(setting: Any) -> Any:
+    return setting.copy() if isinstance(setting, list | dict) else setting

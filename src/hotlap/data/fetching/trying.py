@@ -77,7 +77,7 @@ def _time(loader: DataLoader[Any]) -> Savings:
     if (found := _rehearsed(loader)) is None:
         return Savings()
     fetch = found[0]
-    cached, batched, both, kept, made = _ways(loader)
+    cached, _, both, kept, made = _ways(loader)
 
     def seconds(source: Any) -> float:
         times = []

@@ -140,5 +140,5 @@ def from_array(original: Callable[..., Image.Image], *args: Any, **kwargs: Any) 
     """For `Image.fromarray`: CIFAR's bytes would go into PIL only to come out again."""
     array = args[0] if len(args) == 1 and not kwargs else None
     if type(array) is np.ndarray and array.dtype == np.uint8 and array.shape[2:] == (3,):
-        return Unread(_FromArray(array.copy(), original))
+        return Unread(_FromArray(array.copy("K"), original))
     return original(*args, **kwargs)
