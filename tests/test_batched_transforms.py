@@ -53,6 +53,10 @@ WHOLE = {
     "converted": lambda t: [t.PILToTensor(), t.ConvertImageDtype(torch.float32)],
     "grey": lambda t: [t.Grayscale(), t.RandomCrop(8), *floats(t), t.Normalize([0.5], [0.2])],
     "unknown first": lambda t: [t.RandomResizedCrop(20), t.ColorJitter(0.3), usual(t)],
+    "resized as bytes": lambda t: [
+        *(t.PILToTensor() if t is transforms else t.ToImage(), t.Resize(14), t.RandomCrop(12)),
+        *(t.ConvertImageDtype(torch.float32), t.Normalize(MEAN, STD)),
+    ],
     "erased": lambda t: [usual(t), t.RandomErasing()],
     "erased with noise": lambda t: [usual(t), t.RandomErasing(0.8, value="random")],
 }

@@ -288,7 +288,8 @@ def test_texts_are_tokenized_once_until_the_tokenizer_changes(monkeypatch):
         def read(text):
             found = tokenizer(text, padding="max_length", max_length=6, return_tensors="pt")
             found["input_ids"] += 1
-            return dict(found), [-1 if word is None else word for word in found.word_ids()]
+            words = [-1 if word is None else word for word in found.word_ids()]
+            return dict(found), words, tokenizer.encode(text)[0]
 
         def change(epoch):
             counts.append(len(calls))
@@ -310,7 +311,7 @@ def test_texts_are_tokenized_once_until_the_tokenizer_changes(monkeypatch):
         kind, "set_truncation_and_padding", lambda *a, **k: calls.append(original(*a, **k))
     )
     assert_identical(run(Tuned(cache="on")), run(None))
-    assert counts[:5] == [0, 3, 3, 6, 9]
+    assert counts[:5] == [0, 6, 6, 12, 18]
 
 
 def test_nothing_to_gain_is_no_opportunity():

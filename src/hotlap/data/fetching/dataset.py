@@ -14,7 +14,7 @@ from hotlap.data.fetching import pending, tensors
 from hotlap.data.fetching.decoding import open_image
 from hotlap.data.fetching.patches import Place, patched
 from hotlap.data.fetching.store import Store
-from hotlap.data.fetching.tokenizing import Tokenizing, tokenizer_call
+from hotlap.data.fetching.tokenizing import Tokenizing
 from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching, Fetch
 from hotlap.data.fetching.unread import upright
 from hotlap.data.sources import reconfigured
@@ -29,9 +29,7 @@ class Cache:
             (Image, "open"): partial(open_image, self.store, _shelf(dataset)),
             (ImageOps, "exif_transpose"): upright,
         }
-        if place := tokenizer_call():
-            found[place] = self._tokenizing
-        return found
+        return found | self._tokenizing.patches()
 
 
 def _shelf(dataset: object) -> bytes:

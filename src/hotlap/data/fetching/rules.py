@@ -19,13 +19,11 @@ V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _PADDINGS = ("constant", "edge", "reflect", "symmetric")
 
 
-def plan_of(
-    stages: Sequence[Any], shape: tuple[int, int, int], rules: Mapping[type, Rule]
-) -> Plan | None:
-    """For a PIL image of this shape, if the rules cover all stages and these make a tensor."""
-    plan = Plan(*shape)
+def plan_of(stages: Sequence[Any], plan: Plan, rules: Mapping[type, Rule]) -> Plan | None:
+    """An empty `plan` filled in, if the rules cover all stages and these leave a tensor."""
+    is_empty = not (stages and plan.height and plan.width)
     is_covered = all(not plan.is_erased and rules[type(stage)](plan, stage) for stage in stages)
-    return plan if is_covered and plan.kind and all(shape) else None
+    return plan if is_covered and plan.kind and not is_empty else None
 
 
 def _die(sides: int) -> Callable[[], Any]:
@@ -168,7 +166,7 @@ def _erase(plan: Plan, stage: Any, is_v2: bool) -> bool:
 @cache
 def rules_of(modules: tuple[str, ...]) -> dict[type, Rule]:
     """By exact class, since a subclass may do anything."""
-    found = {}
+    found: dict[type, Rule] = {}
     for module in modules:
         is_v2 = module == V2
         named: dict[str, Rule] = {

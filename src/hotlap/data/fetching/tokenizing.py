@@ -6,7 +6,8 @@ import pickle
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,18 +16,13 @@ from hotlap.data.fetching.patches import Place
 from hotlap.data.fetching.store import FOUND, Store
 
 _BASE = "transformers.tokenization_utils_base"
+_CALLS = ("__call__", "encode", "encode_plus")
 _PARTS = ("normalizer", "pre_tokenizer", "post_processor")
 _MODEL_SETTINGS = (
     *("unk_token", "continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"),
     *("fuse_unk", "byte_fallback", "ignore_merges"),
 )
 _PLAIN = (type(None), bool, int, float, str)
-
-
-def tokenizer_call() -> Place | None:
-    """Of Hugging Face's tokenizers, if the job has imported them."""
-    base = getattr(sys.modules.get(_BASE), "PreTrainedTokenizerBase", None)
-    return (base, "__call__") if base else None
 
 
 class Tokenizing:
@@ -39,20 +35,25 @@ class Tokenizing:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizing, (self._store,)
 
-    def __call__(
-        self, original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any
+    def patches(self) -> dict[Place, Callable[..., Any]]:
+        """Of Hugging Face's tokenizers, if the job has imported them."""
+        base = getattr(sys.modules.get(_BASE), "PreTrainedTokenizerBase", object)
+        calls = [name for name in _CALLS if name in vars(base)]
+        return {(base, name): partial(self._call, name) for name in calls}
+
+    def _call(
+        self, name: str, original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        key = self._key(tokenizer, (args, kwargs))
+        key = self._key(tokenizer, (name, args, kwargs))
         if key and (record := self._store.get(key)):
             self._store.tally.add(FOUND)
-            kind, attributes = pickle.loads(record)
-            vars(result := kind()).update(attributes)
-            return result
+            return pickle.loads(record)
         began = time.perf_counter_ns()
         result = original(tokenizer, *args, **kwargs)
-        if key and not self._store.is_full:
-            cost, buffer = time.perf_counter_ns() - began, io.BytesIO()
-            _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump((type(result), vars(result)))
+        cost, buffer = time.perf_counter_ns() - began, io.BytesIO()
+        # A call that changes the tokenizer, as to another language, must be made every time.
+        if key and not self._store.is_full and key == self._key(tokenizer, (name, args, kwargs)):
+            _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(result)
             self._store.put(key, buffer.getvalue(), cost)
         return result
 
@@ -97,7 +98,33 @@ class _Pickler(pickle.Pickler):
         # A tensor's own way takes longer than tokenizing.
         if type(found) is torch.Tensor and found.is_cpu:
             return torch.tensor, (found.numpy(),)
+        if type(found) is getattr(sys.modules[_BASE], "BatchEncoding", None):
+            attributes = dict(vars(found))
+            return _rebuilt, (type(found), pickle.dumps(attributes.pop("_encodings")), attributes)
         return NotImplemented
+
+
+class _Encodings(Sequence[Any]):
+    """What `word_ids()` and the like read. It is slow to unpack, and seldom wanted."""
+
+    def __init__(self, packed: bytes) -> None:
+        self._packed = packed
+
+    @cached_property
+    def _unpacked(self) -> Any:
+        return pickle.loads(self._packed)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._unpacked[index]
+
+    def __len__(self) -> int:
+        return len(self._unpacked)
+
+
+def _rebuilt(kind: type, encodings: bytes, attributes: dict[str, Any]) -> Any:
+    unpacked = None if encodings == pickle.dumps(None) else _Encodings(encodings)
+    vars(found := kind()).update(attributes, _encodings=unpacked)
+    return found
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,8 +3,9 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -23,12 +24,44 @@ _CHANNELS = {"RGB": 3, "L": 1}
 
 
 class Batching:
-    """What lasts from batch to batch, by the mode of an image and the kinds of its transforms."""
+    """What lasts from batch to batch, by the form of an image and the kinds of its transforms."""
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
         self.uses: Counter[object] = Counter()
         self.layouts: dict[object, tuple[bool, bool]] = {}
+
+
+class _Form(NamedTuple):
+    """Of an image of bytes."""
+
+    channels: int
+    height: int
+    width: int
+    # The class of tensor, or None for a PIL image.
+    kind: type[torch.Tensor] | None = None
+    has_channels_last: bool = False
+
+
+def _form_of(image: Any) -> _Form | None:
+    if isinstance(image, Image.Image):
+        channels, (width, height) = _CHANNELS.get(image.mode), image.size
+        return _Form(channels, height, width) if channels else None
+    tagged = getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+    if type(image) not in (torch.Tensor, tagged):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        if image.dtype is torch.uint8 and image.ndim == 3 and image.is_cpu and len(image) in (1, 3):
+            channels, height, width = image.shape
+            return _Form(channels, height, width, type(image), image.stride(0) == 1)
+    return None
+
+
+def _pixels_of(image: Any) -> np.ndarray:
+    """A tensor may be written to before its batch is finished, so it is copied."""
+    if isinstance(image, Image.Image):
+        return array_of(image)
+    return np.from_dlpack(image.as_subclass(torch.Tensor)).transpose(1, 2, 0).copy("K")
 
 
 class _Stages:
@@ -56,11 +89,11 @@ class _Stages:
         except (RuntimeError, ValueError):  # an array was replaced
             return False
 
-    def plan(self, mode: str, size: tuple[int, int]) -> Plan | None:
-        if (mode, size) not in self._plans:
-            shape = (_CHANNELS[mode], size[1], size[0])
-            self._plans[mode, size] = plan_of(self.end, shape, self._rules)
-        return self._plans[mode, size]
+    def plan(self, form: _Form) -> Plan | None:
+        if form not in self._plans:
+            empty = Plan(form.channels, form.height, form.width, kind=form.kind)
+            self._plans[form] = plan_of(self.end, empty, self._rules)
+        return self._plans[form]
 
     def _flattened(self, compose: Any) -> list[Any]:
         self._settings.append(vars(compose))
@@ -103,10 +136,10 @@ class Fetch:
                 return original(transform, *args)
             stages = self._stages[id(transform)] = _Stages(transform, self._modules)
         image = self._as_given(stages.head, args[0]) if stages.head else args[0]
-        if isinstance(image, Image.Image) and (mode := image.mode) in _CHANNELS:
-            plan = stages.plan(mode, image.size)
-            if plan and not self._batching.tally.problem:
-                return self._drafted(stages, plan, image, (mode, stages.kinds))
+        form = _form_of(image)
+        if form and (plan := stages.plan(form)) and not self._batching.tally.problem:
+            key = (form.channels, form.kind, form.has_channels_last, stages.kinds)
+            return self._drafted(stages, plan, image, key)
         return self._as_given(stages.end, image)
 
     def _as_given(self, stages: Sequence[Any], sample: Any) -> Any:
@@ -118,13 +151,13 @@ class Fetch:
             self._is_inside = False
         return sample
 
-    def _drafted(self, stages: _Stages, plan: Plan, image: Image.Image, key: object) -> Any:
+    def _drafted(self, stages: _Stages, plan: Plan, image: Any, key: object) -> Any:
         batching = self._batching
         uses = batching.uses[key]
         batching.uses[key] = uses + 1
         is_checked = uses < _FIRST_CHECKS or not uses % _CHECK_EVERY
         before = torch.get_rng_state() if is_checked else None
-        draft = Draft(plan, array_of(image))
+        draft = Draft(plan, _pixels_of(image))
         if before is not None:
             after = torch.get_rng_state()
             torch.set_rng_state(before)
