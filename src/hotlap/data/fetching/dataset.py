@@ -101,6 +101,12 @@ def own_dataset(dataset: Any) -> Any:
     return dataset.hotlap_source if isinstance(dataset, Fetched) else dataset
 
 
+def as_given(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Without caching and batching."""
+    collate_fn = default_collate if device_of(loader.dataset) else loader.collate_fn
+    return reconfigured(loader, dataset=own_dataset(loader.dataset), collate_fn=collate_fn)
+
+
 def device_of(dataset: Any) -> torch.device | None:
     return dataset.hotlap_ways.device if isinstance(dataset, Fetched) else None
 

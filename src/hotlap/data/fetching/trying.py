@@ -1,5 +1,6 @@
 """Fetching a few samples both ways in a throwaway process: is it faster, and is it the same?"""
 
+import signal
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from hotlap.data.fetching import tensors
-from hotlap.data.fetching.dataset import Cache, can_be_fetched, with_batching, with_cache
+from hotlap.data.fetching.dataset import Cache, as_given, can_be_fetched, with_batching, with_cache
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.store import FOUND, KEPT, Store
 from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching
@@ -18,8 +19,9 @@ from hotlap.data.loaders.rows import digest_of
 from hotlap.errors import HotlapError, Rejected
 
 _MEMORY = 2**28
-_SAMPLES, _FEWEST_SAMPLES = 32, 4
+_SAMPLES, _FEWEST_SAMPLES = 32, 2
 _PASS_SECONDS = 0.1
+_MOST_SECONDS = 10
 _INDEXING_SAVES = 0.9
 _CPU = torch.device("cpu")
 
@@ -44,7 +46,7 @@ def savings_of(loader: Any) -> Savings:
 
 def check_fetching(loader: DataLoader[Any], caches: bool) -> str:
     """Of the cache, or else of batching. Raises Rejected if a sample or a draw is another."""
-    return apart(_compare, loader, caches)
+    return apart(_compare, as_given(loader), caches)
 
 
 def _ways(loader: DataLoader[Any]) -> tuple[Any, Any, Any, Tally, Tally]:
@@ -74,6 +76,9 @@ def _rehearsed(loader: DataLoader[Any]) -> tuple[Callable[[Any, int], Any], int]
 
 
 def _time(loader: DataLoader[Any]) -> Savings:
+    if hasattr(signal, "alarm"):  # a guess isn't worth a long wait
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_MOST_SECONDS)
     if (found := _rehearsed(loader)) is None:
         return Savings()
     fetch = found[0]
