@@ -21,8 +21,12 @@ from torchvision.transforms import v2
 import hotlap
 from hotlap.data.fetching import contents, decoding, store
 from hotlap.data.fetching.shared import Tally
-from hotlap.data.fetching.trying import savings_of
+from hotlap.data.fetching.trying import Savings, savings_of
 from hotlap.errors import BadInput, Rejected
+from hotlap.knobs.loader.cache import DataCache
+from hotlap.knobs.recording import Recording
+from hotlap.knobs.situation import Situation
+from hotlap.results.profile import Phases
 
 
 @pytest.fixture
@@ -318,10 +322,41 @@ def test_nothing_to_gain_is_no_opportunity():
     assert not any(savings_of(DataLoader(Own(range(9), torch.tensor), batch_size=3)))
 
 
-def test_compare_checks_both_knobs_on_a_workload():
-    ending = [transforms.Resize(12), transforms.RandomCrop(8), transforms.ToTensor()]
-    loader = DataLoader(folder(transforms.Compose(ending)), batch_size=4, shuffle=True)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 2))
-    (row,) = tiny.compare(hotlap.Workload(model, loader), "cache=on,pipeline=batched").variants
+SCRIPT = """
+import torch
+from torchvision import datasets, transforms as T
+
+transform = T.Compose([T.Resize(12), T.RandomCrop(8), T.ToTensor()])
+loader = torch.utils.data.DataLoader(datasets.ImageFolder("photos", transform), 4, shuffle=True)
+model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for epoch in range(100_000):
+    for images, labels in loader:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+"""
+
+
+def test_compare_checks_both_knobs_in_a_script():
+    photos()
+    Path("train.py").write_text(SCRIPT)
+    (row,) = tiny.compare("train.py", "cache=on,pipeline=batched").variants
     assert "identical from the cache" in row.check and "identical in a batch" in row.check
     assert "the same samples and labels" in row.check and "other random draws" not in row.check
+
+
+def test_a_workload_keeps_its_data_sets_attributes(decoded):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(768, 2))
+    data = hotlap.apply("cache=on", hotlap.Workload(model, DataLoader(folder(), 4))).data
+    assert [len(list(data)) for _ in range(2)] == [3, 3] and decoded() == 12
+    assert data.dataset.classes == ["0", "1"]
+
+
+def test_the_opportunity_follows_the_share_of_loading():
+    def gains(data):
+        recording = Recording(phases=Phases(data=data, forward=1 - data))
+        situation = Situation(mode="train", recording=recording, savings=Savings(cache=0.5))
+        return [each.gain for each in DataCache.opportunities(situation)]
+
+    assert (gains(0.8), gains(0.01)) == ([pytest.approx(1 / 0.6)], [])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotlap.data.batches import count_samples, sample_counter
+from hotlap.data.fetching.dataset import own_dataset
 
 # A framework may fetch this many batches before it uses them.
 _LOOK_AHEAD = 2
@@ -57,6 +58,7 @@ class Feed:
         return sum(source.starts for source in self._sources.values() if source.trains)
 
     def source_of(self, dataset: object) -> Source:
+        dataset = own_dataset(dataset)
         if id(dataset) not in self._sources:
             self._sources[id(dataset)] = Source(dataset)
         return self._sources[id(dataset)]

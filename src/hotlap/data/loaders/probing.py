@@ -207,19 +207,15 @@ def rehearsal(
             generators.reseed(generator, [seed])
         batched = source._auto_collation
         # The user's own collate function may count on whole batches.
-        is_whole = not batched or takes_any_size(loader)
+        collate = source.collate_fn if not batched or takes_any_size(loader) else list
         fetcher = _DatasetKind.create_fetcher(
-            source._dataset_kind,
-            source.dataset,
-            batched,
-            source.collate_fn if is_whole else list,
-            False,
+            source._dataset_kind, source.dataset, batched, collate, False
         )
         return fetcher.fetch(indices) if batched else [fetcher.fetch(each) for each in indices]
 
-    return [
-        index for group in groups for index in group
-    ] if loader._auto_collation else groups, fetch
+    if not loader._auto_collation:
+        return groups, fetch
+    return [index for group in groups for index in group], fetch
 
 
 def _become_worker(loader: DataLoader[Any], workers: int, seed: int) -> None:

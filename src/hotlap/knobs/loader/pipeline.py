@@ -88,6 +88,8 @@ class Pipeline(Knob):
         if type(loader.dataset) is ImageDataset and is_collated:
             self._images = BatchedImages(loader.dataset, self._device)
             return reconfigured(loader, dataset=self._images, collate_fn=already_batched)
+        if self.context.recipe.get("copy_ahead") == "on":  # which pins them
+            self._device = torch.device("cpu")
         if self._first is None:
             self._first = loader
         return with_batching(loader, self._batching, self._device)
