@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hotlap.knobs.reuse.waste import Waste
 from hotlap.results.profile import Phases, Step
 
 Shape = tuple[int, ...]
@@ -45,6 +46,7 @@ class OperatorTimes:
     call_seconds: float = 0.0
     # How much faster the heaviest fp32 product ran in each half precision, casts included.
     half_speedups: dict[str, float] = field(default_factory=dict)
+    waste: Waste = field(default_factory=Waste)
 
 
 @dataclass(frozen=True)

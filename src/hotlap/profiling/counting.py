@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -19,6 +19,7 @@ from hotlap.profiling.flops import FORMULAS
 from hotlap.profiling.operator_times import OperatorClock
 from hotlap.profiling.recorder import Recorder, Shapes
 from hotlap.profiling.sites import Site
+from hotlap.profiling.waste import WasteSurvey
 from hotlap.pytorch.calls import calling
 from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.stepper import VALIDATION, Stepper
@@ -44,7 +45,7 @@ class Counts:
 
 
 def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
-    counter = _Counter(runner.model, OperatorClock(runner.device))
+    counter = _Counter(runner.model, OperatorClock(runner.device), WasteSurvey(runner))
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
     converted = [site.module for site in sites if site.by_recipe]
     with ExitStack() as stack:
@@ -71,21 +72,24 @@ def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
         for index, phase in enumerate(reading.phases[:-1])
         if phase in ("forward", "backward")
     )
+    forward = (index for index, phase in enumerate(reading.phases[:-1]) if phase == "forward")
+    waste = counter.survey.result([n for i in forward for n in range(calls[i], calls[i + 1])])
     return Counts(
         by_slot[:-1],
         stretches[in_step].sum(0),
         shapes,
         sorted(counter.without_formula),
         counter.has_saved,
-        counter.clock.times(itertools.chain.from_iterable(in_model)),
+        replace(counter.clock.times(itertools.chain.from_iterable(in_model)), waste=waste),
     )
 
 
 class _Counter(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: torch.nn.Module, clock: OperatorClock) -> None:
+    def __init__(self, model: torch.nn.Module, clock: OperatorClock, survey: WasteSurvey) -> None:
         super().__init__()
+        self.survey = survey
         self.clock, self.totals = clock, [0] * 5
         self.without_formula: set[str] = set()
         self.has_saved = True
@@ -110,6 +114,7 @@ class _Counter(TorchDispatchMode):
         read = [result] if name in _LOOKUPS else [args, kwargs]
         self.totals[CALLS] += 1
         self.clock.note(name, func, args, result, seconds, is_product=bool(formula))
+        self.survey.note(func, args, kwargs, result, seconds)
         self.totals[MOVED] += sum(map(_bytes, tensors_in([read, result])))
         if formula:
             self.totals[FLOPS] += 2 * formula(args, result)

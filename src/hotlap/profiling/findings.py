@@ -12,6 +12,7 @@ from hotlap.knobs.opportunities import (
     updating_weights,
     waiting_for_data,
 )
+from hotlap.knobs.reuse.frozen import prevented
 from hotlap.knobs.situation import Situation
 from hotlap.profiling.recorder import CONVERSIONS
 from hotlap.recipe import Value, label
@@ -42,6 +43,8 @@ class Advisor:
     def of_recording(self) -> list[Finding]:
         """Those that need no layer pass, which is all that `tune` has."""
         by_code = {each.code: each for each in (*self._of_phases(), *self._of_knobs())}
+        if found := prevented(self.situation):
+            by_code[found.code] = self._finding(found, 0.85)
         return _ranked([*by_code.values(), *self._of_noise()])
 
     def of_profile(self, profile: Profile) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -9,6 +10,8 @@ import torch
 
 from hotlap.data.batches import count_samples
 from hotlap.errors import Rejected
+from hotlap.knobs import registry
+from hotlap.knobs.base import Role
 from hotlap.pytorch.closeness import (
     LOOSE_OUTPUT_BOUND,
     OUTPUT_BOUND,
@@ -20,11 +23,13 @@ from hotlap.pytorch.closeness import (
     size,
     worst_gap,
 )
+from hotlap.pytorch.tensors import holds_any
 from hotlap.recipe import Value
 from hotlap.runners.runner import Runner
 from hotlap.trials.layout_rounding import layout_rounding
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
 from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Recorded, Reference, Rounding
+from hotlap.unread.idle import SKIPPED
 
 # An exact knob may be this many times as far from the baseline as that is from float64.
 _ROUNDING_MARGIN = 20
@@ -49,6 +54,18 @@ def check_exact(
     runner: Runner, reference: Reference, on_step: OnStep, recipe: Mapping[str, Value]
 ) -> str:
     """Outputs, and in training gradients and the update, each time from identical weights."""
+    summary = _check_batches(runner, reference, on_step, recipe)
+    if any(knob.fills_cache and knob.role is Role.KERNELS for knob in registry.switched_on(recipe)):
+        reference.restore(runner)  # only now is there anything in the model's cache
+        summary = (
+            f"{_check_batches(runner, reference, lambda *_: None, recipe)}, also when repeated"
+        )
+    return summary
+
+
+def _check_batches(
+    runner: Runner, reference: Reference, on_step: OnStep, recipe: Mapping[str, Value]
+) -> str:
     worst, strays = 0.0, []
     before = reference.start().weights
     for index in range(CHECKED_BATCHES):
@@ -57,6 +74,7 @@ def check_exact(
         # Adam would turn rounding noise around zero into whole steps.
         seen = observe(runner, expected.batch, index, update_with=expected.seen.gradients)
         on_step(seen.seconds, count_samples(expected.batch))
+        expected.seen = _without_skipped(expected.seen, runner)
         allowed = exact_bound(reference, expected.seen.outputs)
         excess, message = _worst_gradient(seen, expected.seen, reference.rounding)
         if excess > 1 or output_error(seen.outputs, expected.seen.outputs) > allowed:
@@ -132,6 +150,16 @@ def _require_outputs(
     return gap.error
 
 
+def _without_skipped(seen: Observed, runner: Runner) -> Observed:
+    """A gradient may be missing only if it was skipped on purpose, and no update needs it."""
+    excused = {
+        name
+        for name, weight in runner.model.named_parameters()
+        if weight in SKIPPED and runner.optimizer and not holds_any(runner.optimizer, [weight])
+    }
+    return replace(seen, gradients={n: g for n, g in seen.gradients.items() if n not in excused})
+
+
 def _worst_gradient(
     seen: Observed, baseline: Observed, rounding: Rounding | None, layout: Rounding | None = None
 ) -> tuple[float, str]:
@@ -188,7 +216,9 @@ def _check_short_run(runner: Runner, reference: Reference, on_step: OnStep, boun
             magnified = reference.rounding.outputs * _BF16_OVER_FP32 if reference.rounding else 0.0
             loose = max(LOOSE_OUTPUT_BOUND, bound, min(magnified, _LOOSEST_OUTPUT_BOUND))
             error = require_outputs(seen.outputs, expected.seen.outputs, loose, index)
-            _require_gradient_size(seen.gradients, expected.seen.gradients)
+            _require_gradient_size(
+                *(_without_skipped(s, runner).gradients for s in (seen, expected.seen))
+            )
         if math.isfinite(expected.seen.loss or 0.0):
             if not math.isfinite(seen.loss or 0.0):
                 raise Rejected(f"the loss is {seen.loss} at step {index + 1}")

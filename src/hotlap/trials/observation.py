@@ -63,6 +63,7 @@ def observe(
             untimed(take_gradients)
         phases.append(phase)
 
+    runner.model.zero_grad()  # a weight that no optimizer holds has gathered every earlier step's
     batch = map_tensors(torch.clone, batch)  # the model may change its input in place
     with runner.observed(on_phase), seeded(seed), calling(runner.model, watched_call):
         before, start = devices.rng_state(runner.device), time.perf_counter()

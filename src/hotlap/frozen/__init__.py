@@ -1,0 +1,1 @@
+"""Computing the frozen part of a model once for each sample."""

@@ -1,0 +1,1 @@
+"""Gradients that nobody reads, and those that nobody needs to be dense."""
