@@ -2,14 +2,15 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from hotlap.frozen.layout import elements, storage_of
-from hotlap.pytorch.tensors import map_tensors, with_tensors
+
+Arguments = tuple[list[Any], dict[str, Any]]
 
 _ORDER = itertools.count()
 
@@ -32,8 +33,8 @@ class View(NamedTuple):
 @dataclass(eq=False)
 class Node:
     operator: Any
-    # With `meta` tensors in the places of `operands`, so that it keeps no activation alive.
-    arguments: Any
+    # Without its tensors, so that it keeps no activation alive.
+    arguments: Arguments
     operands: list[View | torch.Tensor]
     is_in_place: bool
     # Equal for two nodes that are the same function of their sources, weights included.
@@ -50,11 +51,24 @@ class Node:
         return [operand.node for operand in self.operands if isinstance(operand, View)]
 
 
-_STAND_IN = torch.empty(0, device="meta")
+def without_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    """With `...` in the place of each."""
+
+    def emptied(value: Any) -> Any:
+        if type(value) is list or type(value) is tuple:
+            return [... if isinstance(item, torch.Tensor) else item for item in value]
+        return ... if isinstance(value, torch.Tensor) else value
+
+    return [emptied(each) for each in args], {name: emptied(v) for name, v in kwargs.items()}
 
 
-def without_tensors(arguments: Any) -> Any:
-    return map_tensors(lambda _: _STAND_IN, arguments)
+def _with_tensors(arguments: Arguments, tensors: Iterator[torch.Tensor]) -> Arguments:
+    def filled(value: Any) -> Any:
+        if isinstance(value, list):
+            return [filled(item) for item in value]
+        return next(tensors) if value is ... else value
+
+    return filled(arguments[0]), {name: filled(value) for name, value in arguments[1].items()}
 
 
 def evaluate(wanted: Iterable[Node]) -> dict[Node, list[Any]]:
@@ -79,7 +93,7 @@ def evaluate(wanted: Iterable[Node]) -> dict[Node, list[Any]]:
             if node.is_in_place and place == 0 and uses[operand.node] > 1:
                 whole = whole.clone()
             tensors.append(whole.as_strided(operand.shape, operand.strides, operand.offset))
-        args, kwargs = with_tensors(node.arguments, tensors)
+        args, kwargs = _with_tensors(node.arguments, iter(tensors))
         returned = node.operator(*args, **kwargs)
         results = returned if isinstance(returned, tuple) else (returned,)
         values[node] = [t if t is None else elements(storage_of(t), t.dtype) for t in results]

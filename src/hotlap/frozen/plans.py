@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hotlap.frozen.graph import Arguments, without_tensors
 from hotlap.frozen.layout import Axis, axis_of, outline, period_of, sample_shape
 from hotlap.frozen.rules import STARTS, Use, named_arguments, traits_of
 
@@ -19,6 +20,7 @@ class Result(NamedTuple):
 
 @dataclass
 class Plan:
+    arguments: Arguments
     # Of each tensor argument, where None is for one that all samples share; and of the result.
     axes: list[Axis | None]
     result_axis: Axis
@@ -50,17 +52,6 @@ class Plan:
             for each in self.results or ()
         )
         return made if self.is_tuple else made[0]
-
-
-def settings_of(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    """The arguments without their tensors. As text, since 1, 1.0 and True are equal."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [... if isinstance(item, torch.Tensor) else item for item in value]
-        return ... if isinstance(value, torch.Tensor) else value
-
-    return repr(([plain(each) for each in args], {k: plain(v) for k, v in kwargs.items()}))
 
 
 def make_plan(
@@ -104,7 +95,13 @@ def make_plan(
             return outline(tensor, own, count)
         return sample_shape(tensor, own, count), tensor.ndim == 4 and tensor.stride(1) == 1
 
+    arguments = without_tensors(args, kwargs)
     if traits.name == "native_group_norm":  # it is told the batch's size
         args = (*args[:3], args[3] // count, *args[4:])
-    parts = [str(operator), settings_of(args, kwargs), *map(described, range(len(tensors)))]
-    return Plan(axes, Axis(found[1], axis.inner), repr(parts))
+    parts = [
+        str(operator),
+        tensors[lead].device,
+        without_tensors(args, kwargs),
+        *map(described, range(len(tensors))),
+    ]
+    return Plan(arguments, axes, Axis(found[1], axis.inner), repr(parts))

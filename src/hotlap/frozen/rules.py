@@ -115,7 +115,7 @@ _GROUPS: list[tuple[Rule, str]] = [
     (_attention, "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"),
     (_encoder_layer, "_transformer_encoder_layer_fwd"),
     (lambda use: ([_broadcast(use.tensors[0], 2), 0, None], 0), "addmm"),
-    (lambda use: ([0, 0], 0), "bmm"),
+    (lambda use: ([1, None], 1) if use.dim == 1 else ([0, 0], 0), "bmm"),
     (lambda use: ([None, use.dim], use.dim), "embedding"),
 ]
 _RULES = {name: rule for rule, names in _GROUPS for name in names.split()}

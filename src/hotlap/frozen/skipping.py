@@ -19,11 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from hotlap.frozen.digests import row_digests
 from hotlap.frozen.graph import Node, Source, View, without_tensors
 from hotlap.frozen.layout import Axis, axis_of, by_sample, storage_of
-from hotlap.frozen.plans import Plan, make_plan, settings_of
+from hotlap.frozen.plans import Plan, make_plan
 from hotlap.frozen.rules import PRODUCTS, STARTS, Traits, named_arguments, tensors_among, traits_of
 from hotlap.frozen.values import Memory, Slot, Values
 from hotlap.pytorch.tensors import tensors_in
 
+_EMPTY = torch.ops.aten.empty.memory_format
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # An extension's kernel reads memory unseen, but first it makes a tensor for its result.
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like")
@@ -47,7 +48,7 @@ class Skipping(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._has_stopped:
+        if self._has_stopped or (func is _EMPTY and args[0] == [0]):  # as each batch norm asks
             return func(*args, **kwargs)
         traits = traits_of(func) if isinstance(func, torch._ops.OpOverload) else None
         tensors = tensors_among(args, kwargs)
@@ -145,10 +146,9 @@ class Skipping(TorchDispatchMode):
             (t.shape, t.stride(), slot and t.storage_offset(), t.dtype, t.device)
             for t, slot in zip(tensors, slots, strict=True)
         ]
-        key, plans = (
-            (func, settings_of(args, kwargs), self._count, periods, *forms),
-            self._memory.plans,
-        )
+        # The settings are compared as text, since 1, 1.0 and True are equal.
+        key = func, repr(without_tensors(args, kwargs)), self._count, periods, *forms
+        plans = self._memory.plans
         if key not in plans:
             plans[key] = make_plan(func, args, kwargs, tensors, periods, self._count)
         plan = plans[key]
@@ -177,7 +177,7 @@ class Skipping(TorchDispatchMode):
             result = args[0] if traits.written else plan.placeholders()
         node = Node(
             func,
-            without_tensors((args, kwargs)),
+            plan.arguments,
             operands,
             bool(traits.written),
             hashlib.sha256(repr((plan.description, parts)).encode()).digest(),
@@ -213,7 +213,7 @@ class Skipping(TorchDispatchMode):
                 own = [places.setdefault(each, len(places)) for each in slot.node.sources]
                 parts.append((slot.node.formula, own))
                 continue
-            operands.append(tensor.detach())
+            operands.append(tensor.detach())  # which a later `tensor.data = ...` can't change
             self._held.add(storage_of(tensor))
             if axis:
                 parts.append(places.setdefault(self._source(tensor, axis), len(places)))
@@ -222,6 +222,9 @@ class Skipping(TorchDispatchMode):
         return operands, tuple(places), parts
 
     def _source(self, tensor: torch.Tensor, axis: Axis) -> Source:
+        if not tensor.stride(axis.dim):  # such as a weight that is expanded to the batch's size
+            shared = self._memory.weights.digest(tensor.select(axis.dim, 0))
+            return Source([hashlib.sha256(b"each" + shared).digest()] * self._count)
         view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         if (source := self._sources.get(key := (storage_of(tensor), view, axis))) is None:
             source = self._sources[key] = Source(row_digests(by_sample(tensor, axis, self._count)))

@@ -43,7 +43,7 @@ _OBSTACLES = {
 
 
 class WasteSurvey:
-    """An estimate, which decides only what is tried. The knobs decide for themselves as they run."""
+    """An estimate, which decides only what is tried. The knobs decide anew as they run."""
 
     def __init__(self, runner: Stepper) -> None:
         self._runner = runner

@@ -6,7 +6,16 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
-_READS = re.compile(r"^[^#\n]*?(\._?grad\b(?!\s*\(|\s*=\s*None)|clip_grad\w*|[\"']grad[\"'])", re.M)
+_IN_CODE = r"(?m)^[^#\n]*?"
+_READS = re.compile(
+    _IN_CODE + r"""(\._?grad\b(?!\s*\(|\s*=\s*None)|clip_grad\w*|\bgrad_norm\b|["']grad["'])"""
+)
+# In a loop that clears after its update, an optimizer made later begins by applying all that its
+# weights have gathered.
+_CLEARS_LAST = re.compile(r"\.step\(.*\n(?:.*\.(?:step|update)\(.*\n|\s*\n)*.*\.zero_grad\(")
+_TAKES_WEIGHTS = re.compile(
+    _IN_CODE + r"(add_param_group|\b(?:SGD|\w?Adam\w*|RMSprop|Adagrad|Adadelta)\()"
+)
 
 
 def mention_of_gradients() -> str:
@@ -14,7 +23,10 @@ def mention_of_gradients() -> str:
     for path in sorted(_own_files()):
         with suppress(OSError):
             source = path.read_text(encoding="utf-8", errors="replace")
-            if found := _READS.search(source):
+            takers = (
+                list(_TAKES_WEIGHTS.finditer(source))[1:] if _CLEARS_LAST.search(source) else []
+            )
+            if found := _READS.search(source) or next(iter(takers), None):
                 line = source.count("\n", 0, found.end()) + 1
                 return f"line {line} of {path.name} has `{found[1]}`"
     return ""

@@ -75,6 +75,7 @@ class SparseGradients(watching.Listener):
             self._say(f"goes back to dense gradients: {self.obstacle}")
 
     def returned(self, leaf: object, gradient: Any) -> Any:
+        leaf = getattr(getattr(leaf, "node", None), "variable", leaf)  # from a GradientEdge
         is_ours = isinstance(leaf, nn.Parameter) and leaf in self._made_sparse
         return gradient.to_dense() if is_ours and gradient is not None else gradient
 

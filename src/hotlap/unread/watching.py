@@ -111,13 +111,13 @@ def _access_by(frame: FrameType) -> Access | None:
 def _backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
     listeners = list(_LISTENERS)
     stop()
-    if len(args) != 4:
+    if len(args) < 4:
         return run(roots, *args, **kwargs)
-    seeds, retains, creates_graph, leaves = args
+    seeds, retains, creates_graph, leaves, *rest = args
     if kwargs.get("accumulate_grad"):
         for listener in () if creates_graph else listeners:
             leaves = leaves or listener.only_needed(roots)
-        return run(roots, seeds, retains, creates_graph, leaves, **kwargs)
+        return run(roots, seeds, retains, creates_graph, leaves, *rest, **kwargs)
     found = run(roots, *args, **kwargs)
     for listener in listeners:
         found = tuple(map(listener.returned, leaves, found))
