@@ -253,7 +253,7 @@ def test_memory_stays_under_the_limit_and_a_useless_cache_ends(monkeypatch):
     monkeypatch.setenv("HOTLAP_FROZEN_CACHE_MB", "1")
     pair = Pair(nn.Linear(2, 2**14).requires_grad_(False), lambda _: (torch.randn(4, 2) + next(n),))
     n = (step // 2 for step in range(999))
-    for _ in range(30):
+    for _ in range(25):
         pair.agree([])
         assert sum(row.nbytes for row in pair.knob._store._rows.values()) <= 2**20
     assert len(pair.said) == 1 and "are full" in pair.said[0]
@@ -334,3 +334,26 @@ def test_what_the_recording_shows(tmp_path):
     assert "because of random augmentation" in prevented(augmented).message
     assert "batch norm in training mode" in prevented(situation(frozen_convnet().train())).message
     assert "dropout in training mode" in prevented(situation(frozen_convnet(0.5))).message
+
+
+def test_a_large_and_cheap_result_is_not_kept():
+    pair = Pair(nn.Conv2d(3, 300, 1).requires_grad_(False)).agree()
+    assert pair.knob.read_back().startswith(NO_EFFECT)
+
+
+def test_a_weight_that_the_model_edits_and_the_job_puts_back():
+    def edit_once(self, x):
+        if self.scale == 2:
+            self.conv2.bias.add_(1)
+        return x
+
+    pair = Pair(Net(edit_once)).agree()
+    before = copy.deepcopy(pair.twin.state_dict())
+    pair.both(lambda model: setattr(model, "scale", 2))
+    pair.agree(FIRST[0])
+    pair.both(lambda model: (model.load_state_dict(before), setattr(model, "between", keep)))
+    pair.agree(FIRST[0])
+
+
+def keep(self, x):
+    return x

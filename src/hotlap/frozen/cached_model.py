@@ -62,7 +62,7 @@ class CachedModel:
             memory.store.clear()
         if len(memory.plans) > _MOST_PLANS:
             memory.plans.clear()
-        mode = Skipping(memory, count)
+        mode = Skipping(memory, list(tensors_in((args, kwargs))), count)
         try:
             with reporting_raw_access(mode.on_raw_access), mode:
                 return self.forward(*args, **kwargs)

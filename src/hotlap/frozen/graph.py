@@ -40,7 +40,8 @@ class Node:
     # Equal for two nodes that are the same function of their sources, weights included.
     formula: bytes
     sources: tuple[Source, ...]
-    has_product: bool
+    # Multiplications for each sample, along the costliest way to it.
+    work: int
     order: int = field(default_factory=lambda: next(_ORDER))
 
     def sample_keys(self) -> list[bytes]:

@@ -8,7 +8,7 @@ import torch
 
 from hotlap.frozen.graph import Arguments, without_tensors
 from hotlap.frozen.layout import Axis, axis_of, outline, period_of, sample_shape
-from hotlap.frozen.rules import STARTS, Use, named_arguments, traits_of
+from hotlap.frozen.rules import STARTS, Use, multiplications, named_arguments, traits_of
 
 
 class Result(NamedTuple):
@@ -26,10 +26,13 @@ class Plan:
     result_axis: Axis
     # All that decides one sample's result but the tensors' values, whatever the batch's size.
     description: str
+    multiplications: int
     # The rest is known once it has run. Without a period, its result can't be cached.
     results: list[Result | None] | None = None
     is_tuple: bool = False
     period: int = 0
+    # Multiplications for each sample.
+    work: int = 0
 
     def learn(self, returned: Any, count: int) -> None:
         self.is_tuple = isinstance(returned, tuple)
@@ -43,6 +46,7 @@ class Plan:
         if is_suited and all(part is None or torch.is_tensor(part) for part in parts):
             self.period = period_of(parts[0], self.result_axis, count)
         if self.period:
+            self.work = self.multiplications * parts[0].numel() // count
             self.description += repr(outline(parts[0], self.result_axis, count))
 
     def placeholders(self) -> Any:
@@ -104,4 +108,10 @@ def make_plan(
         without_tensors(args, kwargs),
         *map(described, range(len(tensors))),
     ]
-    return Plan(arguments, axes, Axis(found[1], axis.inner), repr(parts))
+    return Plan(
+        arguments,
+        axes,
+        Axis(found[1], axis.inner),
+        repr(parts),
+        multiplications(traits.name, tensors),
+    )

@@ -29,7 +29,6 @@ Rule = Callable[[Use], Dims]
 
 # The operators that can begin a frozen part, with the position of their data among their tensors.
 STARTS = {"convolution": 0, "mm": 0, "addmm": 1, "embedding": 1}
-PRODUCTS = {"convolution", "mm", "addmm", "bmm", "_transformer_encoder_layer_fwd"}
 
 
 def _broadcast(tensor: torch.Tensor, from_end: int) -> int | None:
@@ -148,6 +147,17 @@ def traits_of(operator: Any) -> Traits:
     is_composite = is_aten and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     is_view = is_aten and (operator.is_view or name == "_unsafe_view")
     return Traits(name, rule, is_view, is_composite, is_random, written)
+
+
+def multiplications(name: str, tensors: Sequence[torch.Tensor]) -> int:
+    """Roughly, for each element of the result."""
+    if name == "convolution":
+        return tensors[1].shape[1:].numel()
+    if name in ("mm", "addmm", "bmm"):
+        return tensors[-1].shape[-2]
+    if name == "_transformer_encoder_layer_fwd":
+        return 12 * tensors[0].shape[-1]
+    return 0
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

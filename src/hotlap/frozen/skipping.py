@@ -20,7 +20,7 @@ from hotlap.frozen.digests import row_digests
 from hotlap.frozen.graph import Node, Source, View, without_tensors
 from hotlap.frozen.layout import Axis, axis_of, by_sample, storage_of
 from hotlap.frozen.plans import Plan, make_plan
-from hotlap.frozen.rules import PRODUCTS, STARTS, Traits, named_arguments, tensors_among, traits_of
+from hotlap.frozen.rules import STARTS, Traits, named_arguments, tensors_among, traits_of
 from hotlap.frozen.values import Memory, Slot, Values
 from hotlap.pytorch.tensors import tensors_in
 
@@ -34,13 +34,15 @@ _Storages = weakref.WeakSet[torch.UntypedStorage]
 class Skipping(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, memory: Memory, count: int) -> None:
+    def __init__(self, memory: Memory, inputs: Sequence[torch.Tensor], count: int) -> None:
         super().__init__()
         self.values = Values(memory.store, count)
         self._memory, self._count = memory, count
         self._learning = memory.weights.learning
         # What depends on trained weights or on random draws, and so won't come again.
         self._changing: _Storages = weakref.WeakSet()
+        # What depends on the call's arguments. Only that can begin a frozen part.
+        self._from_inputs: _Storages = weakref.WeakSet(map(storage_of, filter(_is_usual, inputs)))
         # The ordinary tensors that the nodes would read, if they had to be run.
         self._held: set[torch.UntypedStorage] = set()
         self._sources: dict[object, Source] = {}
@@ -101,23 +103,39 @@ class Skipping(TorchDispatchMode):
             slots = list(map(self.values.slots.get, storages))
             if plan := self._plan(func, traits, args, kwargs, tensors, slots):
                 return self._in_frozen_part(func, traits, args, kwargs, tensors, slots, plan)
+        return self._ordinary(func, traits, args, kwargs, storages, is_changing)
 
+    def _ordinary(
+        self,
+        func: Any,
+        traits: Traits,
+        args: Any,
+        kwargs: Any,
+        storages: list[torch.UntypedStorage],
+        is_changing: bool,
+    ) -> Any:
+        has_samples = any(
+            each in self._from_inputs or each in self.values.slots for each in storages
+        )
         for storage in storages:
             self.values.hand_over(storage)
         if traits.written or "batch_norm" in traits.name:
             named = named_arguments(func, args, kwargs)
             # Batch norm's schema doesn't admit to updating its statistics.
             names = traits.written or ("running_mean", "running_var") * bool(named.get("training"))
+            # What is normalised with the batch's statistics differs with every shuffle.
+            is_changing |= has_samples and bool(named.get("training"))
             for tensor in tensors_in([named.get(name) for name in names]):
                 self._before_write(storage_of(tensor))
         result = func(*args, **kwargs)
         if traits.name in _ALLOCATING and result.numel():
             for storage in list(self.values.slots):
                 self.values.hand_over(storage)
-        # What follows an operator that mixed the samples differs with every shuffle.
-        is_mixed = "batch_norm" in traits.name and named.get("training")
-        if is_changing or traits.is_random or is_mixed:
-            self._changing.update(storage_of(t) for t in tensors_in(result) if _is_usual(t))
+        made = [storage_of(tensor) for tensor in tensors_in(result) if _is_usual(tensor)]
+        if is_changing or traits.is_random:
+            self._changing.update(made)
+        elif has_samples:
+            self._from_inputs.update(made)
         return result
 
     def _view(self, result: Any, storage: torch.UntypedStorage) -> Any:
@@ -137,7 +155,9 @@ class Skipping(TorchDispatchMode):
         tensors: list[torch.Tensor],
         slots: list[Slot | None],
     ) -> Plan | None:
-        if not (slots[0] if traits.written else any(slots) or traits.name in STARTS):
+        start = STARTS.get(traits.name)
+        may_start = start is not None and storage_of(tensors[start]) in self._from_inputs
+        if not (slots[0] if traits.written else any(slots) or may_start):
             return None
         if any(slot and slot.dtype != t.dtype for slot, t in zip(slots, tensors, strict=True)):
             return None
@@ -182,7 +202,7 @@ class Skipping(TorchDispatchMode):
             bool(traits.written),
             hashlib.sha256(repr((plan.description, parts)).encode()).digest(),
             sources,
-            traits.name in PRODUCTS or any(slot and slot.node.has_product for slot in slots),
+            plan.work + max((slot.node.work for slot in slots if slot), default=0),
         )
         if traits.written and slots[0]:
             edited = Slot(node, 0, slots[0].dtype, slots[0].period, runs)

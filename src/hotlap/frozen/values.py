@@ -11,6 +11,9 @@ from hotlap.frozen.plans import Plan
 from hotlap.frozen.store import Store
 from hotlap.frozen.weights import Weights
 
+# A large result that was cheap to compute takes as long to fetch, and fills the memory.
+_LARGE_BYTES, _LEAST_WORK_FOR_EACH_BYTE = 2**16, 100
+
 
 @dataclass
 class Memory:
@@ -49,7 +52,7 @@ class Values:
         if slot is None or slot.is_kept:
             return
         slot.is_kept = True
-        if not (slot.period and slot.node.has_product):
+        if not self._is_worth_keeping(slot, storage):
             self.fill(storage)
             return
         keys = slot.node.sample_keys()
@@ -75,6 +78,11 @@ class Values:
             elements(each, slot.dtype).copy_(values[slot.node][slot.result])
             slot.is_filled = True
         self.has_evaluated = True
+
+    def _is_worth_keeping(self, slot: Slot, storage: torch.UntypedStorage) -> bool:
+        size = storage.nbytes() // self._count
+        least = _LEAST_WORK_FOR_EACH_BYTE * size if size > _LARGE_BYTES else 1
+        return bool(slot.period) and slot.node.work >= least
 
     def release(self) -> None:
         """Make ordinary tensors of all that are still in use."""

@@ -23,7 +23,13 @@ class _Watched:
     tensor: torch.Tensor
     watch: WeightWatch
     was_frozen: bool
+    is_written: bool = False
     digests: dict[object, bytes] = field(default_factory=dict)
+
+    def change(self, storage: torch.UntypedStorage) -> str:
+        is_there = has_plain_memory(self.tensor) and storage_of(self.tensor) is storage
+        is_changed = self.is_written or not is_there
+        return f"`{self.name}` has changed" if is_changed else self.watch.change()
 
 
 class Weights:
@@ -38,7 +44,7 @@ class Weights:
 
     def digest(self, tensor: torch.Tensor) -> bytes:
         storage = storage_of(tensor)
-        if (watched := self._watched.get(storage)) is None:
+        if (watched := self._watched.get(storage)) is None or watched.is_written:
             self._unwatched.add(storage)
             return digest(tensor)
         view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
@@ -48,16 +54,15 @@ class Weights:
 
     def written(self, storage: torch.UntypedStorage) -> None:
         if watched := self._watched.get(storage):
-            watched.digests.clear()
+            watched.is_written = True
 
     def refresh(self, model: nn.Module) -> str:
         """Before each call. Says so if a frozen weight is no longer what it was."""
         change = ""
         for storage, each in list(self._watched.items()):
-            is_moved = not has_plain_memory(each.tensor) or storage_of(each.tensor) is not storage
             if storage in self.learning:
                 found = f"`{each.name}` is now trained"
-            elif found := f"`{each.name}` has moved" if is_moved else each.watch.change():
+            elif found := each.change(storage):
                 self._changes[each.name] += 1
                 if self._changes[each.name] >= _MOST_CHANGES:
                     self.learning.add(storage)

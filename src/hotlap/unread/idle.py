@@ -37,9 +37,9 @@ class IdleGradients(watching.Listener):
         self.passes = self.weights = 0
         # Why it skips nothing any more, and which gradient was then read too late.
         self.obstacle = self.late_read = ""
-        watching.listen(self)
 
     def add_model(self, model: nn.Module) -> None:
+        watching.listen(self)
         for name, weight in model.named_parameters():
             if type(weight) is nn.Parameter:
                 self._names[weight] = name

@@ -39,7 +39,6 @@ class SparseGradients(watching.Listener):
         self._made_sparse: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.sparse_updates = 0
         self.obstacle = ""
-        watching.listen(self)
 
     @contextmanager
     def during_call(self, tables: list[nn.Embedding]) -> Iterator[None]:
@@ -48,6 +47,7 @@ class SparseGradients(watching.Listener):
         is_on = is_on and not torch._C._are_functorch_transforms_active()
         chosen = [each for each in tables if is_on and not each.sparse and self._suits(each.weight)]
         for table in chosen:
+            watching.listen(self)
             table.sparse = self._made_sparse[table.weight] = True
         try:
             yield
@@ -66,7 +66,7 @@ class SparseGradients(watching.Listener):
             return
         if (gradient := GRADIENT.__get__(weight)) is None or not gradient.is_sparse:
             return
-        if access is Access.BY_OPTIMIZER and self._suits(weight):
+        if access is Access.BY_SGD and self._suits(weight):
             self.sparse_updates += 1
             return
         GRADIENT.__set__(weight, gradient.to_dense())

@@ -22,7 +22,7 @@ GRADIENT: Any = vars(torch._C.TensorBase)["grad"]
 
 class Access(Enum):
     CLEARING = auto()
-    BY_OPTIMIZER = auto()
+    BY_SGD = auto()
     READING = auto()
 
 
@@ -105,7 +105,7 @@ def _access_by(frame: FrameType) -> Access | None:
             return None
     if module.startswith("hotlap."):
         return None
-    return Access.BY_OPTIMIZER if module.startswith("torch.optim.") else Access.READING
+    return Access.BY_SGD if module == "torch.optim.sgd" else Access.READING
 
 
 def _backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
