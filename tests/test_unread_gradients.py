@@ -213,7 +213,7 @@ def test_the_check_excuses_only_idle_gradients(tmp_path, monkeypatch):
 
     monkeypatch.setattr(idle.IdleGradients, "_held", lambda _: {id(model[-1].bias)})
     reference.restore(runner)
-    with pytest.raises(Rejected, match=r"7\.weight"):
+    with pytest.warns(match="lacks"), pytest.raises(Rejected, match=r"7\.weight"):
         checks.check_exact(runner, reference, lambda *_: None, NEEDED)
 
 

@@ -20,6 +20,7 @@ class Source:
     """A tensor that enters the frozen part, as a digest for each sample."""
 
     digests: list[bytes]
+    has_new_samples: bool = False
 
 
 class View(NamedTuple):

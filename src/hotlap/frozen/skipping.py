@@ -46,7 +46,7 @@ class Skipping(TorchDispatchMode):
         # The ordinary tensors that the nodes would read, if they had to be run.
         self._held: set[torch.UntypedStorage] = set()
         self._sources: dict[object, Source] = {}
-        self._has_new_samples = self._is_busy = self._has_stopped = False
+        self._is_busy = self._has_stopped = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -161,7 +161,7 @@ class Skipping(TorchDispatchMode):
             return None
         if any(slot and slot.dtype != t.dtype for slot, t in zip(slots, tensors, strict=True)):
             return None
-        periods = tuple(slot and slot.period for slot in slots)
+        periods = tuple(slot.period if slot else None for slot in slots)
         forms = [
             (t.shape, t.stride(), slot and t.storage_offset(), t.dtype, t.device)
             for t, slot in zip(tensors, slots, strict=True)
@@ -186,7 +186,8 @@ class Skipping(TorchDispatchMode):
     ) -> Any:
         operands, sources, parts = self._operands(tensors, slots, plan)
         # With a new sample the batch must be computed anyway, and that is cheapest at once.
-        runs = plan.results is None or self._has_new_samples or self.values.has_evaluated
+        is_new = any(source.has_new_samples for source in sources)
+        runs = plan.results is None or is_new or self.values.has_evaluated
         if runs:
             for tensor in tensors:
                 self.values.fill(storage_of(tensor))
@@ -248,7 +249,7 @@ class Skipping(TorchDispatchMode):
         view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         if (source := self._sources.get(key := (storage_of(tensor), view, axis))) is None:
             source = self._sources[key] = Source(row_digests(by_sample(tensor, axis, self._count)))
-            self._has_new_samples |= not self._memory.store.inputs.issuperset(source.digests)
+            source.has_new_samples = not self._memory.store.inputs.issuperset(source.digests)
         return source
 
     def _before_write(self, storage: torch.UntypedStorage) -> None:

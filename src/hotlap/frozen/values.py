@@ -44,6 +44,7 @@ class Values:
         self.slots = weakref.WeakKeyDictionary()
         # The results that were taken from the store, and those that were computed instead.
         self.hits = self.misses = 0
+        # Skipped products were run after all. To skip more would only repeat them.
         self.has_evaluated = False
 
     def hand_over(self, storage: torch.UntypedStorage) -> None:
@@ -77,7 +78,7 @@ class Values:
         for each, slot in empty:
             elements(each, slot.dtype).copy_(values[slot.node][slot.result])
             slot.is_filled = True
-        self.has_evaluated = True
+        self.has_evaluated |= any(slot.node.work for _, slot in empty)
 
     def _is_worth_keeping(self, slot: Slot, storage: torch.UntypedStorage) -> bool:
         size = storage.nbytes() // self._count

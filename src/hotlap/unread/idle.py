@@ -81,7 +81,7 @@ class IdleGradients(watching.Listener):
             self._stand_down("the job is distributed, and its ranks exchange every gradient")
             return ()
         needed = [root for root in roots if root.is_leaf and root.requires_grad]
-        idle = []
+        idle: list[torch.Tensor] = []
         for node in _nodes_of(roots):
             if isinstance(node, BackwardCFunction):
                 kind = node._forward_cls  # type: ignore[attr-defined]
