@@ -1,17 +1,16 @@
 """In the counting pass: which work owes nothing to trained weights, and which gradients idle."""
 
-import random
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
+from hotlap.data.loaders.apart import apart
 from hotlap.frozen.layout import storage_of
 from hotlap.frozen.rules import named_arguments, tensors_among, traits_of
 from hotlap.knobs.reuse.waste import Waste
@@ -142,19 +141,17 @@ def _do_samples_repeat(data: object) -> bool:
     """Where it can't be asked, a trial will tell."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return True
-    states = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([]):
-            for index in range(min(_PROBED_SAMPLES, len(data.dataset))):  # type: ignore[arg-type]
-                first, *later = (
-                    list(tensors_in(snapshot(data.collate_fn([data.dataset[index]]))))
-                    for _ in range(_PROBES)
-                )
-                if not all(all(map(torch.equal, first, again)) for again in later):
-                    return False
-    except Exception:  # it has keys of its own, say, or loads only in a worker
+        return apart(_are_same_again, data.dataset, data.collate_fn)
+    except Exception:  # it has keys of its own, say, or can't be read in another process
         return True
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+
+
+def _are_same_again(dataset: Any, collate: Callable[[list[Any]], Any]) -> bool:
+    for index in range(min(_PROBED_SAMPLES, len(dataset))):
+        first, *later = (
+            list(tensors_in(snapshot(collate([dataset[index]])))) for _ in range(_PROBES)
+        )
+        if not all(all(map(torch.equal, first, again)) for again in later):
+            return False
     return True
