@@ -16,6 +16,7 @@ from hotlap.knobs.base import NO_EFFECT, Context
 from hotlap.knobs.reuse.frozen import Frozen, prevented
 from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
+from hotlap.profiling.operator_times import OperatorClock
 from hotlap.runners.runner import Runner
 from hotlap.targets.models import freeze_backbone
 from hotlap.trials import checks
@@ -320,7 +321,9 @@ class Augmented(TensorDataset):
         return image + torch.randn_like(image), label
 
 
-def test_what_the_recording_shows(tmp_path):
+def test_what_the_recording_shows(tmp_path, monkeypatch):
+    monkeypatch.setattr(OperatorClock, "timed", lambda _, op, args, kw: (op(*args, **kw), 1.0))
+
     def situation(model, data=None):
         runner = Runner(workload_of(model, data), {}, "train", tmp_path)
         return Situation(mode="train", recording=tiny.recording_of(runner))

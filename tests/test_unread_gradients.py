@@ -15,6 +15,7 @@ from hotlap.knobs.base import NO_EFFECT, Context
 from hotlap.knobs.reuse.gradients import Embeddings, Gradients
 from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
+from hotlap.profiling.operator_times import OperatorClock
 from hotlap.runners.runner import Runner
 from hotlap.trials import checks
 from hotlap.trials.reference import record
@@ -251,7 +252,9 @@ def test_anyone_else_gets_a_dense_gradient(kind):
     agreeing(SPARSE, at(*LATE[kind], step=3), make=embedder)
 
 
-def test_what_the_recording_shows(tmp_path):
+def test_what_the_recording_shows(tmp_path, monkeypatch):
+    monkeypatch.setattr(OperatorClock, "timed", lambda _, op, args, kw: (op(*args, **kw), 1.0))
+
     def situation(workload):
         runner = Runner(workload, {}, "train", tmp_path)
         recording = tiny.recording_of(runner)
