@@ -1,10 +1,16 @@
 """Tiny transformers of many architectures, and padded batches for them."""
 
+import copy
 import math
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from hotlap.knobs.base import Context
+from hotlap.knobs.settings import Settings
+from hotlap.pytorch.tensors import tensors_in
 
 VOCABULARY, PAD, LENGTHS, POSITIONS = 120, 0, (5, 14, 3, 9), 16
 
@@ -21,6 +27,8 @@ _BART = {"d_model": 16} | {
     for half in ("encoder", "decoder")
     for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
 }
+_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+_RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
 _CONFIGS = {
     "bert": _BERT,
     "roberta": _BERT,
@@ -29,7 +37,7 @@ _CONFIGS = {
     "albert": _BERT | {"embedding_size": 8},
     "mpnet": _BERT,
     "modernbert": _BERT | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 8},
-    "deberta-v2": _BERT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16},
+    "deberta-v2": _BERT | _RELATIVE | {"pooler_hidden_size": 16},
     "convbert": _BERT | {"embedding_size": 16},
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 4},
@@ -40,9 +48,9 @@ _CONFIGS = {
     "qwen3": _LLAMA | {"head_dim": 4},
     "gemma2": _LLAMA | {"head_dim": 4, "sliding_window": 4},
     "mixtral": _LLAMA | {"num_local_experts": 2, "output_router_logits": True},
-    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": PAD},
+    "t5": _T5 | {"decoder_start_token_id": PAD},
     "bart": _BART,
-}  # fmt: skip
+}
 _HEADS = {
     "base": "AutoModel",
     "classify": "AutoModelForSequenceClassification",
@@ -116,7 +124,9 @@ class Head(nn.Module):
 
     def forward(self, x):
         weights = self.query(x) @ self.key(x).transpose(-2, -1) / math.sqrt(x.shape[-1])
-        weights = weights.masked_fill(torch.ones(weights.shape[1:]).tril() == 0, float("-inf"))
+        weights = weights.masked_fill(
+            torch.ones(weights.shape[1:], device=x.device).tril() == 0, float("-inf")
+        )
         return self.dropout(F.softmax(weights, dim=-1)) @ self.value(x)
 
 
@@ -134,3 +144,45 @@ class SmallGpt(nn.Module):
         x = self.embed(ids)
         normed = self.norm(x)
         return self.out(x + torch.cat([head(normed) for head in self.heads], dim=-1))
+
+
+def settings_for(recipe, mode="train", say=lambda message: None):
+    context = Context(mode, torch.device("cpu"), Path(), is_script=True, is_real=True)
+    context.on_fall_back = lambda name, message: say(message)
+    settings = Settings(recipe, context)
+    settings.on_process()
+    return settings
+
+
+def tuned(model, recipe, mode="train", say=lambda message: None):
+    settings_for(recipe, mode, say).on_model(model)
+    return model
+
+
+def work_of(run):
+    """The multiply-adds that linear layers really do, as the CPU's kernels report them."""
+    with torch.profiler.profile(record_shapes=True, with_flops=True) as profile:
+        run()
+    return sum(
+        event.flops for event in profile.events() if event.name.endswith(("::mm", "::addmm"))
+    )
+
+
+def assert_same_training(model, recipe, step):
+    """`step(model)` gives a loss and outputs. These are read in full after the weights changed.
+
+    Returns what the knobs had done before that.
+    """
+    ours, plain, settings = copy.deepcopy(model), copy.deepcopy(model), settings_for(recipe)
+    settings.on_model(ours)
+    found, effects = [], {}
+    for each in (ours, plain):
+        loss, outputs = step(each)
+        loss.backward()
+        effects = effects or settings.read_back()
+        for weight in each.parameters():
+            weight.data.add_(1)
+        gradients = {name: weight.grad for name, weight in each.named_parameters()}
+        found.append([loss, gradients, [tensor.cumsum(0) for tensor in tensors_in(outputs)]])
+    torch.testing.assert_close(*found, atol=2e-4, rtol=1e-3, equal_nan=True)
+    return effects

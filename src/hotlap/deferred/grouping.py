@@ -39,10 +39,11 @@ def group_by_length(need: RowMask, visible: RowMask, heads: int, in_one: bool) -
     (count, length), key_length = need.shape, visible.shape[2]
     full = np.broadcast_to(visible, (count, length, key_length))
     is_asked = need.any(1)
+    keys: RowMask
     if visible.shape[1] == 1:
         keys = full[:, 0] & is_asked[:, None]
     else:
-        keys = full.any(1, where=need[:, :, None])
+        keys = np.asarray((full & need[:, :, None]).any(1))
     keys[is_asked & ~keys.any(1), 0] = True  # hidden, but a kernel needs one
     groups, places = [], np.zeros(need.shape, np.int64)
     start = 0

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hotlap.deferred.layout import Layout, RowIds, Split, merged, separated, split_for
-from hotlap.deferred.tape import Ambient, Tape
+from hotlap.deferred.tape import Ambient, Tape, for_other_knobs
 
 RowMask = NDArray[np.bool_]
 Needs = list[tuple["Node", RowMask]]
@@ -35,6 +35,10 @@ class Node:
     is_output_layer = False
     # A result that depends on it was computed without it, so its gradient would be incomplete.
     is_skipped = False
+    # The rows that it holds: as they were computed, and all together with their numbers.
+    pieces: list[tuple[RowIds, torch.Tensor]]
+    data: Any
+    _ids: RowIds
 
     def __init__(self, tape: Tape, rows: int, device: torch.device) -> None:
         self.tape, self.rows, self.device = tape, rows, device
@@ -80,9 +84,7 @@ class Node:
         self._ids, self.data = ids, data
 
     def forget(self) -> None:
-        self.pieces: list[tuple[RowIds, torch.Tensor]] = []
-        self._ids: RowIds = _NO_IDS
-        self.data: Any = None
+        self.pieces, self.data, self._ids = [], None, _NO_IDS
 
     def release_inputs(self) -> None:
         """It is complete and stays so. Whatever it was computed from can go."""
@@ -187,7 +189,9 @@ class RowWise(Node):
                 rows = first.take(ids)
             else:
                 rows = spread(first.take(np.flatnonzero(read)), np.flatnonzero(read[ids]), len(ids))
-            result: torch.Tensor = self.function(rows, *(each.take(ids) for each in others))
+            more = [each.take(ids) for each in others]
+            with for_other_knobs():
+                result: torch.Tensor = self.function(rows, *more)
             return result
 
         return [first.needs(read), *(each.needs(need) for each in others)], compute
