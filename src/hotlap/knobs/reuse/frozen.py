@@ -42,6 +42,7 @@ class Frozen(Knob):
     order = 45
     role = Role.KERNELS
     fills_cache = True
+    needs_hotlap = True  # by hand it takes another loop, which `code` can only describe
     why_no_opportunity = "no large part of the model is frozen and sees the same inputs again"
 
     @classmethod
