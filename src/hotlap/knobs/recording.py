@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hotlap.knobs.reuse.waste import Waste
 from hotlap.results.profile import Phases, Step
 
 Shape = tuple[int, ...]
@@ -57,6 +58,7 @@ class OperatorTimes:
     onednn_speedups: dict[Operator, float] = field(default_factory=dict)
     # Of each loss on classes: how many of its rows had a label.
     labelled: dict[Operator, int] = field(default_factory=dict)
+    waste: Waste = field(default_factory=Waste)
 
 
 @dataclass(frozen=True)
