@@ -33,7 +33,7 @@ class Terms(NamedTuple):
 
 
 # Attention as the model wrote it: its weights, and the nodes on the way to them.
-Written = tuple[Ref, Sequence[Node]]
+Written = tuple[Ref, Sequence[Any]]
 
 
 @rule("scaled_dot_product_attention")
@@ -69,7 +69,10 @@ def fused_attention(
     refs = [ref_of(tape, each) for each in inputs]
     if dropout_p:
         tape.draws()
-    return attention(tape, refs[0], refs[1], refs[2], terms, dtype, [*inputs, mask])
+    # The fused kernels lay out their result as the queries are.
+    is_fused = not ((dropout_p and query.is_cpu) or (mask is not None and mask.requires_grad))
+    like = query if is_fused and query.ndim == 4 and query.shape[-1] == value.shape[-1] else None
+    return attention(tape, refs[0], refs[1], refs[2], terms, dtype, [*inputs, mask], like=like)
 
 
 def attention(
@@ -81,12 +84,18 @@ def attention(
     dtype: torch.dtype,
     inputs: Sequence[Any],
     written: Written | None = None,
+    like: torch.Tensor | None = None,
 ) -> Deferred:
     node = Attention(tape, (query, key, value), terms, written)
     shape = (*query.layout.shape[:-1], value.layout.shape[-1])
     layout = reshaped(layout_of(node.split), shape)
     has_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    return Deferred.of(Ref(node, layout), torch.empty(shape, dtype=dtype, device="meta"), has_grad)
+    meta = torch.empty(shape, dtype=dtype, device="meta")
+    if like is not None:
+        meta = torch.empty_like(
+            torch.empty_strided(shape, like.stride(), dtype=dtype, device="meta")
+        )
+    return Deferred.of(Ref(node, layout), meta, has_grad)
 
 
 class Attention(Node):
@@ -166,7 +175,8 @@ class Attention(Node):
         assert self._written
         steps = self._written[1]
         is_held = any(step.is_claimed or step.pieces for step in steps)
-        if is_held and (self.terms.dropout or self.ambient.has_grad):
+        is_shared = is_held or steps[-1].uses.count > 1
+        if (is_shared and self.terms.dropout) or (is_held and self.ambient.has_grad):
             return "the job keeps the attention weights"
         # What such a query gets depends on how the mask was written: NaN, or an average.
         return "a mask hides every key from some queries" * bool((self._mask.blind & asked).any())

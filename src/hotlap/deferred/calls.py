@@ -74,7 +74,7 @@ class Calls:
         kind = getattr(self._model, "training", False), torch.is_grad_enabled()
         record = self._records.setdefault(kind, _Record())
         is_counted = self._setup.is_counted()
-        if obstacle := self._hazard or why_not_now() or self._why_not():
+        if obstacle := self._hazard or why_not_now() or self._why_not_wrapped() or self._why_not():
             self.account.settled.obstacle = self.account.settled.obstacle or obstacle
             return self._forward(*args, **kwargs)
         if record.pause and is_counted:
@@ -93,16 +93,18 @@ class Calls:
     def _why_not(self) -> str:
         return ""
 
+    def _why_not_wrapped(self) -> str:
+        wrappers = self._model, nn.parallel.DistributedDataParallel._active_ddp_module
+        looks = any(getattr(each, "find_unused_parameters", False) for each in wrappers)
+        return "DistributedDataParallel looks for unused weights in the outputs' graph" * looks
+
     def _settle(self, tape: Tape, record: _Record | None) -> None:
         """Compute what the job still holds of a call, so that the rest can go."""
         with torch._C.DisableTorchFunction():
             families = list(tape.families)
-            kept = [each for family in families for each in family.living()]
-            fill(kept)
+            fill(each for family in families for each in family.living())
             for family in families:
                 family.close()
-            for each in kept:
-                del each.ref
         if tape.hazard and not self._hazard:
             self._hazard = self.account.settled.obstacle = tape.hazard
             self._setup.on_giving_way(tape.hazard)
@@ -126,8 +128,6 @@ class DeferredCalls(Calls):
         self._encoders = [each for each in parts if getattr(each, "use_nested_tensor", False)]
         if any(is_compiled_module(p) or isinstance(p, torch.jit.ScriptModule) for p in parts):
             self._hazard = "the job has compiled the model, or a part of it"
-        if any(getattr(part, "find_unused_parameters", False) for part in parts):
-            self._hazard = "DistributedDataParallel looks for unused weights in the outputs' graph"
 
     def _why_not(self) -> str:
         # It then gives zeros at padded positions, and any function mode would turn that off.
@@ -167,7 +167,7 @@ def _before_logits(node: Node, need: RowMask) -> tuple[Node, RowMask] | None:
 
 def _plain_if_computed(tensor: torch.Tensor) -> torch.Tensor:
     # The gradient of one that the model itself has read can be found only from its node.
-    if not isinstance(tensor, Deferred) or (tensor.requires_grad and tensor.lineage[-1].count):
+    if not isinstance(tensor, Deferred) or (tensor.requires_grad and tensor.lineage[-1].bypassing):
         return tensor
     if not tensor.family.is_complete:
         assert tensor.family.ref

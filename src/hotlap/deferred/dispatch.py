@@ -15,8 +15,10 @@ from hotlap.deferred import gradients
 from hotlap.deferred.layout import NoRule
 from hotlap.deferred.operands import RULES, STARTERS, functions_named, is_pending
 from hotlap.deferred.rules import loss, per_token, views  # noqa: F401
-from hotlap.deferred.tape import Tape, why_not_now
+from hotlap.deferred.tape import Ambient, Tape, why_not_now
 from hotlap.deferred.tensor import Deferred, deferred_in, made_real
+from hotlap.pytorch.aliases import has_plain_memory
+from hotlap.pytorch.tensors import tensors_in
 
 _KNOWN_TYPES = {torch.Tensor, nn.Parameter, Deferred}
 # These don't look at the values.
@@ -36,12 +38,15 @@ _REACHING_BEYOND = {
     *functions_named("as_strided _base untyped_storage storage data_ptr __setitem__ __dlpack__"),
     *functions_named("register_hook retain_grad grad_fn grad"),
     torch.autograd.grad,
+    torch.autograd.backward,
 }
 _OF_GRADIENTS: dict[Any, Any] = {
     torch.Tensor.register_hook: gradients.register_hook,
     torch.Tensor.retain_grad: gradients.retain_grad,
     torch.autograd.grad: gradients.grad,
+    torch.autograd.backward: gradients.backward,
 }
+_DEEPEST = 2
 # A rule that is given what it doesn't expect leaves it to PyTorch, which may raise in turn.
 _UNEXPECTED = (NoRule, RuntimeError, TypeError, ValueError, IndexError, AttributeError, KeyError)
 
@@ -63,12 +68,13 @@ def dispatch(tape: Tape | None, func: Any, types: Any, args: Any, kwargs: Any) -
     with torch._C.DisableTorchFunction():
         if func in _DESCRIBING:
             return func(*map(_real_if_complete, args), **kwargs)
-        found = [each for each in args if isinstance(each, Deferred)] or deferred_in((args, kwargs))
-        tape = tape or found[0].tape
-        if func in _MAKING_ALIKE and found and found[0] is args[0] and is_pending(args[0]):
+        found = _deferred_among(args, kwargs)
+        tape = tape or max((each.tape for each in found), key=lambda tape: tape.number)
+        if func in _MAKING_ALIKE and args and is_pending(args[0]):
             return func(_blank(args[0]), *made_real(args[1:]), **made_real(kwargs))
-        if func in _OF_GRADIENTS and _asks_for_bypassed(func, args):
+        if func in _OF_GRADIENTS and _asks_for_bypassed(func, args, kwargs):
             return _OF_GRADIENTS[func](*args, **kwargs)
+        _limit_reach(tape, found)
         obstacle = why_not_now()
         may_defer = not (obstacle or tape.hazard) and _KNOWN_TYPES.issuperset(types)
         if may_defer and func is not F.multi_head_attention_forward:
@@ -82,24 +88,50 @@ def dispatch(tape: Tape | None, func: Any, types: Any, args: Any, kwargs: Any) -
         names = func.__globals__ | {"has_torch_function": lambda _: False}
         with Deferring(tape):
             return FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
-    name, work = _name_of(func), tape.done_work
+    return _on_real_tensors(tape, obstacle, func, args, kwargs)
+
+
+def _on_real_tensors(tape: Tape, obstacle: str, func: Any, args: Any, kwargs: Any) -> Any:
+    name, work, copies = _name_of(func), tape.done_work, list[torch.Tensor]()
     in_full = func in _REACHING_BEYOND or name == "__set__" or _writes(name, kwargs)
-    args, kwargs = made_real((args, kwargs), in_full)
-    if tape.done_work > work and not tape.obstacle:
+    given, named = made_real((args, kwargs), in_full, copies)
+    if tape.done_work > work and not tape.obstacle and not copies:
         reader = obstacle or f"`{name.strip('_')}` in {'the model' if tape.is_open else 'the job'}"
         tape.obstacle = f"{reader} needs whole tensors"
-    return func(*args, **kwargs)
+    if in_full and args and isinstance(args[0], Deferred):  # its views keep their own shapes
+        made_real(args[0].family.living())
+    result = func(*given, **named)
+    storages = {id(each.untyped_storage()) for each in copies}
+    if copies and any(_storage_id(each) in storages for each in tensors_in(result)):
+        given, named = made_real((args, kwargs), in_full=True)  # it is a view, so it needs no copy
+        return func(*given, **named)
+    return result
+
+
+def _storage_id(tensor: torch.Tensor) -> int | None:
+    return id(tensor.untyped_storage()) if has_plain_memory(tensor) else None
+
+
+def _limit_reach(tape: Tape, operands: list[Deferred]) -> None:
+    """A running sum, or a state that each call passes on, would tie all calls together."""
+    for each in operands:
+        if each.tape is not tape and each.is_pending:
+            if each.tape.depth < _DEEPEST:
+                tape.depth = max(tape.depth, each.tape.depth + 1)
+            else:
+                made_real(each)
 
 
 def _by_rule(tape: Tape, func: Any, args: Any, kwargs: Any) -> Any:
     if not _writes(name := _name_of(func), kwargs):
-        if func not in RULES or not (func in STARTERS or deferred_in_arguments(args, kwargs)):
+        if func not in RULES or not (func in STARTERS or _deferred_among(args, kwargs)):
             raise NoRule
         return RULES[func](tape, func, *args, **kwargs)
     target = args[0]
     if not is_pending(target) or len(target.family.living()) > 1 or "out" in kwargs:
         raise NoRule
-    if target.requires_grad and not torch.is_grad_enabled():
+    ambient = target.ref.node.ambient
+    if ambient[:3] != Ambient.now(ambient.device_type)[:3]:
         raise NoRule
     if "inplace" in kwargs:
         kwargs["inplace"] = False
@@ -114,8 +146,11 @@ def _by_rule(tape: Tape, func: Any, args: Any, kwargs: Any) -> Any:
     return target
 
 
-def deferred_in_arguments(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(each, Deferred) for each in args) or bool(deferred_in((args, kwargs)))
+def _deferred_among(args: Any, kwargs: Any) -> list[Deferred]:
+    values = (*args, *kwargs.values())
+    if any(isinstance(each, list | tuple | dict) and each for each in values):
+        return deferred_in(values)
+    return [each for each in values if isinstance(each, Deferred)]
 
 
 def _writes(name: str, kwargs: Any) -> bool:
@@ -129,7 +164,9 @@ def _name_of(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
-def _asks_for_bypassed(func: Any, args: Any) -> bool:
+def _asks_for_bypassed(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is torch.autograd.backward:
+        return any(map(gradients.is_bypassed, kwargs.get("inputs") or ()))
     return any(map(gradients.is_bypassed, args[1] if func is torch.autograd.grad else args[:1]))
 
 
@@ -150,15 +187,20 @@ def _uncompiled(func: Any, args: Any, kwargs: Any) -> Any:
 
 @cache
 def give_functions_real_tensors() -> None:
-    """A custom autograd function is not told of tensor subclasses, and links to what it gets."""
-    plain = vars(torch.autograd.Function)["apply"]
+    """Custom autograd functions and `nn.Parameter` don't ask a tensor subclass what to do."""
+    plain, plain_parameter = vars(torch.autograd.Function)["apply"], nn.Parameter.__new__
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, Deferred) for each in (*args, *kwargs.values())):
             args, kwargs = made_real((args, kwargs), in_full=True)
         return plain.__get__(None, cls)(*args, **kwargs)
 
+    def new_parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        data = made_real(data) if isinstance(data, Deferred) else data
+        return plain_parameter(cls, data, *args, **kwargs)
+
     skip_code(apply.__code__)
+    nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[assignment, method-assign]
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
 
 

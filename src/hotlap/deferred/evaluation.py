@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from hotlap.deferred.nodes import Needs, Node, RowMask, RowWise
-from hotlap.deferred.tape import for_other_knobs
+from hotlap.deferred.tape import Tape, for_other_knobs
 
 
 class _Step(NamedTuple):
@@ -25,16 +25,21 @@ class _Step(NamedTuple):
 
 def evaluate(asked: Needs) -> None:
     """Afterwards these nodes hold at least those rows."""
-    if not (steps := _plan(asked)):
-        return
-    tape = steps[0].node.tape
+    if asked := [(node, need) for node, need in asked if not node.is_complete]:
+        tape = max((node.tape for node, _ in asked), key=lambda tape: tape.number)
+        with tape.own_modes():
+            _evaluate(asked, tape)
+
+
+def _evaluate(asked: Needs, tape: Tape) -> None:
+    steps = _plan(asked)
     if not tape.is_open and any(step.node.pieces and step.node.work for step in steps[1:]):
         # Padding is being read, perhaps one layer at a time. One pass serves all such reads.
         steps = _plan(asked + _still_shown(tape.families))
     _join_narrow_layers(steps)
     readers = Counter(node for step in steps for node in step.inputs)
     readers.update(node for node, _ in asked)
-    with tape.own_modes(), ExitStack() as stack:
+    with ExitStack() as stack:
         if random := next((step.node for step in steps if step.node.is_random), None):
             stack.enter_context(random.tape.own_draws(random.device))
         pending = (steps.pop() for _ in range(len(steps)))
@@ -111,7 +116,7 @@ def _part_of_product(
 def _run(step: _Step, readers: Counter[Node]) -> None:
     node, ids = step.node, np.flatnonzero(step.need)
     node.store(ids, step.compute())
-    node.tape.done_work += node.work * len(ids)
+    node.tape.done_work += node.work * len(ids) * isinstance(node, RowWise)
     node.tape.done_logits += node.is_output_layer * len(ids)
     if node.is_complete and (node.is_claimed or node.is_random):
         node.release_inputs()

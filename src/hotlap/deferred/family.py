@@ -21,6 +21,7 @@ class Family:
         self.is_complete = False
         self._meta, self._claim = meta, ref.node.claim()
         self._filled: Any = False
+        self._has_grad = torch.is_grad_enabled()
         ref.node.tape.families.add(self)
 
     def living(self) -> list[Any]:
@@ -37,7 +38,7 @@ class Family:
             return
         self._filled = wanted | self._filled
         ids = np.flatnonzero(self._filled)
-        with node.tape.own_modes(), node.ambient.restored():
+        with node.tape.own_modes(), node.ambient._replace(has_grad=self._has_grad).restored():
             rows, memory = source.take(ids), self.tensor
             if memory is None:
                 memory = torch.empty_like(self._meta, dtype=rows.dtype, device=node.device)
@@ -48,6 +49,11 @@ class Family:
         """No member can reach a row that isn't filled."""
         self.ref, self.is_complete = None, True
         del self._claim
+        needs_graph = any(each.requires_grad for each in self.living())
+        if self.tensor is not None and self.tensor.requires_grad and not needs_graph:
+            self.tensor = self.tensor.detach()
+        for each in self.living():
+            each.settle(needs_graph)
 
 
 class _Fill(torch.autograd.Function):

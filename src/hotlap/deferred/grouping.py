@@ -38,13 +38,12 @@ def group_by_length(need: RowMask, visible: RowMask, heads: int, in_one: bool) -
     """`need` is [samples, queries], with some; `visible` broadcasts to [samples, queries, keys]."""
     (count, length), key_length = need.shape, visible.shape[2]
     full = np.broadcast_to(visible, (count, length, key_length))
-    is_asked = need.any(1)
-    keys: RowMask
+    is_asked = need.sum(1) > 0
     if visible.shape[1] == 1:
-        keys = full[:, 0] & is_asked[:, None]
+        keys = np.logical_and(full[:, 0], is_asked[:, None])
     else:
         keys = np.asarray((full & need[:, :, None]).any(1))
-    keys[is_asked & ~keys.any(1), 0] = True  # hidden, but a kernel needs one
+    keys[is_asked & (keys.sum(1) == 0), 0] = True  # hidden, but a kernel needs one
     groups, places = [], np.zeros(need.shape, np.int64)
     start = 0
     for samples in _partition(need.sum(1), keys.sum(1), 0 if in_one else heads):

@@ -29,7 +29,7 @@ class Mask:
     def blind(self) -> RowMask:
         """The queries from which it hides every key in some head, as [samples, queries]."""
         if self.tensor is None or self.tensor.dtype == torch.bool:
-            return ~np.asarray(self._by_head.any(3).all(1))
+            return ~np.asarray(np.asarray(self._by_head.any(3)).all(1))
         return _on_host((self.tensor.amax(3) <= -_HIDING_GAP).any(1))
 
     @cached_property

@@ -4,6 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,8 @@ class Node:
         return missing
 
     def store(self, ids: RowIds, data: torch.Tensor) -> None:
+        if self.work and data.requires_grad:
+            data.register_hook(partial(_note_backward, weakref.ref(self)))  # type: ignore[no-untyped-call]
         self.pieces.append((ids, data))
         if len(self.pieces) > 1:
             ids, data = np.concatenate([self._ids, ids]), torch.cat([self.data, data])
@@ -102,11 +105,18 @@ class Node:
 _NO_IDS = np.zeros(0, np.int64)
 
 
+def _note_backward(reference: Callable[[], Node | None], _: torch.Tensor) -> None:
+    """Once its graph is freed, more rows get none, since nothing would ever free theirs."""
+    if (node := reference()) and not torch._C._autograd._get_current_graph_task_keep_graph():
+        node.ambient = node.ambient._replace(has_grad=False)
+
+
 class Given(Node):
     """An ordinary tensor, which has all its rows."""
 
     def __init__(self, tape: Tape, data: torch.Tensor) -> None:
         super().__init__(tape, len(data), data.device)
+        self.order = -self.order - 1  # before any reader, also one that is made first
         self.store(np.arange(len(data)), data)
 
 
@@ -214,6 +224,7 @@ class Whole(Node):
         # What it is known to be on the way from queries and keys to attention's weights.
         self.scores: Any = None
         self.held: Claim | None = None
+        self.uses: Any = None
 
     def plan(self, need: RowMask) -> Plan:
         def compute() -> torch.Tensor:

@@ -2,12 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
 from types import GetSetDescriptorType
 from typing import Any, TypeGuard
 
 import torch
 
-from hotlap.deferred.layout import NoRule, Split, layout_of, matrix, separated, split_for
+from hotlap.deferred.layout import (
+    CACHED_LAYOUTS,
+    NoRule,
+    Shape,
+    Split,
+    layout_of,
+    matrix,
+    separated,
+    split_for,
+)
 from hotlap.deferred.nodes import Given, Node, Ref, RowWise, Source
 from hotlap.deferred.tape import Tape
 from hotlap.deferred.tensor import Deferred, made_real
@@ -89,11 +99,12 @@ def row_wise(
     along_last: bool = False,
     result: tuple[int, torch.dtype] | None = None,
     weights: Sequence[Any] = (),
+    like: Sequence[torch.Tensor] = (),
 ) -> Deferred:
     """`function` takes some tokens of each operand, as [tokens, *features].
 
     It treats each element alone, or else works `along_last` dimension. A `result` of known width
-    and type spares trying it on no tokens.
+    and type spares trying it on no tokens. Its strides follow the tensors that it is `like`.
     """
     shapes = [(*each.shape[:-1], 1) if along_last else each.shape for each in operands]
     shape = tuple(shapes[0] if len(set(shapes)) == 1 else torch.broadcast_shapes(*shapes))
@@ -101,17 +112,19 @@ def row_wise(
         raise NoRule
     split = split_for(shape, tuple(each.ref.layout for each in operands if is_pending(each)))
     splits = [split.with_width(each.shape[-1]) if along_last else split for each in operands]
-    if not tape.is_open and all(_is_selection(t) for t in operands if is_pending(t)):
+    pending = list(filter(is_pending, operands))
+    if not tape.is_open and all(_is_selection(t) and not t.requires_grad for t in pending):
         raise NoRule
     if result is None:
         pairs = zip(operands, splits, strict=True)
         options = ((t.dtype, t.device, each.features) for t, each in pairs)
         tried = function(*(torch.empty(0, *size, dtype=d, device=at) for d, at, size in options))
         result = tried.shape[-1], tried.dtype
+    if result[1].is_complex:
+        raise NoRule
     sources = [source_of(tape, *each) for each in zip(operands, splits, strict=True)]
     node = RowWise(tape, math.prod(split.tokens), function, sources)
     split = split.with_width(result[0]) if along_last else split
-    like = next((each for each in operands if each.shape == shape and not along_last), None)
     return result_of(node, split, result[1], [*operands, *weights], like)
 
 
@@ -125,14 +138,19 @@ def result_of(
     split: Split,
     dtype: torch.dtype,
     inputs: Sequence[Any],
-    like: torch.Tensor | None = None,
+    like: Sequence[torch.Tensor] = (),
 ) -> Deferred:
-    if like is None or like.is_contiguous():
+    if all(each.is_contiguous() for each in like):
         meta = torch.empty(split.shape, dtype=dtype, device="meta")
     else:
-        meta = torch.empty_like(
-            torch.empty_strided(like.shape, like.stride(), device="meta"), dtype=dtype
-        )
+        strides = _strides_of_sum(tuple((each.shape, each.stride()) for each in like))
+        meta = torch.empty_strided(split.shape, strides, dtype=dtype, device="meta")
     has_grad = dtype.is_floating_point and torch.is_grad_enabled()
     has_grad = has_grad and any(getattr(each, "requires_grad", False) for each in inputs)
     return Deferred.of(Ref(node, layout_of(split)), meta, has_grad)
+
+
+@lru_cache(CACHED_LAYOUTS)
+def _strides_of_sum(operands: tuple[tuple[Shape, Shape], ...]) -> Shape:
+    first, *others = (torch.empty_strided(*each, device="meta") for each in operands)
+    return reduce(torch.add, others, torch.empty_like(first) if not others else first).stride()

@@ -1,5 +1,6 @@
 """What the deferred operators of one model call share, and the settings that they ran under."""
 
+import itertools
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 # An output layer has at least this many outputs for each input. A feed-forward layer has about 4.
@@ -54,6 +56,9 @@ class Tape(Tally):
     modes: list[Any] = field(default_factory=_get_current_function_mode_stack)
     families: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     is_open: bool = True
+    number: int = field(default_factory=itertools.count().__next__)
+    # How many earlier calls its operators reach back through.
+    depth: int = 0
     has_loss: bool = False
     seed: int | None = None
     # What makes deferring unsafe for this model.
@@ -98,6 +103,8 @@ class Tape(Tally):
                 if has_saving_hooks():  # a checkpoint would take this work for its own
                     plain = torch.autograd.graph.saved_tensors_hooks
                     stack.enter_context(plain(torch.Tensor.detach, lambda tensor: tensor))
+                if torch._C._are_functorch_transforms_active():
+                    stack.enter_context(temporarily_clear_interpreter_stack())
                 yield
         finally:
             for _ in self.modes:

@@ -17,9 +17,15 @@ View = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Uses:
-    """How many operators read a tensor, or a view or a copy of it."""
+    """How often a tensor was read, itself or through a view or a copy of it."""
 
-    count = 0
+    # Where the gradient doesn't pass through the real tensor, and where it does.
+    bypassing = direct = 0
+    is_copied = False
+
+    @property
+    def count(self) -> int:
+        return self.bypassing + self.direct
 
 
 class Deferred(torch.Tensor):
@@ -35,6 +41,8 @@ class Deferred(torch.Tensor):
     # What makes it of the family's memory, and the uses of each tensor that it was made from.
     views: tuple[View, ...]
     lineage: tuple[Uses, ...]
+    # Those of the first tensor of its family.
+    of_root: Uses
     _real: tuple[torch.Tensor, torch.Tensor] | None = None
     _passes_gradient_on = False
 
@@ -52,7 +60,8 @@ class Deferred(torch.Tensor):
             requires_grad=requires_grad,
         )
         self.tape, self.ref, self.meta = ref.node.tape, ref, meta
-        self.views, self.lineage = (), (Uses(),)
+        self.views, self.of_root = (), Uses()
+        self.lineage = (self.of_root,)
         self.family = family or Family(ref, meta)
         self.family.members.append(weakref.ref(self))
         return self
@@ -85,13 +94,14 @@ class Deferred(torch.Tensor):
 
     def used(self) -> Ref:
         for each in self.lineage:
-            each.count += 1
+            each.bypassing += 1
         return self.ref
 
     def become(self, other: "Deferred") -> None:
         """An in-place operator, on a tensor that has no view."""
         self.family.members.clear()
         self.ref, self.lineage, self.views = other.ref, other.lineage, ()
+        self.of_root = other.of_root
         self.meta = torch.empty_like(self.meta)
         self.family = Family(other.ref, self.meta)
         self.family.members.append(weakref.ref(self))
@@ -107,9 +117,27 @@ class Deferred(torch.Tensor):
                 for view in self.views:
                     tensor = view(tensor)
             self._real = family.tensor, tensor
+            for each in self.lineage:
+                if family.is_complete and each in (self.of_root, self.lineage[-1]):
+                    each.direct += 1
+                else:
+                    each.bypassing += 1
         if is_in_custom_function() and not torch.is_grad_enabled():
             self.pass_gradient_on()
         return self._real[1]
+
+    def is_part_with_gradient(self) -> bool:
+        """Of its family, which would otherwise have a graph for each time that it is filled."""
+        if self.family.is_complete or not (self.requires_grad and self.views):
+            return False
+        assert self.family.ref
+        return bool((self.ref.needs()[1] != self.family.ref.needs()[1]).any())
+
+    def settle(self, needs_graph: bool) -> None:
+        """Its family is closed."""
+        del self.ref
+        if self._real and self._real[0].requires_grad and not needs_graph:
+            self._real = None
 
     def pass_gradient_on(self) -> None:
         """Autograd knows nothing of what this tensor came from, so a second backward pass does."""
@@ -133,10 +161,26 @@ def fill(tensors: Iterable[Deferred], in_full: bool = False) -> None:
         each.family.fill(rows)
 
 
-def made_real(tree: Any, in_full: bool = False) -> Any:
-    """With ordinary tensors in place of the deferred ones."""
+def made_real(tree: Any, in_full: bool = False, copies: list[torch.Tensor] | None = None) -> Any:
+    """With ordinary tensors in place of the deferred ones.
+
+    Parts that need gradients are given as copies if the caller has a list for those `copies`.
+    """
     with torch._C.DisableTorchFunction():
         if not (found := deferred_in(tree)):
             return tree
-        fill(found, in_full)
-        return tree_map_only(Deferred, Deferred.real_tensor, tree)
+        parts = {id(each): each for each in found if not in_full and each.is_part_with_gradient()}
+        if copies is None or not all(each.is_pending for each in parts.values()):
+            fill(parts.values(), in_full=True)
+            parts = {}
+        evaluate([each.ref.needs() for each in parts.values()])
+        fill([each for each in found if id(each) not in parts], in_full)
+
+        def real(tensor: Deferred) -> torch.Tensor:
+            if copies is None or id(tensor) not in parts:
+                return tensor.real_tensor()
+            with tensor.tape.own_modes(), torch.enable_grad():
+                copies.append(tensor.used().dense())
+            return copies[-1]
+
+        return tree_map_only(Deferred, real, tree)

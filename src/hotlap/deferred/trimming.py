@@ -24,9 +24,10 @@ from hotlap.deferred.layout import matrix
 from hotlap.deferred.nodes import Node, Plan, Ref, RowMask, index_on
 from hotlap.deferred.tape import Tape
 from hotlap.deferred.tensor import Deferred, made_real
+from hotlap.engines.model_state import ModelState
 from hotlap.errors import HotlapError
 from hotlap.pytorch.aliases import has_plain_memory
-from hotlap.pytorch.calls import Forward, calling, has_hooks, rehearsing
+from hotlap.pytorch.calls import Forward, calling, rehearsing
 from hotlap.pytorch.closeness import distance, least_exact_bound, output_error, size
 from hotlap.pytorch.tensors import map_tensors, tensors_in
 from hotlap.pytorch.weight_watch import copy_on_write
@@ -55,7 +56,9 @@ class TrimmedCalls(Calls):
         groups: bool,
     ) -> None:
         super().__init__(forward, model, setup)
-        self._find_real, self._parts = find_real, list(model.modules())
+        self._find_real, self._state = find_real, ModelState(model, weights=False)
+        # Whether a call has been seen to leave the model as it is, and how many in a row didn't.
+        self._is_watched, self._changing_calls = False, 0
         # Those that have not been seen to change the results, the fastest first.
         self._ways = [_Way(g, left) for g in (True, False)[not groups :] for left in (True, False)]
         self._calls: Counter[object] = Counter()
@@ -64,7 +67,10 @@ class TrimmedCalls(Calls):
             self._hazard = "DistributedDataParallel must see each call once"
 
     def _why_not(self) -> str:
-        return "the model has hooks, which would see cut batches" * any(map(has_hooks, self._parts))
+        if not self._state.holds():
+            self._state, self._is_watched = ModelState(self._model, weights=False), False
+            self._calls.clear()
+        return "the model has hooks, which would see cut batches" * self._state.has_hooks()
 
     def _run(self, tape: Tape, args: Any, kwargs: Any) -> Any:
         call = made_real((args, kwargs))
@@ -73,6 +79,8 @@ class TrimmedCalls(Calls):
             return self._forward(*args, **kwargs)
         real = found.cpu().numpy()
         tape.written_work = tape.done_work = real.size
+        if not self._is_watched:
+            return self._watched(tape, call)
         while self._ways:
             way = self._ways[0]
             cost = _CALL_POSITIONS.get(found.device.type, math.inf) if way.groups else math.inf
@@ -94,17 +102,29 @@ class TrimmedCalls(Calls):
             tape.hazard = _DIFFERS
         return self._forward(*args, **kwargs)
 
+    def _watched(self, tape: Tape, call: Any) -> Any:
+        """A model that keeps or counts anything must see each batch once, and whole."""
+        self.account.comparisons += 1
+        buffers = [each for each in self._model.buffers() if not each.is_inference()]
+        versions = [each._version for each in buffers]
+        output = _call(self._model._call_impl, call)
+        self._is_watched = self._state.holds() and versions == [each._version for each in buffers]
+        self._changing_calls = 0 if self._is_watched else self._changing_calls + 1
+        if self._changing_calls > 1:  # the first may only have filled a cache
+            tape.hazard = "each call changes the model's attributes or buffers"
+        return output
+
     def _kind_of(self, call: Any, pieces: Sequence[Piece], real: RowMask) -> object:
         options = tuple(each for each in _given(call) if isinstance(each, bool | str | None))
-        modes = torch.is_grad_enabled(), tuple(getattr(p, "training", 0) for p in self._parts)
         way = len(pieces) > 1, any(each.start for each in pieces), len(real) > 1
-        return tuple(call[1]), options, modes, way, cuts.left_out(call, pieces, real.shape)
+        left_out = cuts.left_out(call, pieces, real.shape)
+        return tuple(call[1]), options, torch.is_grad_enabled(), way, left_out
 
     def _compare(self, kind: object, call: Any, pieces: Sequence[Piece], real: RowMask) -> bool:
         self.account.comparisons += 1
-        whole, has_state = self._rehearse(map_tensors(torch.clone, call))
+        whole = self._rehearse(map_tensors(torch.clone, call))
         try:
-            parts = [self._rehearse(cuts.cut(call, each, real.shape))[0] for each in pieces]
+            parts = [self._rehearse(cuts.cut(call, each, real.shape)) for each in pieces]
             axes = self._axes[kind] = _axes_of_outputs(whole, parts, pieces, real.shape)
             ours = _joined(parts, pieces, axes, real)
         except Exception:  # it has some other input of the padded size
@@ -112,22 +132,19 @@ class TrimmedCalls(Calls):
         mask = index_on(torch.device("cpu"), real.ravel())
         pairs = zip(_tensors(whole), axes, strict=True)
         expected = [t if a.positions is None else cuts.by_token(t, a)[mask] for t, a in pairs]
-        if has_state or output_error(ours, expected) > least_exact_bound(expected):
+        if not self._state.holds() or output_error(ours, expected) > least_exact_bound(expected):
             return False
         return _have_same_gradients(ours, expected, list(self._model.parameters()))
 
-    def _rehearse(self, call: Any) -> tuple[Any, bool]:
-        """The output of the model's own code, and whether that changed a buffer."""
-        kind = next(tensors_in(call)).device.type
-        before = [
-            (each, each._version) for each in self._model.buffers() if not each.is_inference()
-        ]
+    def _rehearse(self, call: Any) -> Any:
         # A function mode would turn off PyTorch's own ways around padding.
-        is_training = any(getattr(part, "training", False) for part in self._parts)
-        with rehearsing(self._model), torch.autocast(kind, enabled=False):
-            with _WithoutDropout() if is_training else nullcontext():
-                output = _call(self._model._call_impl, call)
-            return output, any(each._version != version for each, version in before)
+        is_training = any(getattr(part, "training", False) for part in self._model.modules())
+        with (
+            rehearsing(self._model),
+            torch.autocast(next(tensors_in(call)).device.type, enabled=False),
+            _WithoutDropout() if is_training else nullcontext(),
+        ):
+            return _call(self._model._call_impl, call)
 
     def _in_pieces(
         self, tape: Tape, call: Any, pieces: Sequence[Piece], axes: list[Axes], real: RowMask
@@ -144,32 +161,29 @@ class TrimmedCalls(Calls):
         return cuts.map_leaves(lambda _: next(remaining), outputs[0])
 
     def _padded_call(self, tape: Tape, call: Any) -> Callable[[], list[torch.Tensor]]:
-        """What makes this call in full, with the weights and the modes that it has now."""
-        model, parts = self._model, self._parts
+        """What makes this call in full, with the weights and the attributes that it has now."""
+        model = self._model
         named = [*model.named_parameters(), *model.named_buffers()]
         weights = {name: copy_on_write(t) if has_plain_memory(t) else t for name, t in named}
-        call, modes = map_tensors(copy_on_write, call), [vars(p).get("training") for p in parts]
-        draws = torch.get_rng_state()
+        call, draws = map_tensors(copy_on_write, call), torch.get_rng_state()
+        as_it_was = self._state.restored
 
         def padded_call() -> list[torch.Tensor]:
             tape.done_work += tape.written_work
             tape.obstacle = "the job reads padded positions"
-            now = [vars(part).get("training") for part in parts]
-            _set_modes(parts, modes)
-            try:
-                with calling(model, None), torch.random.fork_rng([]):
-                    torch.set_rng_state(draws)
-                    if not weights or isinstance(model, torch.jit.ScriptModule):
-                        return _tensors(_call(model, call))
-                    return _tensors(torch.func.functional_call(model, weights, *call))
-            finally:
-                _set_modes(parts, now)
+            with as_it_was(), calling(model, None), torch.random.fork_rng([]):
+                torch.set_rng_state(draws)
+                if not weights or isinstance(model, torch.jit.ScriptModule):
+                    return _tensors(_call(model, call))
+                return _tensors(torch.func.functional_call(model, weights, *call))
 
         return padded_call
 
 
 class _Cut(Node):
     """An output that has its real tokens. For any other, the whole call is made again."""
+
+    work = 1
 
     def __init__(
         self,
@@ -273,12 +287,6 @@ def _have_same_gradients(
 
 def _is_due(call: int) -> bool:
     return call == _COMPARED_EVERY ** round(math.log(call, _COMPARED_EVERY))
-
-
-def _set_modes(parts: list[nn.Module], modes: list[Any]) -> None:
-    for part, mode in zip(parts, modes, strict=True):
-        if mode is not None:
-            vars(part)["training"] = mode
 
 
 def _joined(

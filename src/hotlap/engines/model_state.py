@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -65,6 +66,29 @@ class ModelState:
             )
         except (RuntimeError, ValueError):  # from comparing a tensor or an array with another
             return False
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Within the block, the model has the parts and attributes that it had."""
+        if self.holds():
+            yield
+            return
+        now = list(map(dict.get, self._owners, self._names)), list(map(copy.copy, self._containers))
+        self._install(self._values, self._copies)
+        try:
+            yield
+        finally:
+            self._install(*now)
+
+    def _install(self, values: list[Any], contents: list[Any]) -> None:
+        for owner, name, value in zip(self._owners, self._names, values, strict=True):
+            if value is None and name == "forward":
+                owner.pop(name, None)
+            elif owner.get(name) is not value:
+                owner[name] = value
+        for container, content in zip(self._containers, contents, strict=True):
+            container.clear()
+            container.extend(content) if isinstance(container, list) else container.update(content)
 
     def has_hooks(self) -> bool:
         """Whether the user's code would miss the calls of these modules."""

@@ -32,6 +32,7 @@ def elementwise(tape: Tape, func: Any, *args: Any, **kwargs: Any) -> Deferred:
         return scores[0]
     arguments = dict[Any, Any](enumerate(args)) | kwargs
     keys = [key for key, each in arguments.items() if isinstance(each, torch.Tensor) and each.ndim]
+    like = [] if func in _FILLING else [arguments[key] for key in keys]
     keys.sort(key=lambda key: not is_pending(arguments[key]))
     operands = [arguments.pop(key) for key in keys]
     constants, count = {key: kept(value) for key, value in arguments.items()}, len(args)
@@ -40,7 +41,7 @@ def elementwise(tape: Tape, func: Any, *args: Any, **kwargs: Any) -> Deferred:
         given = constants | dict(zip(keys, rows, strict=True))
         return func(*[given.pop(index) for index in range(count)], **given)
 
-    result = row_wise(tape, function, operands, weights=list(arguments.values()))
+    result = row_wise(tape, function, operands, weights=list(arguments.values()), like=like)
     node = result.ref.node
     is_masking = func in _MULTIPLYING or (func in _FILLING and keys[0] == 0)
     if (
@@ -69,7 +70,7 @@ def dropout(
         return input
     function = partial(F.dropout, p=p)
     found = written_out.dropped(tape, input, p)
-    result = found[0] if found else row_wise(tape, function, [input])
+    result = found[0] if found else row_wise(tape, function, [input], like=[input])
     result.ref.node.is_random = True
     tape.draws()
     return result
@@ -229,5 +230,5 @@ def stack(tape: Tape, func: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
 
 def _require_last(input: Any, dim: Any) -> None:
     dims = list(dim) if isinstance(dim, tuple | list) else [dim]
-    if not is_pending(input) or dims not in ([-1], [input.ndim - 1]):
+    if not is_pending(input) or isinstance(dim, bool) or dims not in ([-1], [input.ndim - 1]):
         raise NoRule

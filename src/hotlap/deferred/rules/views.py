@@ -63,6 +63,8 @@ def rearrange(tape: Tape, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
 @rule("__getitem__")
 def index(tape: Tape, func: Any, tensor: Any, key: Any) -> Any:
     parts = list(key) if isinstance(key, tuple) else [key]
+    if isinstance(key, list) and not all(isinstance(each, int) for each in key):
+        raise NoRule  # PyTorch takes it for a tuple
     if all(type(each) in (int, slice) or each is None or each is ... for each in parts):
         ends = [end for each in parts if type(each) is slice for end in (each.start, each.stop)]
         if any(isinstance(end, torch.Tensor) for end in ends):
@@ -105,7 +107,7 @@ def cast(tape: Tape, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     convert = partial(torch.Tensor.to, dtype=tried.dtype)
     if scores := written_out.converted(tape, tensor, convert, tried.dtype):
         return scores[0]
-    result = row_wise(tape, convert, [tensor])
+    result = row_wise(tape, convert, [tensor], like=[tensor])
     assert isinstance(result.ref.node, RowWise)
     result.ref.node.is_cast = True
     return result
@@ -120,9 +122,12 @@ def _derived(
     has_grad = parent.requires_grad and not detaches
     child = Deferred.of(ref, meta, has_grad, parent.family if view else None)
     if view:
+        child.of_root = parent.of_root
         child.views = (*parent.views, view, *[torch.Tensor.detach] * detaches)
     if not detaches:
         child.lineage = parent.lineage + child.lineage
+        for each in () if view else parent.lineage:
+            each.is_copied = True
     return child
 
 

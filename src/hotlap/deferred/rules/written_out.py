@@ -162,7 +162,7 @@ def averaged(tape: Tape, func: Any, tensor: Any, dim: Any, more: object) -> Foun
     if not isinstance(weights := tensor.ref.node, Whole):
         return None
     like = torch.empty_like(tensor.meta[:, 0])
-    node = Whole(tape, like, partial(torch.mean, dim=1), [tensor.used()])
+    node = Whole(tape, like, partial(torch.mean, dim=1), [tensor.ref])
     node.held = weights.claim()
     return (_result(node, like, [tensor]),)
 
@@ -182,7 +182,9 @@ def _step(
 
 
 def _result(node: Whole, like: torch.Tensor, inputs: Sequence[Any]) -> Deferred:
-    return result_of(node, split_for(tuple(like.shape), ()), like.dtype, inputs)
+    result = result_of(node, split_for(tuple(like.shape), ()), like.dtype, inputs)
+    node.uses = result.lineage[0]
+    return result
 
 
 def _scores_of(tensor: object) -> Any:
