@@ -109,6 +109,12 @@ class FakeBench:
     def judging_seconds(self, entry):
         return 0.0
 
+    def validation_timing_seconds(self):
+        return 0.0
+
+    def time_validation(self, entries):
+        pass
+
     def score_baseline(self):
         pass
 

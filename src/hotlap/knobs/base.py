@@ -210,6 +210,10 @@ class Knob:
         """Check what replaying the baseline's batches can't show. Raises Rejected if it fails."""
         return ""
 
+    def cached_share(self, samples: int) -> float:
+        """With `fills_cache`, after some steps: the share of this many samples that it can keep."""
+        return 1.0
+
     def compilations(self) -> int:
         """How often it has compiled or exported, so that such steps can be timed apart."""
         return 0

@@ -68,6 +68,10 @@ def runs_in_engine(recipe: Mapping[str, Value]) -> bool:
     return any(knob.role is Role.ENGINE for knob in switched_on(recipe))
 
 
+def fills_cache(recipe: Mapping[str, Value]) -> bool:
+    return any(knob.fills_cache for knob in switched_on(recipe))
+
+
 def delegated(recipe: Mapping[str, Value]) -> dict[str, Value]:
     """The settings that an engine carries out."""
     recipe = completed(recipe)

@@ -14,6 +14,7 @@ from hotlap.report.variants import (
     phase_blocks,
     speed_table,
 )
+from hotlap.report.whole_job import whole_job_blocks
 from hotlap.results.schema import Comparison, Measured, Sweep
 
 _READING = (
@@ -29,6 +30,8 @@ def comparison_document(record: Comparison) -> Document:
         speed[-1] = f"The baseline is {record.job.target}. {_READING}"
     if rows:
         speed.insert(0, charts.speedup_chart(rows, fail_above))
+    if any(row.whole_job and row.whole_job.cached_share is not None for row in rows):
+        speed += whole_job_blocks(record.baseline, rows)
     sections = [
         Section("Speed", speed),
         *(_sweep_section(record, sweep) for sweep in record.sweeps if sweep.variants),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from hotlap.report import text
+from hotlap.report.whole_job import whole_job_sentence
 from hotlap.results.schema import Comparison, Measured, Tuning, Variant
 
 
@@ -16,6 +17,8 @@ def comparison_answer(record: Comparison) -> str:
         return text.sentences(_versions(record), _gate(record))
     if top := fastest(record.variants):
         found = f"Fastest: {top.name}, {_gain(record, top)}"
+        if top.whole_job and top.whole_job.cached_share is not None:
+            found += f" {whole_job_sentence(record.baseline, top)}"
         safe = fastest(row for row in record.variants if row.risk != "model-changing")
         if safe and safe is not top:
             gain = text.ratio(safe.speedup)
@@ -41,7 +44,8 @@ def tuning_answer(record: Tuning) -> str:
     if record.budget_needed:
         purpose = "try the rest" if best and best.speedup else "be enough"
         more = f"A --budget of about {record.budget_needed:.0f} s should {purpose}."
-    return text.sentences(found, _whole_job(record), more, _bound(record.baseline))
+    estimate = whole_job_sentence(record.baseline, best) if best and best.speedup else ""
+    return text.sentences(found, _whole_job(record), estimate, more, _bound(record.baseline))
 
 
 def _whole_job(record: Tuning) -> str:

@@ -16,6 +16,7 @@ from hotlap.report.variants import (
     phase_blocks,
     speed_table,
 )
+from hotlap.report.whole_job import whole_job_blocks
 from hotlap.results.schema import Best, Tuning
 
 RECIPE = "recipe.toml"
@@ -63,6 +64,7 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
     ]
     winner: list[Block] = [
         speed_table(record, tuned),
+        *whole_job_blocks(record.baseline, tuned),
         *phase_blocks(record.baseline, tuned),
         cost_table(record.baseline, tuned),
         f"Measured again after the search, in {text.plural(len(best.timings), 'fresh pair')} "

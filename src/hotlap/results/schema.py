@@ -74,6 +74,22 @@ class Pair(Struct, kw_only=True):
     in_turns: bool = True
 
 
+class WholeJob(Struct, kw_only=True):
+    """An estimate, from a part of the data. The epochs' times are those of their steps alone."""
+
+    seconds: float
+    epochs: float
+    epochs_assumed: bool
+    # From starting Python to the first step, and the recipe's start-up.
+    setup_seconds: float
+    first_epoch_seconds: float
+    later_epoch_seconds: float | None
+    # Over all the epochs; None where it was not timed.
+    validation_seconds: float | None
+    # With a knob that fills a cache: the share of the samples that it has room for.
+    cached_share: float | None
+
+
 class Measured(Struct, kw_only=True):
     """What is known of one recipe. The baseline is one of these."""
 
@@ -94,6 +110,7 @@ class Measured(Struct, kw_only=True):
     timings: list[Pair] = []
     footprint: Footprint | None = None
     inference: list[Inference] = []
+    whole_job: WholeJob | None = None
 
 
 class Variant(Measured, kw_only=True):

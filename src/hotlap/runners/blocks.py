@@ -24,6 +24,8 @@ class Warmed:
     samples_so_far: int
     # After how many steps a script's uneven steps repeat.
     cycle: int = 1
+    # The job's own, from starting Python to the first step.
+    setup_seconds: float = 0.0
 
 
 class BlockPlan:

@@ -25,6 +25,7 @@ from hotlap.pytorch.calls import evaluating
 from hotlap.pytorch.tensors import count_values, holds_any
 from hotlap.recipe import Mode, Value
 from hotlap.runners.calibration import training_samples
+from hotlap.runners.confinement import Confinement
 from hotlap.runners.stepper import Steps
 from hotlap.runners.workload_calls import WorkloadCalls, requires
 from hotlap.workload import Workload, move_to
@@ -81,6 +82,7 @@ class Runner(WorkloadCalls):
         self.train_through(self.loss)
         self.loss_weight = 1.0
         self._keeps_losses = False
+        self._confinement: Confinement | None = None
         self._stream: Iterator[Any] = self._own_batches()
 
     def train_through(self, loss: Callable[[Any], torch.Tensor]) -> None:
@@ -109,6 +111,13 @@ class Runner(WorkloadCalls):
 
     def given_data(self) -> Iterable[Any]:
         return self._given_data
+
+    def confine(self) -> None:
+        """Before the first step."""
+        self._confinement = Confinement()
+
+    def confinement(self) -> Confinement | None:
+        return self._confinement if self._confinement and self._confinement.is_in_place else None
 
     def ready_to_count(self) -> None:
         self._counted = max(self.next_batch(), self.next_batch(), key=self.count_samples)
@@ -175,7 +184,8 @@ class Runner(WorkloadCalls):
         def count_epoch() -> None:
             self._epochs_begun += 1
 
-        stream = sources.endless(self.data, count_epoch)
+        data = self._confinement.of(self.data) if self._confinement else self.data
+        stream = sources.endless(data, count_epoch)
         first = next(stream)
         if (size := getattr(self.data, "batch_size", None)) and sources.epoch_length(
             self.data

@@ -16,6 +16,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.machine import devices, memory
 from hotlap.machine.timers import Timer
 from hotlap.recipe import Mode
+from hotlap.runners.confinement import Confinement
 from hotlap.runners.token_counts import TokenCounts
 from hotlap.workload import Origin
 
@@ -51,6 +52,11 @@ class Steps:
     # Of text: the real tokens, and all positions with the padding.
     tokens: int = 0
     positions: int = 0
+    # Where these steps stand for the mean of a job that fills a cache: what they would take in its
+    # first epoch and in a later one, and how many of their samples the cache would have room for.
+    first_epoch_seconds: float = 0.0
+    later_epoch_seconds: float = 0.0
+    cached_samples: float = 0.0
 
     def extend(self, more: "Steps") -> None:
         for name, value in vars(more).items():
@@ -167,6 +173,14 @@ class Stepper:
     def given_data(self) -> Iterable[Any] | None:
         """`data` as the user made it, before any knob."""
         raise NotImplementedError
+
+    def confinement(self) -> Confinement | None:
+        """Of the training data, if the runner was made to confine it and that could be done."""
+        return None
+
+    def batches_in_hand(self) -> int:
+        """How many batches the loop has fetched for later steps."""
+        return 0
 
     def cycle(self) -> int:
         """After how many steps their pattern repeats, where they are uneven."""

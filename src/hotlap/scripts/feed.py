@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotlap.data.batches import count_samples, sample_counter
+from hotlap.runners.confinement import Confinement
 
 # A framework may fetch this many batches before it uses them.
 _LOOK_AHEAD = 2
@@ -20,6 +21,7 @@ class Source:
         self.given: Any = None
         self.starts = 0
         self.trains = False
+        self.confinement = Confinement()
         self.sizes: deque[int] = deque(maxlen=4096)
         self._count: Callable[[Any], int] | None = None
 
@@ -55,6 +57,11 @@ class Feed:
     @property
     def training_starts(self) -> int:
         return sum(source.starts for source in self._sources.values() if source.trains)
+
+    @property
+    def training_confinement(self) -> Confinement | None:
+        source = self.training
+        return source.confinement if source and source.confinement.is_in_place else None
 
     def source_of(self, dataset: object) -> Source:
         if id(dataset) not in self._sources:

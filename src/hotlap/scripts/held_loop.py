@@ -14,6 +14,7 @@ from hotlap.data import sources
 from hotlap.knobs.situation import Situation
 from hotlap.machine.timers import timer_for
 from hotlap.pytorch.calls import Forward
+from hotlap.runners.confinement import Confinement
 from hotlap.runners.stepper import OutOfSteps, Stepper, Steps
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.step_finder import Ended, StepFinder
@@ -91,6 +92,12 @@ class HeldLoop(Stepper):
 
     def given_data(self) -> Any:
         return source.given if (source := self.finder.feed.training) else None
+
+    def confinement(self) -> Confinement | None:
+        return self.finder.feed.training_confinement
+
+    def batches_in_hand(self) -> int:
+        return len(source.sizes) if (source := self.finder.feed.training) else 0
 
     def cycle(self) -> int:
         return self.finder.updates.cycle

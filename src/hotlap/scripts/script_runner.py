@@ -55,6 +55,7 @@ class ScriptRunner(HeldLoop):
         self.applier.context.tolerance = packed.tolerance
         self.origin = Origin(self._spec.target, "the script's own data")
         self.runs = 0
+        self.confines = False
         self._flags: TorchFlags | None = None
         self._is_unbroken = False
 
@@ -69,6 +70,8 @@ class ScriptRunner(HeldLoop):
         os.chdir(self._folder)
         seed_everything(self._spec.seed)
         self.finder = StepFinder(self.applier, self)
+        if self.confines:
+            self.finder.confine = lambda source: source.confinement.of(source.loader)
         self._loop = greenlet(self._run_script)
         if self._resume() is None:
             raise (

@@ -73,6 +73,8 @@ class StepFinder(Attachment):
         self.feed, self.updates = Feed(), Updates()
         self.scaler: torch.amp.GradScaler | None = None
         self.around_models: AbstractContextManager[Any] = nullcontext()
+        # Gives the loader that is really read.
+        self.confine: Callable[[Source], Any] = lambda source: source.loader
         self.backward_passes = 0
         # The lines of the first steps, each once and in order.
         self.backward_places: dict[Place | None, None] = {}
@@ -117,7 +119,7 @@ class StepFinder(Attachment):
         source = self.feed.source_of(loader.dataset)
         source.given, source.starts = loader, source.starts + 1
         source.loader = self.busy(self.applier.on_loader, loader)
-        return self._loading(source, None, lambda: iterate(source.loader))
+        return self._loading(source, None, lambda: iterate(self.confine(source)))
 
     def _fetch(self, fetch: Callable[..., Any], iterator: _BaseDataLoaderIter) -> Any:
         source = self.feed.source_of(iterator._dataset)

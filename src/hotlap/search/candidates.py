@@ -17,6 +17,8 @@ class Limits:
     skip: Collection[str] = ()
     allow: Collection[str] = ()
     exact: bool = False
+    # Then no sample comes again, and a cache has nothing to gain.
+    one_epoch: bool = False
 
 
 class Candidates:
@@ -118,6 +120,8 @@ class Candidates:
                 return "fixed by the baseline's recipe"
             if found.changes_job and name not in self._limits.allow:
                 return f"changes the job itself; --allow {name} lets tune try it"
+        if self._limits.one_epoch and registry.fills_cache(found.settings):
+            return "it gains only after the first epoch, and the job has no other"
         if self._limits.exact and not self._is_exact(found.settings):
             return "left out by --exact"
         return None

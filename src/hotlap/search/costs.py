@@ -82,6 +82,8 @@ class Costs:
 
     def timing(self, entry: Entry | None = None) -> float:
         step = self._baseline_step if entry is self._baseline else self.step_seconds
+        if entry and registry.fills_cache(entry.recipe):  # each block also has new samples
+            step += self._baseline_step
         return (3 if step > SLOW_STEP_SECONDS else 8) * (max(BLOCK_SECONDS, step) + 0.02)
 
     def replicate(self, entries: Sequence[Entry]) -> float:

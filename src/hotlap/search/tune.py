@@ -25,6 +25,8 @@ from hotlap.trials.session import Session
 
 # The most that confirming in more pairs than one gets of the time left when the search begins.
 _MOST_FOR_PAIRS = 0.2
+# The share of the budget that is kept for timing a script's validation, at most.
+_MOST_FOR_VALIDATION = 0.08
 # For the reports, and for ending the processes.
 _ENDING_SECONDS = 2.0
 # The share of the budget by which saving may overrun it.
@@ -39,7 +41,11 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
     bench, record = session.bench, session.record
     situation, baseline, budget = bench.description.situation, bench.baseline, record.budget_seconds
     costs = Costs(baseline, situation, bench.step_seconds)
-    end = session.began + budget - min(costs.saving() + _ENDING_SECONDS, budget / 4)
+    if baseline.length:
+        baseline.length = replace(baseline.length, steps=record.job_steps)
+        limits = replace(limits, one_epoch=baseline.length.is_one_epoch)
+    validating = min(2 * bench.validation_timing_seconds(), _MOST_FOR_VALIDATION * budget)
+    end = session.began + budget - min(costs.saving() + _ENDING_SECONDS, budget / 4) - validating
     available = max(0.0, end - bench.now())
 
     def pair_seconds(winner: Entry) -> float:
@@ -81,6 +87,10 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
 
     saved = saved_seconds(record, race, race.entries[0]) if race else None
     if row and race and row.verdict == "faster" and (saved is None or saved > 0):
+        bench.deadline = end + validating + _ENDING_SECONDS / 2
+        with suppress(OutOfTime):
+            bench.time_validation(race.entries)
+        row = session.row(race.entries[0], race) or row
         record.baseline = rows.baseline_row(baseline, race.replicates, session.mode)
         record.best = _best(session, row, best.contributions())
         record.best.saved_seconds = saved

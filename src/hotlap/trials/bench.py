@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hotlap.errors import Rejected
+from hotlap.errors import HotlapError, Rejected
 from hotlap.knobs import registry
 from hotlap.knobs.base import Role
 from hotlap.knobs.execution.converted import Converted
@@ -18,7 +19,7 @@ from hotlap.results.training import Plan
 from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
 from hotlap.scripts.edits import Landmarks
 from hotlap.trials import verification
-from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Stopped
+from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Length, Stopped
 from hotlap.trials.full_training import FullTraining
 from hotlap.trials.lanes import BASELINE_SECONDS, Lanes
 from hotlap.trials.reference import CHECKED_BATCHES, SHORT_RUN_SECONDS, SHORT_RUN_STEPS, Reference
@@ -36,7 +37,6 @@ _PACE_SECONDS, _PACE_SHARE = 8.0, 0.04
 class ProcessBench(Lanes):
     evaluation: Evaluation | None = None
     landmarks: Landmarks | None = None
-    job_steps: int | None = None
     recorded: Reference | None = None
     # How often the baseline has been scored, or found to have nothing to score.
     scorings = 0
@@ -58,6 +58,9 @@ class ProcessBench(Lanes):
             self.landmarks = worker.call(limit, verification.landmarks)
             self.scorings = int(not worker.call(limit, Trial.has_held_out_data))
             self._warm_up(baseline, worker, limit)
+            job, steps = self.description.job, worker.call(limit, Trial.job_steps)
+            epoch = worker.call(limit, Trial.epoch_steps)
+            baseline.length = Length(steps, epoch, job.batch_size, job.mode == "train")
         self._opening_seconds = starting + self.step_seconds
         baseline.opening_seconds.append(self._opening_seconds)
         blocks = 1 if self.step_seconds > SLOW_STEP_SECONDS else 3
@@ -66,7 +69,6 @@ class ProcessBench(Lanes):
         operators = OperatorTimes()
         if budget:
             try:
-                self.job_steps = worker.call(limit, Trial.job_steps)
                 operators = worker.call(limit, Trial.time_operators)
             except WorkerFailed:  # without them, candidates are only tried in a worse order
                 self.close(baseline)
@@ -80,6 +82,29 @@ class ProcessBench(Lanes):
         recording = Recording(times.step(), phases, operators)
         situation = replace(self.description.situation, recording=recording)
         self.description = replace(self.description, situation=situation)
+
+    @property
+    def job_steps(self) -> int | None:
+        return self.baseline.length.steps if self.baseline.length else None
+
+    def time_validation(self, entries: list[Entry]) -> None:
+        """For the estimate of the whole job. Where the baseline has none, nor have the others."""
+        for entry in [self.baseline, *entries] if self.validation_timing_seconds() else []:
+            self._say(f"Timing the validation of {entry.name}")
+            limit = self._opening_limit(entry)
+            # A script may not bear its epochs being cut short, which costs only this figure.
+            with suppress(HotlapError), self._trial(entry, limit, confines=True) as worker:
+                entry.validation = worker.call(limit, Trial.time_validation)
+                worker.close()
+            if not any(self.baseline.validation or ()):
+                return
+
+    def validation_timing_seconds(self) -> float:
+        """A guess, for one entry. It is zero where there is nothing to time."""
+        length, job = self.baseline.length, self.description.job
+        if not (job.script and length and length.trains and length.epochs > 1 and length.steps):
+            return 0.0
+        return self.baseline.opening_seconds[-1] + 12 * self.step_seconds
 
     @property
     def reference(self) -> Reference:
@@ -249,6 +274,8 @@ class ProcessBench(Lanes):
         return (
             self.recorded is None
             or self.recorded.draws_random
+            # The check would fill the cache with samples that the trial takes for new ones.
+            or registry.fills_cache(entry.recipe)
             or ("approximate" in self.risks(entry) and not self.scorings)
             or (resized and any(knob.fixes_shapes or knob.role is Role.ENGINE for knob in knobs))
             # Replayed steps would spoil a graph that a script keeps from one optimizer to the next.

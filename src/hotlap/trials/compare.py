@@ -41,6 +41,8 @@ def compare(
     try:
         run_pairs(race, pairs, session.began + budget, judge=True, say=session.say)
         race.close()
+        if any(registry.fills_cache(entry.recipe) for entry in listed):
+            session.bench.time_validation([entry for entry in listed if entry.is_running])
         if not session.record.job.script:
             session.bench.score_baseline()
         session.update()

@@ -9,10 +9,34 @@ from hotlap.results.models import Footprint, Inference
 from hotlap.results.schema import Verdict
 from hotlap.results.training import Trained
 from hotlap.runners.stepper import Steps
+from hotlap.scripts.validation_time import Validation
 from hotlap.targets.packing import PackedJob
 
 # With steps of more than this, a search can afford only a few for each recipe.
 SLOW_STEP_SECONDS = 0.25
+# For training whose length is unknown. Inference is taken to read its data once.
+ASSUMED_EPOCHS = 10
+
+
+@dataclass(frozen=True)
+class Length:
+    """Of the whole job. Each number of steps is None where it is unknown."""
+
+    steps: int | None
+    epoch_steps: int | None
+    batch_size: int
+    trains: bool
+
+    @property
+    def epochs(self) -> float:
+        if not self.steps:
+            return ASSUMED_EPOCHS if self.trains else 1.0
+        return max(1.0, self.steps / (self.epoch_steps or self.steps))
+
+    @property
+    def is_one_epoch(self) -> bool:
+        """Without a loader there is no telling whether samples come again."""
+        return self.epochs == 1 and bool(self.epoch_steps or not self.steps)
 
 
 class Stopped(Exception):
@@ -60,6 +84,13 @@ class Entry:
     # Where timing the phases would slow the step, they come from a block of their own.
     phase_block: Steps | None = None
     opening_seconds: list[float] = field(default_factory=list)
+    # The job's own set-up in each process, and its validation once that has been timed.
+    setup_seconds: list[float] = field(default_factory=list)
+    validation: Validation | None = None
+    # How many times as long as the job's mean step one of its first epoch takes.
+    filling_factor: float = 1.0
+    # The baseline has it.
+    length: Length | None = None
 
     @property
     def is_running(self) -> bool:
@@ -68,7 +99,7 @@ class Entry:
     def startup_seconds(self, per_sample: float, process: int = 0) -> float:
         """What its first steps took beyond steady ones. Later processes find the caches filled."""
         seconds, samples = self.first_steps[process] if self.first_steps else (0.0, 0)
-        return max(0.0, seconds - samples * per_sample)
+        return max(0.0, seconds - samples * per_sample * self.filling_factor)
 
 
 class Bench(Protocol):

@@ -72,14 +72,16 @@ class Lanes:
         return entry in self._lanes and self._lanes[entry].worker.is_alive()
 
     def run_block(self, entry: Entry) -> Steps:
-        lane = self._lanes[entry]
+        lane, length = self._lanes[entry], self.baseline.length
+        epochs = length.epochs if length else 1.0
         with self._costing_one_row(entry):
             for _ in range(_MOST_RECOMPILED_BLOCKS):
                 untimed, timed = lane.plan.untimed_steps(), lane.plan.timed_steps()
                 limit = self._limit(entry, (untimed + timed) * lane.plan.step_seconds)
-                block, compiling = lane.worker.call(limit, Trial.run_block, untimed, timed)
+                block, compiling = lane.worker.call(limit, Trial.run_block, untimed, timed, epochs)
                 if not compiling:
                     lane.plan.learn(block)
+                    entry.filling_factor = block.first_epoch_seconds / block.seconds or 1.0
                     return block
                 if len(entry.opening_seconds) <= 1:  # later processes find it cached
                     entry.recompile_seconds += compiling
@@ -104,6 +106,7 @@ class Lanes:
     def _warm_up(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
         warmed = worker.call(limit, Trial.warm_up)
         entry.first_steps.append((warmed.seconds_so_far, warmed.samples_so_far))
+        entry.setup_seconds.append(warmed.setup_seconds)
         # A GPU's queue is empty when a block starts, which longer blocks make up for.
         device = registry.under(entry.recipe, self.description.situation).device
         seconds = BLOCK_SECONDS * (1 if device == "cpu" else 4)
@@ -111,7 +114,7 @@ class Lanes:
 
     @contextmanager
     def _trial(
-        self, entry: Entry, limit: float, is_checker: bool = False
+        self, entry: Entry, limit: float, is_checker: bool = False, confines: bool = False
     ) -> Iterator[Worker[Trial]]:
         """A new worker, which is ended if the block fails."""
         packed, scratch = self._packed, self._workers.scratch
@@ -123,7 +126,10 @@ class Lanes:
             if entry is self.baseline and (is_checker or not self._opening_seconds)
             else self._pace
         )
-        worker = self._workers.start(limit, Trial, packed, entry.recipe, scratch, pace, is_checker)
+        confines |= registry.fills_cache(entry.recipe) and not is_checker
+        worker = self._workers.start(
+            limit, Trial, packed, entry.recipe, scratch, pace, is_checker, confines
+        )
         try:
             yield worker
         except HotlapError:

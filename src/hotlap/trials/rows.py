@@ -11,6 +11,7 @@ from hotlap.recipe import Mode
 from hotlap.results.schema import Latency, Measured, Pair, Risk, Variant, Verdict
 from hotlap.stats.latency import percentile
 from hotlap.stats.speedup import Speedup
+from hotlap.trials import whole_job
 from hotlap.trials.entry import Entry
 from hotlap.trials.race import Race, Replicate
 
@@ -112,6 +113,7 @@ def _measurements(
         if mode == "infer"
         else None,
         "startup_seconds": entry.startup_seconds(per_sample),
+        "whole_job": whole_job.estimate(entry, baseline, blocks, per_sample),
         "timings": [_pair(entry, baseline, replicate) for replicate in replicates],
     }
 

@@ -1,5 +1,6 @@
 """One variant, inside its worker process."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +16,17 @@ from hotlap.profiling.sites import find_sites
 from hotlap.recipe import Value
 from hotlap.results.models import Footprint
 from hotlap.runners.blocks import Warmed
-from hotlap.runners.epoch_starts import EpochStarts
+from hotlap.runners.epoch_blocks import EpochBlocks
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import Description, blaming_shape_option, describe
 from hotlap.runners.stepper import Steps
 from hotlap.scripts.length import planned_steps
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.scripts.starting import start_runner
+from hotlap.scripts.validation_time import Validation, time_validation
 from hotlap.targets.packing import PackedJob
 from hotlap.trials.draws import draw_in_logical_order
+from hotlap.trials.import_time import import_seconds
 
 _FEWEST_WARM_STEPS, _BASELINE_WARM_STEPS = 3, 12
 _HOPELESS_RATIO = 8
@@ -59,17 +62,20 @@ class Trial:
         scratch: Path,
         pace: Pace | None = None,
         matching_draws: bool = False,
+        confines: bool = False,
     ) -> None:
         if matching_draws:
             draw_in_logical_order()
-        self.runner = start_runner(packed, recipe, scratch, matching_draws)
+        importing, began = import_seconds(), time.perf_counter()
+        self.runner = start_runner(packed, recipe, scratch, matching_draws, confines)
+        self._setup_seconds = importing + time.perf_counter() - began - self.runner.setup_seconds
         self.seed, self.scratch, self._pace = packed.spec.seed, scratch, pace
         self.first_steps: list[tuple[float, int]] = []
         self.slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
         self._compilations = self._hopeless_steps = 0
         # The last step of the job's own, unless a check has run since.
         self.latest: Steps | None = None
-        self._epoch_starts = EpochStarts(self.runner)
+        self._blocks = EpochBlocks(self.runner)
 
     def describe(self) -> Description:
         """It takes the first step."""
@@ -101,6 +107,12 @@ class Trial:
             return None
         return runner.length or planned_steps(runner._loop.gr_frame, runner.epoch_steps())
 
+    def epoch_steps(self) -> int | None:
+        return self.runner.epoch_steps()
+
+    def time_validation(self) -> Validation | None:
+        return time_validation(self.runner) if isinstance(self.runner, ScriptRunner) else None
+
     def has_held_out_data(self) -> bool:
         if isinstance(self.runner, Runner):
             return self.runner.workload.val_data is not None
@@ -126,15 +138,17 @@ class Trial:
             queue_depth=depth,
             epoch_steps=self.runner.epoch_steps(),
             cycle=self.runner.cycle(),
+            setup_seconds=self._setup_seconds,
             seconds_so_far=self.runner.setup_seconds
             + sum(seconds for seconds, _ in self.first_steps),
             samples_so_far=sum(samples for _, samples in self.first_steps),
         )
 
-    def run_block(self, untimed: int, count: int) -> tuple[Steps, float]:
+    def run_block(self, untimed: int, count: int, epochs: float = 1.0) -> tuple[Steps, float]:
         """The timed steps; and if any step compiled, the time of the slowest, else zero."""
         before = self.runner.settings.compilations()
-        settling, steps = self._epoch_starts.block(untimed, count)
+        usual = self._pace.steady_per_sample if self._pace else 0.0
+        settling, steps = self._blocks.block(untimed, count, epochs, usual)
         compiled = self.runner.settings.compilations() != before
         return steps, max(settling.each + steps.each) if compiled else 0.0
 
