@@ -4,6 +4,7 @@ make bench-jobs OPTIONS="classifier small-gpt", or python benchmarks/whole_jobs.
 
 Each finished search and run is kept in --work, with its output, so naming that folder again goes
 on after an interruption. It downloads the jobs' models from Hugging Face if need be.
+The image jobs need --data: a folder with cifar-10-batches-py and tiny-imagenet-200.
 """
 
 import argparse
@@ -29,12 +30,25 @@ from recording import interval, kept, knobs, table
 
 @dataclass(frozen=True)
 class Job:
-    """Every script takes --steps. One that trains also takes --dropout, and prints a mean loss."""
+    """A text job takes --steps, and --dropout if it trains. One that trains prints a mean loss."""
 
     script: str
     by_hand: str | None = None
     arguments: tuple[str, ...] = ()
     trains: bool = True
+    # An image job takes --data, --epochs and --samples instead. This is its batch size.
+    images: int | None = None
+    # Then hotlap and the version by hand may draw other random numbers, and losses differ.
+    augments: bool = False
+
+    def shortened(self, steps):
+        """An image job keeps its epochs, and gets this many steps in each."""
+        return [f"--samples={steps * self.images}" if self.images else f"--steps={steps}"]
+
+
+def cifar(depth, samples):
+    arguments = f"--depth={depth}", f"--samples={samples}"
+    return Job("cifar_resnet.py", "cifar_resnet_by_hand.py", arguments, images=128, augments=True)
 
 
 CASES = {
@@ -45,6 +59,12 @@ CASES = {
     "masked-lm": Job("masked_lm.py", "masked_lm_by_hand.py"),
     "seq2seq": Job("seq2seq.py", "seq2seq_by_hand.py"),
     "small-gpt": Job("small_gpt.py", "small_gpt_by_hand.py"),
+    "frozen-head": Job("frozen_head.py", "frozen_head_by_hand.py", images=32),
+    "photos-cnn": Job("photos_cnn.py", "photos_cnn_by_hand.py", images=32, augments=True),
+    "head-only": Job("head_only.py", "head_only_by_hand.py", images=32, augments=True),
+    "cifar-resnet20": cifar(20, 9984),
+    "cifar-resnet18": cifar(18, 9984),
+    "cifar-resnet50": cifar(50, 4096),
 }
 TITLES = {"plain": "Plain", "by-hand": "By hand", "hotlap": "hotlap"}
 LOSS_TOLERANCE = 1e-4  # relative, for sums that are taken in another order
@@ -115,9 +135,9 @@ def commands(job, recipe, arguments):
 
 
 def recipe_for(job, folder, arguments, args):
-    """The words for `hotlap run`, and the recipe as Markdown."""
+    """The words for `hotlap run`, the recipe as Markdown, and tune's estimates by variant."""
     if args.set:
-        return ["--set", args.set], f"`{args.set}` (given, not tuned)"
+        return ["--set", args.set], f"`{args.set}` (given, not tuned)", {}
     run = folder / "tuned"
     if args.recipes:
         run = args.recipes.absolute() / folder.name / "tuned"
@@ -126,8 +146,10 @@ def recipe_for(job, folder, arguments, args):
             shutil.rmtree(run, ignore_errors=True)  # that of an interrupted search
         tune = [*HOTLAP, "tune", JOBS / job.script, "--exact", f"--budget={args.budget}"]
         kept_run(folder, "tune", [*tune, "--out", run, "--", *job.arguments, *arguments])
-    best = json.loads((run / "result.json").read_text())["best"]
-    return ["--recipe", run], knobs(best["recipe"])
+    result = json.loads((run / "result.json").read_text())
+    jobs = {"plain": result["baseline"].get("whole_job"), "hotlap": result["best"].get("whole_job")}
+    estimates = {name: job["seconds"] for name, job in jobs.items() if job}
+    return ["--recipe", run], knobs(result["best"]["recipe"]), estimates
 
 
 def in_turns(folder, variants, rounds):
@@ -144,7 +166,13 @@ def spread(values):
     return median(values), min(values), max(values)
 
 
-def speed_table(runs):
+def speed_table(runs, estimates):
+    def estimate(name):
+        if name not in estimates:
+            return ""
+        error = estimates[name] / median(run["seconds"] for run in runs[name]) - 1
+        return f"{estimates[name]:.1f} ({error:+.0%})"
+
     def over(other, name):
         if other == name or other not in runs:
             return ""
@@ -158,13 +186,15 @@ def speed_table(runs):
             [
                 TITLES[name],
                 "{:.1f} ({:.1f}–{:.1f})".format(*spread([run["seconds"] for run in own])),
+                estimate(name),
                 over("plain", name),
                 over("by-hand", name) if name == "hotlap" else "",
                 f"{max(run['peak_bytes'] for run in own) / 2**20:,.0f} MiB",
                 ", ".join(losses),
             ]
         )
-    return table(["", "Seconds", "Over plain", "Over by hand", "Peak memory", "Mean loss"], rows)
+    header = ["", "Seconds", "tune's estimate", "Over plain", "Over by hand", "Peak memory"]
+    return table([*header, "Mean loss"], rows)
 
 
 def loss_table(losses):
@@ -183,11 +213,17 @@ def compare(name, args):
     """Measure one job and print its table."""
     job, folder = CASES[name], args.work / name
     folder.mkdir(exist_ok=True)
-    kept_run(folder, "download", commands(job, [], ["--steps=1"])["plain"], online=True)
-    arguments = [f"--steps={args.steps}"] if args.steps else []
-    recipe, shown = recipe_for(job, folder, arguments, args)
+    data = [f"--data={args.data}"] if job.images else []
+    if job.images:
+        kept_run(folder, "photos", [sys.executable, JOBS / "images.py", args.data])
+    briefly = [*data, *job.shortened(1), *(["--epochs=1"] if job.images else [])]
+    kept_run(folder, "download", commands(job, [], briefly)["plain"], online=True)
+    arguments = [*data, *(job.shortened(args.steps) if args.steps else [])]
+    recipe, shown, estimates = recipe_for(job, folder, arguments, args)
     if args.losses:
-        variants = commands(job, recipe, ["--dropout=0", f"--steps={args.loss_steps}"])
+        variants = commands(
+            job, recipe, [*(data or ["--dropout=0"]), *job.shortened(args.loss_steps)]
+        )
         losses = {
             variant: kept_run(folder, f"losses-{args.loss_steps}-{variant}", command)["loss"]
             for variant, command in variants.items()
@@ -195,7 +231,7 @@ def compare(name, args):
         text, agree = loss_table(losses)
     else:
         runs = in_turns(folder, commands(job, recipe, arguments), args.rounds)
-        text, agree = speed_table(runs), True
+        text, agree = speed_table(runs, estimates), True
     print(f"### {name}\n\nRecipe: {shown}\n\n{text}", flush=True)
     if not agree:
         raise Failed("the losses differ")
@@ -238,11 +274,17 @@ def parse():
     add("--loss-steps", type=positive, default=5, help="for --losses (5)")
     recipes("--recipes", type=Path, metavar="WORK", help="take those of an earlier run's folder")
     recipes("--set", metavar="RECIPE", help="run hotlap with this recipe, and don't search")
+    add("--data", type=Path, help="for the image jobs, which are left out without it")
     add("--work", type=Path, help="by default a new folder under runs/")
     args = parser.parse_intermixed_args()
     if set(args.jobs) - set(CASES):
         parser.error(f"the jobs are {', '.join(CASES)}")
-    args.jobs = [name for name in args.jobs or CASES if CASES[name].trains or not args.losses]
+    if not args.data and any(CASES[name].images for name in args.jobs):
+        parser.error("the image jobs need --data")
+    args.data = args.data and args.data.absolute()
+    args.jobs = [name for name in args.jobs or CASES if args.data or not CASES[name].images]
+    if args.losses:
+        args.jobs = [name for name in args.jobs if CASES[name].trains and not CASES[name].augments]
     for name in args.jobs if args.recipes else []:
         if not (args.recipes / name / "tune.json").exists():
             parser.error(f"{args.recipes} has no finished search for {name}")
