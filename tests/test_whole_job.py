@@ -54,8 +54,9 @@ class Remembering(Dataset):
 
 
 class Limited(Knob):
-    def cached_share(self, samples):
-        return min(1.0, self.value / samples)
+    def cached_share(self, growth):
+        room, data = self.value
+        return min(1.0, room / (len(data.seen) * growth))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ class Limited(Knob):
 def test_a_block_is_the_mean_of_the_job(epochs, room, expected, tmp_path, monkeypatch):
     data = Remembering(40)
     runner = Runner(Workload(tiny.mlp(), DataLoader(data, 4, shuffle=True)), {}, "train", tmp_path)
-    runner.settings.knobs.append(Limited(room, runner.context))
+    runner.settings.knobs.append(Limited((room, data), runner.context))
     runner.confine()
     runner.advance(1)
     clock = SimpleNamespace(perf_counter=lambda: data.now, monotonic=time.monotonic)
@@ -85,13 +86,13 @@ def test_a_cache_is_not_tried_in_a_job_of_one_epoch(monkeypatch):
         assert ("allocator" in found.untried) != is_tried
 
 
-# With a fused optimizer it stands for a cache: 10 ms a sample, or 2 ms when it has been seen.
+# A sample takes 10 ms; or 2 ms if it has been seen, and a knob has hooked into the optimizer.
 CACHING = """
 class Slow(Dataset):
     def __init__(self, count): self.count, self.seen = count, set()
     def __len__(self): return self.count
     def __getitem__(self, index):
-        is_cached = index in self.seen and optimizer.param_groups[0]["fused"]
+        is_cached = index in self.seen and bool(optimizer._optimizer_step_pre_hooks)
         time.sleep(0.002 if is_cached else 0.01)
         self.seen.add(index)
         return data[index]

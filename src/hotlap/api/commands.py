@@ -57,6 +57,7 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         if profiler == "cprofile":
             say("Running cProfile")
             worker.call(limit, Profiler.run_cprofile, run.staging)
+        worker.call(limit, Profiler.time_lines)
         say("Measuring this machine's limits")
         worker.call(limit, Profiler.measure_machine)
         say("Timing phases and layers")

@@ -210,8 +210,8 @@ class Knob:
         """Check what replaying the baseline's batches can't show. Raises Rejected if it fails."""
         return ""
 
-    def cached_share(self, samples: int) -> float:
-        """With `fills_cache`, after some steps: the share of this many samples that it can keep."""
+    def cached_share(self, growth: float) -> float:
+        """With `fills_cache`: the share it would serve of `growth` times the samples so far."""
         return 1.0
 
     def compilations(self) -> int:

@@ -56,6 +56,8 @@ class Recording:
     step: Step | None = None
     phases: Phases = field(default_factory=lambda: Phases(forward=1.0))
     operators: OperatorTimes = field(default_factory=OperatorTimes)
+    # The shares of gc.collect and the like, by name.
+    chores: dict[str, float] = field(default_factory=dict)
 
     def phase_share(self, *names: str) -> float:
         return float(sum(getattr(self.phases, name) for name in names) / self.phases.total)

@@ -14,6 +14,7 @@ from hotlap.knobs.opportunities import (
 )
 from hotlap.knobs.reuse.frozen import prevented
 from hotlap.knobs.situation import Situation
+from hotlap.profiling.line_findings import slow_lines
 from hotlap.profiling.recorder import CONVERSIONS
 from hotlap.recipe import Value, label
 from hotlap.report import text
@@ -153,6 +154,7 @@ class Advisor:
             yield self._finding(found, 1.0 if on_cpu else 0.2)
 
     def _of_whole(self, profile: Profile) -> Iterator[Finding]:
+        yield from (self._finding(each, 0.5) for each in slow_lines(profile))
         if self.graph_breaks:
             found = Bottleneck(
                 "graph-breaks",

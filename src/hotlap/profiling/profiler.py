@@ -19,6 +19,7 @@ from hotlap.knobs.base import Role
 from hotlap.knobs.execution.compilation import graph_break_reasons
 from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, memory
+from hotlap.machine.chores import timing_chores
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import counting
 from hotlap.profiling.allocations import memory_profile
@@ -29,11 +30,12 @@ from hotlap.profiling.layer_times import LayerTimes, padded
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
 from hotlap.profiling.roofline import limit_of
+from hotlap.profiling.script_lines import sample_lines
 from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
 from hotlap.recipe import Value
-from hotlap.results.profile import Roofline, Totals
+from hotlap.results.profile import Roofline, ScriptLine, Totals
 from hotlap.results.schema import Profile, timestamp
 from hotlap.results.training import Ranks
 from hotlap.runners import data_parallel
@@ -53,6 +55,7 @@ _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 # The operator pass is bounded by all three, so that its trace always opens.
 _CAPTURED_STEPS, _CAPTURED_SECONDS, _CAPTURED_OPERATORS = 5, 0.5, 10_000
 _CPROFILE_SECONDS = 2.0
+_LINES_SECONDS, _LINES_STEPS = 1.0, 200
 _RANKS_SECONDS = 3.0
 _ENGINE_SECONDS, _ENGINE_RUNS = 1.0, 50
 
@@ -79,6 +82,8 @@ class Profiler:
         self._tree, self._times = CallTree(runner.mode), StepTimes()
         self._overheads: deque[float] = deque(maxlen=1000)
         self._files: list[str] = []
+        self._lines: list[ScriptLine] = []
+        self._chores: dict[str, float] = {}
 
     @property
     def timed_steps(self) -> int:
@@ -140,6 +145,21 @@ class Profiler:
         steps = math.ceil(_CPROFILE_SECONDS / self._plan.step_seconds)
         self._unbroken(steps, lambda count: run_cprofile(self._runner, count, folder))
         self._files.append(CPROFILE)
+
+    def time_lines(self) -> None:
+        """Of a script. A workload has no lines of its own outside its step."""
+        if not isinstance(runner := self._runner, ScriptRunner):
+            return
+
+        def sampled(count: int) -> None:
+            with timing_chores() as chores:
+                steps, self._lines = sample_lines(runner, count)
+            seconds = steps.seconds + steps.validation_seconds
+            self._chores = {name: each / seconds for name, each in chores.items()}
+
+        count = min(max(_LINES_SECONDS / self._plan.step_seconds, 2), _LINES_STEPS)
+        if self._team.size == 1:  # ranks can't run a script again, so they have no steps to spare
+            self._unbroken(int(count), sampled)
 
     def measure_machine(self) -> None:
         device = self._runner.device
@@ -251,10 +271,11 @@ class Profiler:
             files=self._files,
             nodes=self._nodes,
             validation_seconds=self._times.validation_seconds / step.count,
+            lines=self._lines,
         )
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
-        recording = Recording(step, phases, counts.operators)
+        recording = Recording(step, phases, counts.operators, self._chores)
         situation = replace(self._description.situation, recording=recording)
         advisor = Advisor(target, self._recipe, situation, graph_break_reasons(), subnormal)
         profile.findings = advisor.of_profile(profile)

@@ -36,6 +36,10 @@ def calling_place() -> Place | None:
     return Place.at(frame.f_code.co_filename, frame.f_lineno)
 
 
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen", "<string"))
+
+
 def name_of(module: nn.Module) -> str:
     """The variable or attribute that the callers know it by; or else its class."""
     for frame, _ in zip(callers(sys._getframe()), range(_FRAMES_SEARCHED), strict=False):

@@ -1,5 +1,6 @@
 """The report of `profile`."""
 
+import textwrap
 from collections import defaultdict
 
 from hotlap.recipe import label
@@ -14,7 +15,7 @@ from hotlap.report.ranks import ranks_sections
 from hotlap.results.profile import PHASES, Limit
 from hotlap.results.schema import Profile
 
-_BRIEF_ROWS = 8
+_BRIEF_ROWS, _LINE_WIDTH = 8, 48
 _BOUNDS = {"compute": "arithmetic", "memory": "memory traffic", "overhead": "the cost of calls"}
 # Below this share of its nearest limit, a step can't be said to be bound by it.
 _BINDING = 0.5
@@ -25,6 +26,7 @@ def profile_document(profile: Profile) -> Document:
     sections = [
         *([findings_section(findings, only="html")] if findings else []),
         Section("Phases", _phases(profile)),
+        *_line_sections(profile),
         *ranks_sections(profile.ranks),
         *node_sections(profile.nodes),
         *_layer_sections(profile),
@@ -111,6 +113,21 @@ def _phases(profile: Profile) -> list[Block]:
     if profile.recipe:
         blocks.append(Facts([("recipe", label(profile.recipe)), *profile.effects.items()]))
     return blocks
+
+
+def _line_sections(profile: Profile) -> list[Section]:
+    rows: list[list[Cell | str]] = [
+        [
+            f"{each.file}:{each.line}",
+            textwrap.shorten(each.text, _LINE_WIDTH, placeholder="…"),
+            each.kind,
+            text.duration(each.seconds),
+            share_cell(each.share, 1.0),
+        ]
+        for each in profile.lines
+    ]
+    table = Table(["Line", "Code", "Kind", "Time a step", "Share"], "lllrr", rows)
+    return [Section("The script's lines, outside the model", [table])] if rows else []
 
 
 def _layer_sections(profile: Profile) -> list[Section]:

@@ -125,6 +125,18 @@ class Operator(Struct, kw_only=True):
     layers: dict[str, float]
 
 
+class ScriptLine(Struct, kw_only=True):
+    """A line of a script that takes time outside the model. `seconds` is for each step."""
+
+    file: str
+    line: int
+    text: str
+    kind: str
+    seconds: float
+    # Of the steps and the validation together.
+    share: float
+
+
 class Memory(Struct, kw_only=True):
     """Bytes of tensors at the peak, by kind, and (seconds, bytes) over one step."""
 

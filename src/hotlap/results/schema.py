@@ -19,6 +19,7 @@ from hotlap.results.profile import (
     Operator,
     Phases,
     Roofline,
+    ScriptLine,
     Step,
     Totals,
 )
@@ -216,6 +217,7 @@ class Profile(Record, kw_only=True, tag="profile"):
     nodes: list[Node] = []
     # Of a script: its validation, spread over the steps. It is no part of `step`.
     validation_seconds: float = 0.0
+    lines: list[ScriptLine] = []
 
     def made_files(self) -> list[str]:
         return self.files

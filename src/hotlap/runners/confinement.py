@@ -26,6 +26,7 @@ class Confinement:
         self.ends_epochs = False
         # Batches that had to be of the other kind than was asked for.
         self.misses = 0
+        self.new_batches = 0
         self._unseen: deque[Any] | None = None
         self._seen: deque[Any] = deque(maxlen=_REPEATED_BATCHES)
         self._rng = random.Random(0)
@@ -61,6 +62,7 @@ class Confinement:
             self.misses += self.repeats or not self._unseen
             if self._unseen:
                 self._seen.append(batch := self._unseen.popleft())
+                self.new_batches += 1
             yield batch
 
     def _mixed(self, size: int) -> list[Any]:

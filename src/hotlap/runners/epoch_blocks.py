@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from statistics import median
 
+from hotlap.data.sources import epoch_length
 from hotlap.runners.confinement import Confinement
 from hotlap.runners.epoch_starts import EpochStarts
 from hotlap.runners.stepper import Stepper, Steps
@@ -22,6 +23,7 @@ class EpochBlocks:
         self._first_confinement: Confinement | None = None
         # How many times as long as the job's mean step one of the first epoch takes.
         self._slowness = math.inf
+        self._cached_share = 1.0
 
     def block(
         self, untimed: int, count: int, epochs: float, usual_per_sample: float
@@ -38,9 +40,12 @@ class EpochBlocks:
             middle = median(map(_per_sample, self._fillings))
             filling = min(self._fillings, key=lambda each: abs(_per_sample(each) - middle))
         filling = filling or _scaled(later, max(1.0, usual_per_sample / _per_sample(later)))
-        samples = (runner.epoch_steps() or 1) * round(later.samples / len(later.each))
-        cached = min((knob.cached_share(samples) for knob in runner.settings.knobs), default=1.0)
-        steps = whole_job(filling, later, epochs, cached)
+        if (confinement := runner.confinement()) and confinement is self._first_confinement:
+            batches = epoch_length(runner.data or ()) or 1
+            growth = max(1.0, batches / max(confinement.new_batches, 1))
+            shares = (knob.cached_share(growth) for knob in runner.settings.knobs)
+            self._cached_share = min(shares, default=1.0)
+        steps = whole_job(filling, later, epochs, self._cached_share)
         self._slowness = _per_sample(filling) / _per_sample(steps)
         return settling, steps
 

@@ -79,7 +79,7 @@ class ProcessBench(Lanes):
             times.add_phases(baseline.phase_block)
         phases = times.phases()
         assert phases
-        recording = Recording(times.step(), phases, operators)
+        recording = Recording(times.step(), phases, operators, self._pace.chores)
         situation = replace(self.description.situation, recording=recording)
         self.description = replace(self.description, situation=situation)
 

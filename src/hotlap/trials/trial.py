@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hotlap.errors import HotlapError
 from hotlap.knobs.recording import OperatorTimes
 from hotlap.machine import devices
+from hotlap.machine.chores import timing_chores
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.counting import count_step
 from hotlap.profiling.sites import find_sites
@@ -44,6 +45,8 @@ class Pace:
     first_per_sample: list[float]
     steady_per_sample: float
     slow_steps: int
+    # The shares of those steps that went on gc.collect and the like.
+    chores: dict[str, float]
 
 
 class Inspection(NamedTuple):
@@ -84,15 +87,18 @@ class Trial:
 
     def find_pace(self, most_seconds: float) -> Pace:
         """Run the baseline well past any slow first calls, to learn how many there are."""
-        while len(self.first_steps) < _FEWEST_WARM_STEPS or (
-            len(self.first_steps) < _BASELINE_WARM_STEPS
-            and sum(seconds for seconds, _ in self.first_steps) < most_seconds
-        ):
-            self.advance()
+        began = time.perf_counter()
+        with timing_chores() as chores:
+            while len(self.first_steps) < _FEWEST_WARM_STEPS or (
+                len(self.first_steps) < _BASELINE_WARM_STEPS
+                and sum(seconds for seconds, _ in self.first_steps) < most_seconds
+            ):
+                self.advance()
+        shares = {name: each / (time.perf_counter() - began) for name, each in chores.items()}
         times = [seconds for seconds, _ in self.first_steps]
         slow = next((i for i, seconds in enumerate(times) if seconds < 2 * median(times[-3:])), 0)
         per_sample = [seconds / max(samples, 1) for seconds, samples in self.first_steps]
-        self._pace = Pace(per_sample, median(per_sample[-3:]), slow)
+        self._pace = Pace(per_sample, median(per_sample[-3:]), slow, shares)
         return self._pace
 
     def time_operators(self) -> OperatorTimes:

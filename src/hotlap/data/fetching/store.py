@@ -57,6 +57,12 @@ class Store:
         """The bytes in memory, and on disk."""
         return self._state.values[_END + _MEMORY], self._state.values[_END + _DISK]
 
+    @property
+    def room(self) -> tuple[int, int]:
+        """The most bytes that it will ever have in memory, and on disk."""
+        closed, (memory, disk) = self._state.values[_CLOSED : _CLOSED + 2], self.sizes
+        return memory if closed[0] else self._limits[0], disk if closed[1] else self._limits[1]
+
     def get(self, key: bytes) -> bytes | None:
         try:
             began = time.perf_counter_ns()

@@ -78,6 +78,13 @@ class DataCache(Knob):
     def check(self) -> str:
         return "" if self._first is None else check_fetching(self._first, caches=True)
 
+    def cached_share(self, growth: float) -> float:
+        """A trial seldom reads from the disk, so what would go there counts for half."""
+        if self._cache is None or not (needed := sum(self._cache.store.sizes) * growth):
+            return 1.0
+        memory, disk = self._cache.store.room
+        return (min(needed, memory) + min(needed, memory + disk)) / 2 / needed
+
     def read_back(self) -> str:
         if self._cache is None or not self._cache.store.tally[KEPT]:
             return f"{NO_EFFECT}no data set decoded an image with PIL or called a tokenizer"

@@ -110,6 +110,11 @@ class Frozen(Knob):
             return ""
         return f"cached values match in a batch of other neighbours (error {max(errors):.1e})"
 
+    def cached_share(self, growth: float) -> float:
+        """A batch is served only if all its samples are kept, which shuffling makes rare."""
+        store = self._store
+        return float(not store.is_full and store.bytes * growth <= store.limit)
+
     def read_back(self) -> str:
         hits = sum(each.hits for each in self._models)
         calls = hits + sum(each.misses for each in self._models)
