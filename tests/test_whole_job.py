@@ -124,6 +124,28 @@ def test_a_script_is_judged_by_all_its_epochs(monkeypatch):
     assert "is estimated at" in " ".join(str(result).split())
 
 
+PHOTOS = """
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+for index in range(64):
+    Image.new("L", (80, 10), index).save(f"{index}.png")
+class Photos(Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, index):
+        return to_tensor(Image.open(f"{index}.png").convert("L").resize((8, 1))).flatten(), 0
+loader = DataLoader(Photos(), 2, shuffle=True)
+for epoch in range(10_000):
+    for x, y in loader:
+        update(x, y)
+"""
+
+
+def test_data_beyond_the_limit_of_a_real_cache_is_not_credited():
+    target = script(f"os.environ['HOTLAP_CACHE_MIB'] = '0.005'\n{PHOTOS}")
+    (row,) = tiny.compare(target, "cache=memory").variants
+    assert 0 < row.whole_job.cached_share < 0.5
+
+
 def test_an_unknown_length_is_assumed_and_said_to_be(monkeypatch):
     monkeypatch.setattr(FusedOptimizer, "fills_cache", True)
     result = tiny.compare(script(CACHING.format(epochs="iter(int, 1)")), "fused_optimizer=on")

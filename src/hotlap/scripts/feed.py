@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotlap.data.batches import count_samples, sample_counter
+from hotlap.data.fetching.dataset import own_dataset
 from hotlap.runners.confinement import Confinement
 
 # A framework may fetch this many batches before it uses them.
@@ -64,6 +65,7 @@ class Feed:
         return source.confinement if source and source.confinement.is_in_place else None
 
     def source_of(self, dataset: object) -> Source:
+        dataset = own_dataset(dataset)  # an iterator has it as the knobs wrapped it
         if id(dataset) not in self._sources:
             self._sources[id(dataset)] = Source(dataset)
         return self._sources[id(dataset)]

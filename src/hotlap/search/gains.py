@@ -12,6 +12,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from hotlap.knobs import registry
 from hotlap.knobs.opportunities import Opportunity
 from hotlap.search.candidates import Settings
 from hotlap.stats.speedup import BAND, Speedup
@@ -45,6 +46,8 @@ class Gains:
             codes = [each.code for each in found if each]
             if len(codes) == 2 and codes[0] == codes[1] and not self._mean[index]:
                 self._mean[index] = -_OVERLAP * smaller
+            elif len(codes) == 2 and _cache_takes_its_work([promised[s] for s in term]):
+                self._mean[index] = self._mean[index] or -smaller
         self._covariance = np.diag(doubts**2)
 
     def expected(self, recipe: Settings, over: Settings) -> float:
@@ -75,6 +78,12 @@ class Gains:
             sorted(map(self._terms.__getitem__, t)) for t in (ours - theirs, theirs - ours)
         )
         return np.array(added + gone, np.intp), np.array([1.0] * len(added) + [-1.0] * len(gone))
+
+
+def _cache_takes_its_work(pair: Sequence[Opportunity]) -> bool:
+    """Shares that add up to more than the step are of the same work, which a cache does once."""
+    shares = sum(each.bottleneck.share for each in pair if each.bottleneck)
+    return shares > 1 and sum(registry.fills_cache(each.settings) for each in pair) == 1
 
 
 def _terms(settings: Iterable[object]) -> list[frozenset[object]]:

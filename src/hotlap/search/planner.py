@@ -193,4 +193,8 @@ class Planner:
             return 0.0
         extra = self._costs.preparing(recipe, True) - self._costs.preparing(best, True)
         share = max(extra, 0.0) / (self._job_steps * self._costs.step_seconds)
-        return -math.log(1 - share) if share < 1 else math.inf
+        if share >= 1:
+            return math.inf
+        # The shorter the rest of the recipe makes the job, the more a start-up weighs in it.
+        gain = math.exp(self._gains.expected(recipe, best))
+        return max(-math.log(1 - share), math.log(1 + share * gain))
