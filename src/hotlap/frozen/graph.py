@@ -20,6 +20,7 @@ class Source:
     """A tensor that enters the frozen part, as a digest for each sample."""
 
     digests: list[bytes]
+    has_new_samples: bool = False
 
 
 class View(NamedTuple):
@@ -40,7 +41,8 @@ class Node:
     # Equal for two nodes that are the same function of their sources, weights included.
     formula: bytes
     sources: tuple[Source, ...]
-    has_product: bool
+    # Multiplications for each sample, along the costliest way to it.
+    work: int
     order: int = field(default_factory=lambda: next(_ORDER))
 
     def sample_keys(self) -> list[bytes]:

@@ -20,7 +20,7 @@ from hotlap.frozen.digests import row_digests
 from hotlap.frozen.graph import Node, Source, View, without_tensors
 from hotlap.frozen.layout import Axis, axis_of, by_sample, storage_of
 from hotlap.frozen.plans import Plan, make_plan
-from hotlap.frozen.rules import PRODUCTS, STARTS, Traits, named_arguments, tensors_among, traits_of
+from hotlap.frozen.rules import STARTS, Traits, named_arguments, tensors_among, traits_of
 from hotlap.frozen.values import Memory, Slot, Values
 from hotlap.pytorch.tensors import tensors_in
 
@@ -34,17 +34,19 @@ _Storages = weakref.WeakSet[torch.UntypedStorage]
 class Skipping(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, memory: Memory, count: int) -> None:
+    def __init__(self, memory: Memory, inputs: Sequence[torch.Tensor], count: int) -> None:
         super().__init__()
         self.values = Values(memory.store, count)
         self._memory, self._count = memory, count
         self._learning = memory.weights.learning
         # What depends on trained weights or on random draws, and so won't come again.
         self._changing: _Storages = weakref.WeakSet()
+        # What depends on the call's arguments. Only that can begin a frozen part.
+        self._from_inputs: _Storages = weakref.WeakSet(map(storage_of, filter(_is_usual, inputs)))
         # The ordinary tensors that the nodes would read, if they had to be run.
         self._held: set[torch.UntypedStorage] = set()
         self._sources: dict[object, Source] = {}
-        self._has_new_samples = self._is_busy = self._has_stopped = False
+        self._is_busy = self._has_stopped = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -101,23 +103,39 @@ class Skipping(TorchDispatchMode):
             slots = list(map(self.values.slots.get, storages))
             if plan := self._plan(func, traits, args, kwargs, tensors, slots):
                 return self._in_frozen_part(func, traits, args, kwargs, tensors, slots, plan)
+        return self._ordinary(func, traits, args, kwargs, storages, is_changing)
 
+    def _ordinary(
+        self,
+        func: Any,
+        traits: Traits,
+        args: Any,
+        kwargs: Any,
+        storages: list[torch.UntypedStorage],
+        is_changing: bool,
+    ) -> Any:
+        has_samples = any(
+            each in self._from_inputs or each in self.values.slots for each in storages
+        )
         for storage in storages:
             self.values.hand_over(storage)
         if traits.written or "batch_norm" in traits.name:
             named = named_arguments(func, args, kwargs)
             # Batch norm's schema doesn't admit to updating its statistics.
             names = traits.written or ("running_mean", "running_var") * bool(named.get("training"))
+            # What is normalised with the batch's statistics differs with every shuffle.
+            is_changing |= has_samples and bool(named.get("training"))
             for tensor in tensors_in([named.get(name) for name in names]):
                 self._before_write(storage_of(tensor))
         result = func(*args, **kwargs)
         if traits.name in _ALLOCATING and result.numel():
             for storage in list(self.values.slots):
                 self.values.hand_over(storage)
-        # What follows an operator that mixed the samples differs with every shuffle.
-        is_mixed = "batch_norm" in traits.name and named.get("training")
-        if is_changing or traits.is_random or is_mixed:
-            self._changing.update(storage_of(t) for t in tensors_in(result) if _is_usual(t))
+        made = [storage_of(tensor) for tensor in tensors_in(result) if _is_usual(tensor)]
+        if is_changing or traits.is_random:
+            self._changing.update(made)
+        elif has_samples:
+            self._from_inputs.update(made)
         return result
 
     def _view(self, result: Any, storage: torch.UntypedStorage) -> Any:
@@ -137,11 +155,13 @@ class Skipping(TorchDispatchMode):
         tensors: list[torch.Tensor],
         slots: list[Slot | None],
     ) -> Plan | None:
-        if not (slots[0] if traits.written else any(slots) or traits.name in STARTS):
+        start = STARTS.get(traits.name)
+        may_start = start is not None and storage_of(tensors[start]) in self._from_inputs
+        if not (slots[0] if traits.written else any(slots) or may_start):
             return None
         if any(slot and slot.dtype != t.dtype for slot, t in zip(slots, tensors, strict=True)):
             return None
-        periods = tuple(slot and slot.period for slot in slots)
+        periods = tuple(slot.period if slot else None for slot in slots)
         forms = [
             (t.shape, t.stride(), slot and t.storage_offset(), t.dtype, t.device)
             for t, slot in zip(tensors, slots, strict=True)
@@ -166,7 +186,8 @@ class Skipping(TorchDispatchMode):
     ) -> Any:
         operands, sources, parts = self._operands(tensors, slots, plan)
         # With a new sample the batch must be computed anyway, and that is cheapest at once.
-        runs = plan.results is None or self._has_new_samples or self.values.has_evaluated
+        is_new = any(source.has_new_samples for source in sources)
+        runs = plan.results is None or is_new or self.values.has_evaluated
         if runs:
             for tensor in tensors:
                 self.values.fill(storage_of(tensor))
@@ -182,7 +203,7 @@ class Skipping(TorchDispatchMode):
             bool(traits.written),
             hashlib.sha256(repr((plan.description, parts)).encode()).digest(),
             sources,
-            traits.name in PRODUCTS or any(slot and slot.node.has_product for slot in slots),
+            plan.work + max((slot.node.work for slot in slots if slot), default=0),
         )
         if traits.written and slots[0]:
             edited = Slot(node, 0, slots[0].dtype, slots[0].period, runs)
@@ -228,7 +249,7 @@ class Skipping(TorchDispatchMode):
         view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         if (source := self._sources.get(key := (storage_of(tensor), view, axis))) is None:
             source = self._sources[key] = Source(row_digests(by_sample(tensor, axis, self._count)))
-            self._has_new_samples |= not self._memory.store.inputs.issuperset(source.digests)
+            source.has_new_samples = not self._memory.store.inputs.issuperset(source.digests)
         return source
 
     def _before_write(self, storage: torch.UntypedStorage) -> None:

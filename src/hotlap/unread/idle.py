@@ -37,9 +37,9 @@ class IdleGradients(watching.Listener):
         self.passes = self.weights = 0
         # Why it skips nothing any more, and which gradient was then read too late.
         self.obstacle = self.late_read = ""
-        watching.listen(self)
 
     def add_model(self, model: nn.Module) -> None:
+        watching.listen(self)
         for name, weight in model.named_parameters():
             if type(weight) is nn.Parameter:
                 self._names[weight] = name
@@ -81,7 +81,7 @@ class IdleGradients(watching.Listener):
             self._stand_down("the job is distributed, and its ranks exchange every gradient")
             return ()
         needed = [root for root in roots if root.is_leaf and root.requires_grad]
-        idle = []
+        idle: list[torch.Tensor] = []
         for node in _nodes_of(roots):
             if isinstance(node, BackwardCFunction):
                 kind = node._forward_cls  # type: ignore[attr-defined]
