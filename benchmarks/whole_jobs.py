@@ -59,12 +59,12 @@ CASES = {
     "masked-lm": Job("masked_lm.py", "masked_lm_by_hand.py"),
     "seq2seq": Job("seq2seq.py", "seq2seq_by_hand.py"),
     "small-gpt": Job("small_gpt.py", "small_gpt_by_hand.py"),
-    "frozen-head": Job("frozen_head.py", "frozen_head_by_hand.py", images=32),
+    "frozen-head": Job("frozen_head.py", "frozen_head_by_hand.py", images=16),
     "photos-cnn": Job("photos_cnn.py", "photos_cnn_by_hand.py", images=32, augments=True),
-    "head-only": Job("head_only.py", "head_only_by_hand.py", images=32, augments=True),
+    "head-only": Job("head_only.py", "head_only_by_hand.py", images=16, augments=True),
     "cifar-resnet20": cifar(20, 9984),
     "cifar-resnet18": cifar(18, 9984),
-    "cifar-resnet50": cifar(50, 4096),
+    "cifar-resnet50": cifar(50, 3584),
 }
 TITLES = {"plain": "Plain", "by-hand": "By hand", "hotlap": "hotlap"}
 LOSS_TOLERANCE = 1e-4  # relative, for sums that are taken in another order

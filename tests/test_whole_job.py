@@ -13,12 +13,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from hotlap import Workload
 from hotlap.knobs.base import Knob
+from hotlap.knobs.opportunities import Bottleneck, relieving
 from hotlap.knobs.optimizer.fused_optimizer import FusedOptimizer
 from hotlap.knobs.process.cpu import Allocator
 from hotlap.runners.confinement import Confinement
 from hotlap.runners.epoch_blocks import EpochBlocks
 from hotlap.runners.runner import Runner
 from hotlap.search.candidates import Candidates, Limits
+from hotlap.search.gains import Gains
 from hotlap.trials.entry import Length
 
 
@@ -75,6 +77,20 @@ def test_a_block_is_the_mean_of_the_job(epochs, room, expected, tmp_path, monkey
     for _ in range(15):  # long after the new samples have run out
         steps = blocks.block(0, 3, epochs, usual_per_sample=99)[1]
         assert steps.seconds / steps.samples == pytest.approx(expected)
+
+
+def test_the_search_expects_nothing_more_from_work_that_a_cache_removes(monkeypatch):
+    monkeypatch.setattr(Allocator, "fills_cache", True)
+    cache, workers, fused = {"allocator": "on"}, {"workers": 2}, {"fused_optimizer": "on"}
+    gains = Gains(
+        [
+            relieving(cache, Bottleneck("decoding", "", "", 0.3, within="waiting"), 0.9),
+            relieving(workers, Bottleneck("waiting", "", "", 0.35), 0.5),
+            relieving(fused, Bottleneck("updating", "", "", 0.2), 0.5),
+        ]
+    )
+    assert gains.expected(cache | workers, cache) == pytest.approx(0, abs=1e-9)
+    assert gains.expected(cache | fused, cache) > 0.1
 
 
 def test_a_cache_is_not_tried_in_a_job_of_one_epoch(monkeypatch):

@@ -19,6 +19,8 @@ class Bottleneck(NamedTuple):
     message: str
     evidence: str
     share: float
+    # The code of a wider bottleneck that this one is a part of.
+    within: str = ""
 
 
 @dataclass(frozen=True, eq=False)

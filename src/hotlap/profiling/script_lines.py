@@ -4,7 +4,7 @@ import re
 import signal
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -48,7 +48,7 @@ def _can_sample() -> bool:
 class _LineTimes:
     def __init__(self, runner: HeldLoop) -> None:
         self._runner = runner
-        self._seconds: Counter[tuple[str, int, str, str, str]] = Counter()
+        self._seconds: dict[tuple[str, int, str, str, str], float] = defaultdict(float)
         self._last = 0.0
 
     @contextmanager
@@ -80,7 +80,8 @@ class _LineTimes:
     def lines(self, steps: int, step_seconds: float) -> list[ScriptLine]:
         """`steps` were sampled, and took `step_seconds` each with their validation."""
         found: dict[tuple[str, int, bool], ScriptLine] = {}
-        for (file, number, function, phase, called), seconds in self._seconds.most_common():
+        longest_first = sorted(self._seconds.items(), key=lambda item: -item[1])
+        for (file, number, function, phase, called), seconds in longest_first:
             place = Place.at(file, number)
             line = ScriptLine(
                 file=place.file,

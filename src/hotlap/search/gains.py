@@ -82,8 +82,9 @@ class Gains:
 
 def _cache_takes_its_work(pair: Sequence[Opportunity]) -> bool:
     """Shares that add up to more than the step are of the same work, which a cache does once."""
-    shares = sum(each.bottleneck.share for each in pair if each.bottleneck)
-    return shares > 1 and sum(registry.fills_cache(each.settings) for each in pair) == 1
+    one, other = (each.bottleneck for each in pair if each.bottleneck)
+    overlap = one.share + other.share > 1 or one.within == other.code or other.within == one.code
+    return overlap and sum(registry.fills_cache(each.settings) for each in pair) == 1
 
 
 def _terms(settings: Iterable[object]) -> list[frozenset[object]]:

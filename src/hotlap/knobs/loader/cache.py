@@ -53,6 +53,7 @@ class DataCache(Knob):
             "Every epoch decodes or tokenizes the same samples again. Keep them after the first.",
             f"that is {part:.0%} of loading, and {share:.0%} of the step",
             share,
+            within=waiting_for_data(situation).code,
         )
         return [relieving({cls.name: "on"}, repeated, 1.0)] if share > _WORTH_SAVING else []
 
