@@ -16,7 +16,11 @@ def whole_job_sentence(baseline: Measured, row: Variant | None) -> str:
             f"It gains after the first epoch, and the job's length is unknown, so this is an "
             f"estimate that assumes {_epochs(ours)}."
         )
-    counted = "set-up" if ours.validation_seconds is None else "set-up and validation"
+    counted = (
+        "set-up but without any validation"
+        if ours.validation_seconds is None
+        else "set-up and validation"
+    )
     return (
         f"The whole job, with {counted}, is estimated at {text.duration(ours.seconds)} "
         f"instead of {text.duration(theirs.seconds)}."

@@ -1,6 +1,7 @@
 """Confining a loader to samples that it has given before, so that a trial sees a later epoch."""
 
 import itertools
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,8 +23,8 @@ class Confinement:
     def __init__(self) -> None:
         # Whether the batches that are asked for from now on hold samples that were given before.
         self.repeats = False
-        # Whether an epoch ends as soon as it can, to show what comes after it.
-        self.ends_epochs = False
+        # After how many batches an epoch ends, to show what comes after it.
+        self.most_batches = math.inf
         # Batches that had to be of the other kind than was asked for.
         self.misses = 0
         self.new_batches = 0
@@ -54,7 +55,7 @@ class Confinement:
         # A cache that knows only whole batches must not be credited where the job shuffles.
         shuffles = type(order) is BatchSampler and not isinstance(order.sampler, SequentialSampler)
         for number, batch in enumerate(planned):
-            if self.ends_epochs and number >= _REPEATED_BATCHES:
+            if number >= self.most_batches:
                 return
             if self.repeats and self._seen:
                 yield self._mixed(len(batch)) if shuffles else self._rng.choice(self._seen)

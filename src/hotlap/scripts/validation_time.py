@@ -28,6 +28,7 @@ def time_validation(runner: ScriptRunner) -> Validation | None:
     watch = _Watch(runner)
     runner.finder.confine, runner.on_batch = watch.shortened, watch.note_batch
     found: list[float] = []
+    epochs = 2 if any(knob.fills_cache for knob in runner.applier.settings.knobs) else 1
     with runner.unbroken(), runner.observed(watch.note_phase):
         try:
             runner.advance(1)
@@ -35,11 +36,11 @@ def time_validation(runner: ScriptRunner) -> Validation | None:
             for _ in range(_MOST_STEPS):
                 begun = runner.epochs_begun()
                 if confinement := runner.finder.feed.training_confinement:
-                    confinement.ends_epochs = True
+                    confinement.most_batches = runner.finder.feed.batches_in_a_step * runner.cycle()
                 runner.advance(1)
                 if runner.epochs_begun() > begun:
                     found.append(watch.take())
-                if len(found) == 2:
+                if len(found) == epochs:
                     break
         except OutOfSteps:
             found.append(watch.take())
