@@ -70,7 +70,7 @@ class _LineTimes:
         if phase == "optimizer" or (finder.is_busy and phase not in (LOADING, VALIDATION)):
             return
         own = next((f for f in callers(frame) if is_users(f) and _name(f) != "forward"), None)
-        if own is None:
+        if own is None or not own.f_lineno:  # the jump back to a loop's start has no line
             return
         called = ""
         while frame and frame is not own:

@@ -23,12 +23,11 @@ class Validation(NamedTuple):
     later: float
 
 
-def time_validation(runner: ScriptRunner) -> Validation | None:
+def time_validation(runner: ScriptRunner, epochs: int) -> Validation | None:
     """None where its epochs can't be cut short. The runner must confine its loaders."""
     watch = _Watch(runner)
     runner.finder.confine, runner.on_batch = watch.shortened, watch.note_batch
     found: list[float] = []
-    epochs = 2 if any(knob.fills_cache for knob in runner.applier.settings.knobs) else 1
     with runner.unbroken(), runner.observed(watch.note_phase):
         try:
             runner.advance(1)

@@ -94,7 +94,8 @@ class ProcessBench(Lanes):
             limit = self._opening_limit(entry)
             # A script may not bear its epochs being cut short, which costs only this figure.
             with suppress(HotlapError), self._trial(entry, limit, confines=True) as worker:
-                entry.validation = worker.call(limit, Trial.time_validation)
+                epochs = 2 if registry.fills_cache(entry.recipe) else 1
+                entry.validation = worker.call(limit, Trial.time_validation, epochs)
                 worker.close()
             if not any(self.baseline.validation or ()):
                 return

@@ -116,8 +116,10 @@ class Trial:
     def epoch_steps(self) -> int | None:
         return self.runner.epoch_steps()
 
-    def time_validation(self) -> Validation | None:
-        return time_validation(self.runner) if isinstance(self.runner, ScriptRunner) else None
+    def time_validation(self, epochs: int) -> Validation | None:
+        return (
+            time_validation(self.runner, epochs) if isinstance(self.runner, ScriptRunner) else None
+        )
 
     def has_held_out_data(self) -> bool:
         if isinstance(self.runner, Runner):
