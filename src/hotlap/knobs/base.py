@@ -218,6 +218,10 @@ class Knob:
         """Check what replaying the baseline's batches can't show. Raises Rejected if it fails."""
         return ""
 
+    def cached_share(self, growth: float) -> float:
+        """With `fills_cache`: the share it would serve of `growth` times the samples so far."""
+        return 1.0
+
     def compilations(self) -> int:
         """How often it has compiled or exported, so that such steps can be timed apart."""
         return 0
