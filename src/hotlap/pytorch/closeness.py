@@ -52,10 +52,9 @@ def distance(ours: torch.Tensor, expected: torch.Tensor) -> float:
     dtype = torch.promote_types(torch.promote_types(ours.dtype, expected.dtype), torch.float32)
     ours, expected = ours.to("cpu", dtype), expected.to(dtype)
     difference = ours - expected
-    if not math.isfinite(float(difference.norm())):
+    if not math.isfinite(result := float(difference.norm())):
         agree = (ours == expected) | (ours.isnan() & expected.isnan())
-        difference = difference.masked_fill(agree, 0)
-    result = float(difference.norm())
+        result = float(difference.masked_fill(agree, 0).norm())
     return result if math.isfinite(result) else math.inf
 
 

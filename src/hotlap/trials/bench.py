@@ -22,7 +22,13 @@ from hotlap.trials import verification
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Length, Stopped
 from hotlap.trials.full_training import FullTraining
 from hotlap.trials.lanes import BASELINE_SECONDS, Lanes
-from hotlap.trials.reference import CHECKED_BATCHES, SHORT_RUN_SECONDS, SHORT_RUN_STEPS, Reference
+from hotlap.trials.reference import (
+    CHECKED_BATCHES,
+    SHORT_RUN_SECONDS,
+    SHORT_RUN_STEPS,
+    Reference,
+    Rounding,
+)
 from hotlap.trials.sweep import sweep
 from hotlap.trials.trial import Trial
 from hotlap.trials.verification import Check
@@ -30,6 +36,8 @@ from hotlap.trials.verification import Check
 # How many times as long the baseline is scored, once its samples have proved too few.
 _MORE_SAMPLES = 3
 _SWEEP_SECONDS = 4.0
+# With such steps, a search counts each one that it takes.
+_VERY_SLOW_STEP_SECONDS = 1.0
 # The most time for watching the baseline's first steps, and its most as a share of a budget.
 _PACE_SECONDS, _PACE_SHARE = 8.0, 0.04
 
@@ -40,6 +48,8 @@ class ProcessBench(Lanes):
     recorded: Reference | None = None
     # How often the baseline has been scored, or found to have nothing to score.
     scorings = 0
+    # The checks allow nothing for the baseline's own rounding, which has not been measured yet.
+    _lacks_rounding = _is_hurried = False
 
     def begin(self, approximate: bool, scoring_seconds: float, budget: float | None = None) -> None:
         """Start the baseline, and learn its pace.
@@ -64,7 +74,11 @@ class ProcessBench(Lanes):
         self._opening_seconds = starting + self.step_seconds
         baseline.opening_seconds.append(self._opening_seconds)
         blocks = 1 if self.step_seconds > SLOW_STEP_SECONDS else 3
-        baseline.lone_blocks = [self.run_block(baseline) for _ in range(blocks)]
+        self._is_hurried = bool(budget) and self.step_seconds > _VERY_SLOW_STEP_SECONDS
+        if self._is_hurried and not self.description.situation.workers:
+            baseline.lone_blocks = [worker.call(limit, Trial.last_step)]
+        else:
+            baseline.lone_blocks = [self.run_block(baseline) for _ in range(blocks)]
         self.inspect(baseline)
         operators = OperatorTimes()
         if budget:
@@ -157,20 +171,31 @@ class ProcessBench(Lanes):
         if not entry.check:
             if not self.has_room():
                 self.close(entry)
-            if self.recorded is None:
+            if self.recorded is None and self._is_hurried and self._packed.spec.mode == "train":
+                strict = replace(self._record_reference(float64=False), rounding=Rounding(0.0, {}))
+                self.recorded, self._lacks_rounding = strict, True
+            elif self.recorded is None:
                 self._record_reference()
             if is_approximate:
                 self.score_baseline()
-            self._say(f"Checking {entry.name}")
-            limit = self._opening_limit(entry)
-            with (
-                self._costing_one_row(entry),
-                self._trial(entry, limit, is_checker=True) as checker,
-            ):
-                self._check(entry, checker, limit)
-                checker.close()
+            with self._costing_one_row(entry):
+                self._check_apart(entry)
         if is_approximate and self.checks_accuracy:
             self._score(entry)
+
+    def _check_apart(self, entry: Entry) -> None:
+        self._say(f"Checking {entry.name}")
+        limit = self._opening_limit(entry)
+        try:
+            with self._trial(entry, limit, is_checker=True) as checker:
+                self._check(entry, checker, limit)
+                checker.close()
+        except Rejected:
+            if not self._lacks_rounding:
+                raise
+            self._record_reference()
+            self._lacks_rounding = False
+            self._check_apart(entry)
 
     def judge(self, entry: Entry) -> None:
         self.verify(entry)
@@ -195,7 +220,7 @@ class ProcessBench(Lanes):
         steps = CHECKED_BATCHES
         if self._tracks_loss and self._packed.spec.mode == "train":
             steps = max(steps, min(SHORT_RUN_STEPS, int(SHORT_RUN_SECONDS / self.step_seconds)))
-        passes = 3 if self.description.job.script else 2
+        passes = 2 + bool(self.description.job.script) - self._is_hurried
         scoring = 0.0 if self.scorings else self._scoring_seconds
         return 2 * self._opening_seconds + (passes * steps + 2) * self.step_seconds + scoring
 
@@ -275,6 +300,7 @@ class ProcessBench(Lanes):
         return (
             self.recorded is None
             or self.recorded.draws_random
+            or self._lacks_rounding
             # The check would fill the cache with samples that the trial takes for new ones.
             or registry.fills_cache(entry.recipe)
             or ("approximate" in self.risks(entry) and not self.scorings)

@@ -10,11 +10,12 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.utils import serialization
 
 from hotlap.pytorch.closeness import distance, output_error
 from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
-from hotlap.scripts.replay import RecordedStep, record_step, replaying
+from hotlap.scripts.replay import record_step, replaying
 from hotlap.scripts.scoring import ScoredCall
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials.observation import Named, Observed, observe, set_weights, twin_of, weights_of
@@ -130,10 +131,10 @@ def record_script(
     advance: Callable[[], object],
 ) -> Reference:
     """Record what the script gives its models, and then replay that from the same weights."""
-    advance()
+    first = record_step(script, advance)
     plain = replaying(script, [], folder.parent)
     start, found = _start_of(plain), (len(script.finder.roots), len(script.optimizers))
-    steps, script_steps, began = list[RecordedStep](), 1, time.monotonic()
+    steps, script_steps, began = [first], 1, time.monotonic()
     most = SHORT_RUN_STEPS if script.mode == "train" and short_run else CHECKED_BATCHES
     while len(steps) < CHECKED_BATCHES or (
         len(steps) < most and time.monotonic() - began < SHORT_RUN_SECONDS
@@ -142,7 +143,7 @@ def record_script(
             break
         steps.append(record_step(script, advance))
         if found != (found := (len(script.finder.roots), len(script.optimizers))):
-            start, script_steps = _start_of(replaying(script, [], folder.parent)), len(steps) + 1
+            start, script_steps = _start_of(replaying(script, [], folder.parent)), len(steps)
     runner = replaying(script, steps, folder.parent)
     # As it is now, since a warm-up may have begun at a rate of zero.
     start.optimizer_state = _start_of(runner).optimizer_state
@@ -186,7 +187,8 @@ def _to_float64(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _write(content: object, path: Path) -> None:
-    torch.save(content, path, pickle_module=cloudpickle)
+    with serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(content, path, pickle_module=cloudpickle)
 
 
 def _read(path: Path) -> Any:

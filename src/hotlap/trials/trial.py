@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hotlap.errors import HotlapError
 from hotlap.knobs.recording import OperatorTimes
-from hotlap.machine import devices
+from hotlap.machine import devices, memory
 from hotlap.machine.chores import timing_chores
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.counting import count_step
@@ -69,6 +69,8 @@ class Trial:
     ) -> None:
         if matching_draws:
             draw_in_logical_order()
+            if memory.has_glibc():  # nothing here is timed, and page faults can be a third of it
+                memory.keep_freed_memory()
         importing, began = import_seconds(), time.perf_counter()
         self.runner = start_runner(packed, recipe, scratch, matching_draws, confines)
         self._setup_seconds = importing + time.perf_counter() - began - self.runner.setup_seconds
@@ -159,6 +161,9 @@ class Trial:
         settling, steps = self._blocks.block(untimed, count, epochs, usual)
         compiled = self.runner.settings.compilations() != before
         return steps, max(settling.each + steps.each) if compiled else 0.0
+
+    def last_step(self) -> Steps:
+        return self.latest or self.advance()
 
     def inspect(self, untimed: int, count: int) -> Inspection:
         runner, phased = self.runner, None
