@@ -6,7 +6,7 @@ from common import DEVICE, batches, on_device, options, report
 from transformers import AutoModelForCausalLM, AutoTokenizer, default_data_collator
 
 NAME = "distilbert/distilgpt2"
-STEPS, BATCH_SIZE, LEARNING_RATE = 12, 8, 5e-5
+STEPS, BATCH_SIZE, LEARNING_RATE = 11, 8, 5e-5
 
 
 def pretrained(args):

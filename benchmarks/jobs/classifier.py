@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-STEPS, BATCH_SIZE, LEARNING_RATE = 36, 16, 1e-4
+STEPS, BATCH_SIZE, LEARNING_RATE = 48, 16, 1e-4
 
 
 def pretrained(args):
