@@ -1,6 +1,7 @@
 """The padding knob, against the same model run plainly."""
 
 import copy
+import gc
 import io
 import warnings
 
@@ -16,12 +17,14 @@ from tiny_transformers import (
     hugging_face,
     padded,
     tuned,
+    warmed,
     work_of,
 )
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from hotlap.deferred.nodes import Given, RowWise
 from hotlap.knobs.base import NO_EFFECT
 from hotlap.pytorch.tensors import tensors_in
 
@@ -128,7 +131,7 @@ POOLINGS = {
 @pytest.mark.parametrize("pool", POOLINGS.values(), ids=POOLINGS)
 def test_the_usual_poolings_never_need_the_padding(way, pool):
     model, batch = hugging_face("bert", "base").eval(), padded(lengths=[5, 90, 3, 9], positions=128)
-    ours = tuned(copy.deepcopy(model), {"padding": way}, "infer")
+    ours = warmed(model, way, batch)
 
     @torch.no_grad()
     def embed(model):
@@ -164,6 +167,8 @@ ROUTES = {
     "scripted": lambda tensor: torch.jit.CompilationUnit("def f(x):\n return x * 2\n").f(tensor),
     "compiled": lambda tensor: torch.compile(lambda x: x.sin(), backend="aot_eager")(tensor),
     "mapped": lambda tensor: torch.vmap(torch.sum)(tensor),
+    "parameter": lambda tensor: nn.Parameter(tensor[:, -1].clone()),
+    "list key": lambda tensor: tensor[[range(4), [0, 15, 0, 15]]],
     "edited": edited_through_a_view,
 }
 
@@ -172,20 +177,22 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 def test_padded_positions_have_their_true_values_by_any_route(way, route):
     model, batch = hugging_face("bert", "base").eval(), padded()
-    ours = tuned(copy.deepcopy(model), {"padding": way}, "infer")
+    ours = warmed(model, way, batch)
     with torch.no_grad():
-        assert_close(route(ours(**batch)[0]), route(model(**batch)[0]), atol=1e-5, rtol=1e-4)
+        assert type(hidden := ours(**batch)[0]) is not torch.Tensor
+        assert_close(route(hidden), route(model(**batch)[0]), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("later_calls", [0, 3])
 def test_they_are_those_of_the_weights_and_inputs_at_the_time_of_the_call(way, later_calls):
     model, batch = hugging_face("bert", "masked").eval(), padded()
-    ours = tuned(copy.deepcopy(model), {"padding": way}, "infer")
+    ours = warmed(model, way, batch)
     with torch.inference_mode():
         expected, logits = model(**batch).logits, ours(**batch).logits
     for weight in ours.parameters():
         weight.data.add_(1)
+    ours.cls.predictions.transform.transform_act_fn = nn.Tanh()
     batch["input_ids"].clamp_(max=5)
     batch["attention_mask"].fill_(1)
     for _ in range(later_calls):
@@ -209,6 +216,7 @@ class Pooled(nn.Module):
     def __init__(self, pool):
         super().__init__()
         self.encoder, self.pool = hugging_face("bert", "base"), pool
+        self.extra = self.calls = 0
         self.norm, self.out = nn.BatchNorm1d(16), nn.Linear(16, 16)
 
     def forward(self, input_ids, attention_mask):
@@ -224,7 +232,14 @@ def similarities(self, ids, mask):
     return (first @ first.T).softmax(1) @ first
 
 
+def keeping_a_loss(self, ids, mask):
+    first = encoded(self, ids, mask)[:, 0]
+    self.extra, self.calls = first.square().mean(), self.calls + 1
+    return first
+
+
 TRAPS = {
+    "a kept loss": keeping_a_loss,
     "no mask": lambda self, ids, mask: self.encoder(ids)[0][:, 0],
     "mean of all": lambda self, ids, mask: encoded(self, ids, mask).mean(1),
     "batch norm": lambda self, ids, mask: self.norm(encoded(self, ids, mask).mT)[..., 0],
@@ -239,9 +254,73 @@ def test_models_whose_results_depend_on_padding_or_the_batch(way, trap):
     batch = padded(lengths=[5, 90, 3, 9], positions=128)
 
     def step(model):
-        return (output := model(**batch)).square().mean(), [output, model.norm.running_mean]
+        output = model(**batch)
+        kept = [output, model.norm.running_mean, torch.tensor([model.calls])]
+        return output.square().mean() + model.extra, kept
 
     assert_same_training(Pooled(trap), {"padding": way}, step)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_padding_that_begins_to_matter_later(way):
+    def mixed(self, ids, mask):
+        hidden = encoded(self, ids, mask)
+        return hidden[:, 0] + self.extra * hidden.mean(1)
+
+    model, batch = Pooled(mixed).eval(), padded()
+    ours = warmed(model, way, batch)
+    ours.extra = model.extra = 1
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(ours(**batch), model(**batch), atol=1e-5, rtol=1e-4)
+
+
+def test_pooling_with_a_learned_query():
+    def pooled(self, ids, mask):
+        hidden, query = encoded(self, ids, mask), self.norm.weight.expand(len(ids), 1, 16)
+        return F.scaled_dot_product_attention(query, hidden, hidden, mask.bool()[:, None])[:, 0]
+
+    step = lambda model: ((output := model(**padded())).square().mean(), output)  # noqa: E731
+    assert assert_same_training(Pooled(pooled), PACK, step)["padding"].startswith("left out")
+
+
+@pytest.mark.parametrize("way", ["pack", "trim"])
+def test_the_saliency_of_an_output_that_was_read_in_part(way):
+    def step(model):
+        hidden = model(**padded())[0]
+        first = hidden[:, 0]
+        score = torch.cat([first, first]).cumsum(1).square().mean()
+        return score, torch.autograd.grad(score, [hidden], retain_graph=True)
+
+    assert_same_training(hugging_face("bert", "base"), {"padding": way}, step)
+
+
+def test_a_write_through_a_view_that_has_no_rule_reaches_values_and_gradients():
+    def step(model):
+        hidden = model(**padded())[0] * 1
+        hidden[0].ravel().mul_(2)
+        return hidden.square().mean(), hidden
+
+    assert_same_training(hugging_face("bert", "base"), PACK, step)
+
+
+@pytest.mark.parametrize("way", ["pack", "trim"])
+def test_outputs_that_the_job_keeps_hold_on_to_no_earlier_call(way):
+    model = tuned(hugging_face("bert", "base"), {"padding": way})
+    kept, total, counts = [], 0, []
+
+    def living_nodes():
+        gc.collect()
+        return sum(type(each) in (RowWise, Given) for each in gc.get_objects())
+
+    for index in range(12):
+        hidden = model(**(batch := padded(seed=index)))[0]
+        mean_pooled(hidden, batch["attention_mask"]).square().mean().backward()
+        kept.append(hidden[:, 3].detach())
+        total = total + hidden.detach()
+        counts += [living_nodes()] if index in (5, 11) else []
+    assert counts[1] <= 1.3 * counts[0]
+    assert kept[2].family.tensor.grad_fn is None
 
 
 def test_a_head_that_starts_at_zero_does_not_hide_that_padding_matters():
@@ -259,13 +338,14 @@ def test_left_padding_is_cut_only_where_positions_are_relative(kind, is_cut):
     effects = assert_same_training(
         hugging_face(kind, "causal"), {"padding": "trim"}, own_loss(batch)
     )
-    assert effects["padding"].startswith("left out 56%" if is_cut else NO_EFFECT)
+    assert effects["padding"].startswith("left out 28%" if is_cut else NO_EFFECT)
 
 
 def test_a_label_in_the_padding_of_a_later_batch_is_not_cut_off():
     model, batch = hugging_face("bert", "tag"), padded("tag")
     ours = tuned(copy.deepcopy(model), {"padding": "trim"})
-    assert work_of(lambda: ours(**batch)) > work_of(lambda: ours(**batch))
+    whole, _, cut = (work_of(lambda: ours(**batch)) for _ in range(3))
+    assert cut < whole
     batch["labels"][0, -1] = 1
     assert_close(ours(**batch).loss, model(**batch).loss)
 

@@ -159,6 +159,15 @@ def tuned(model, recipe, mode="train", say=lambda message: None):
     return model
 
 
+def warmed(model, way, batch):
+    """For inference, past the calls in which trimming only watches and compares."""
+    ours = tuned(copy.deepcopy(model), {"padding": way}, "infer")
+    with torch.no_grad():
+        for _ in range(2):
+            ours(**batch)
+    return ours
+
+
 def work_of(run):
     """The multiply-adds that linear layers really do, as the CPU's kernels report them."""
     with torch.profiler.profile(record_shapes=True, with_flops=True) as profile:
@@ -177,6 +186,8 @@ def assert_same_training(model, recipe, step):
     settings.on_model(ours)
     found, effects = [], {}
     for each in (ours, plain):
+        if recipe.get("padding") in ("trim", "group"):
+            step(each)  # the first call is only watched
         loss, outputs = step(each)
         loss.backward()
         effects = effects or settings.read_back()

@@ -7,7 +7,7 @@ from classifier import BATCH_SIZE, LEARNING_RATE, encoded, pretrained
 from common import options, report
 from transformers import Trainer, TrainingArguments
 
-STEPS = 48
+STEPS = 36
 
 
 def training_arguments(folder, args, **more):

@@ -8,6 +8,7 @@ computation also changes the key, and nothing has to foresee it.
 """
 
 import hashlib
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ class Skipping(TorchDispatchMode):
         self._held: set[torch.UntypedStorage] = set()
         self._sources: dict[object, Source] = {}
         self._is_busy = self._has_stopped = False
+        self._thread = threading.get_ident()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -69,7 +71,8 @@ class Skipping(TorchDispatchMode):
             self._is_busy = False
 
     def on_raw_access(self, tensor: torch.Tensor, may_write: bool) -> None:
-        if self._is_busy or self._has_stopped or not _is_usual(tensor):
+        is_own_thread = threading.get_ident() == self._thread
+        if not is_own_thread or self._is_busy or self._has_stopped or not _is_usual(tensor):
             return
         self._is_busy = True
         try:
@@ -127,6 +130,10 @@ class Skipping(TorchDispatchMode):
             is_changing |= has_samples and bool(named.get("training"))
             for tensor in tensors_in([named.get(name) for name in names]):
                 self._before_write(storage_of(tensor))
+        if func.namespace != "aten":  # nor do those of the collectives admit to writing
+            for storage in storages:
+                self._before_write(storage)
+            is_changing = True
         result = func(*args, **kwargs)
         if traits.name in _ALLOCATING and result.numel():
             for storage in list(self.values.slots):

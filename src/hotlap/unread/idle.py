@@ -7,6 +7,8 @@ is for. So `requires_grad`, `torch.autograd.grad` and the gradients of inputs ar
 import gc
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +35,9 @@ class IdleGradients(watching.Listener):
         self._incomplete: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._idle: set[int] = set()
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # The graph of a backward pass that is under way, and skips some of it.
+        self._graph: list[Any] = []
         self._has_updated = False
         self.passes = self.weights = 0
         # Why it skips nothing any more, and which gradient was then read too late.
@@ -40,6 +45,7 @@ class IdleGradients(watching.Listener):
 
     def add_model(self, model: nn.Module) -> None:
         watching.listen(self)
+        self._modules.update(model.modules())
         for name, weight in model.named_parameters():
             if type(weight) is nn.Parameter:
                 self._names[weight] = name
@@ -80,9 +86,12 @@ class IdleGradients(watching.Listener):
         if watching.is_distributed():
             self._stand_down("the job is distributed, and its ranks exchange every gradient")
             return ()
+        if nn.modules.module._global_backward_hooks or any(m._backward_hooks for m in self._modules):
+            self._stand_down("a module has a backward hook")
+            return ()
         needed = [root for root in roots if root.is_leaf and root.requires_grad]
         idle: list[torch.Tensor] = []
-        for node in _nodes_of(roots):
+        for node in (graph := list(_nodes_of(roots))):
             if isinstance(node, BackwardCFunction):
                 kind = node._forward_cls  # type: ignore[attr-defined]
                 if not kind.__module__.startswith(_PURE_FUNCTIONS):
@@ -101,7 +110,18 @@ class IdleGradients(watching.Listener):
         for weight in idle:
             self._incomplete[weight] = SKIPPED[weight] = True
         self.passes, self.weights = self.passes + 1, len(idle)
+        self._graph = graph
         return tuple(needed)
+
+    def after_backward(self, keeps_graph: bool) -> None:
+        """A node frees its activations when it runs, so the skipped ones would hold theirs."""
+        graph, self._graph = self._graph, []
+        for node in () if keeps_graph else graph:
+            for name in _saved_by(type(node)):
+                with suppress(RuntimeError):  # it has run, or saved nothing
+                    saved = getattr(node, name)
+                    for each in saved if isinstance(saved, tuple) else (saved,):
+                        each.register_hooks(lambda _: None, _refuse_second_pass)
 
     def _after_update(self, *_: object) -> None:
         if not self._has_updated:
@@ -120,6 +140,15 @@ class IdleGradients(watching.Listener):
                 self._say(f"computes every gradient: {reason}")
         if not self._incomplete:
             self._idle.clear()
+
+
+@cache
+def _saved_by(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _refuse_second_pass(_: None) -> torch.Tensor:
+    raise RuntimeError("Trying to backward through the graph a second time: use retain_graph=True")
 
 
 def _nodes_of(roots: tuple[torch.Tensor, ...]) -> Iterator[Any]:

@@ -26,6 +26,7 @@ def tables_of(model: nn.Module) -> list[nn.Embedding]:
         module
         for module in model.modules()
         if isinstance(module, nn.Embedding)
+        and type(module).forward is nn.Embedding.forward
         and not (module.sparse or module.scale_grad_by_freq)
         and type(weight := module._parameters.get("weight")) is nn.Parameter
         and weight.dtype in (torch.float32, torch.float64)
@@ -73,6 +74,12 @@ class SparseGradients(watching.Listener):
         if not self.obstacle:
             self.obstacle = "something other than plain SGD uses an embedding's gradient"
             self._say(f"goes back to dense gradients: {self.obstacle}")
+
+    def after_backward(self, keeps_graph: bool) -> None:
+        """A sparse gradient shares its indices with the batch, which the job may fill again."""
+        for weight in self._made_sparse:
+            if (gradient := GRADIENT.__get__(weight)) is not None and gradient.is_sparse:
+                GRADIENT.__set__(weight, gradient.clone())
 
     def returned(self, leaf: object, gradient: Any) -> Any:
         leaf = getattr(getattr(leaf, "node", None), "variable", leaf)  # from a GradientEdge

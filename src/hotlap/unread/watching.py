@@ -40,6 +40,9 @@ class Listener:
         """The leaves that this backward pass is confined to; none for a whole pass."""
         return ()
 
+    def after_backward(self, keeps_graph: bool) -> None:
+        pass
+
     def returned(self, leaf: object, gradient: Any) -> Any:
         """What `torch.autograd.grad` is to give for this leaf."""
         return gradient
@@ -117,7 +120,10 @@ def _backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) ->
     if kwargs.get("accumulate_grad"):
         for listener in () if creates_graph else listeners:
             leaves = leaves or listener.only_needed(roots)
-        return run(roots, seeds, retains, creates_graph, leaves, *rest, **kwargs)
+        result = run(roots, seeds, retains, creates_graph, leaves, *rest, **kwargs)
+        for listener in listeners:
+            listener.after_backward(keeps_graph=retains)
+        return result
     found = run(roots, *args, **kwargs)
     for listener in listeners:
         found = tuple(map(listener.returned, leaves, found))

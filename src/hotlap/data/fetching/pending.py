@@ -29,6 +29,14 @@ class Pending(torch.Tensor):
         pending.draft = draft
         return pending
 
+    def as_subclass(self, cls: Any) -> Any:
+        return _computed(self).as_subclass(cls)
+
+    @staticmethod
+    def wrap(wrappee: torch.Tensor, *, like: Any, **kwargs: Any) -> Any:
+        """torchvision asks this of an input's class, to make its result."""
+        return wrappee.as_subclass(type(_computed(like)))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*_computed(args), **_computed(kwargs or {}))

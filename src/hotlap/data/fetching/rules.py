@@ -53,7 +53,7 @@ def _flip(plan: Plan, stage: Any, is_sideways: bool) -> bool:
 def _pad(plan: Plan, stage: Any, padding: Any = None) -> bool:
     """Only once, before any crop, and alike on opposite sides, so that a flip may come first."""
     padding = stage.padding if padding is None else padding
-    sides = [padding] if type(padding) is int else list(padding)
+    sides = list(padding) if isinstance(padding, list | tuple) else [padding]
     if len(sides) not in (1, 2, 4) or any(type(side) is not int or side < 0 for side in sides):
         return False
     left, top, right, bottom = sides * (4 // len(sides))

@@ -92,8 +92,8 @@ class Thinned:
         self._idle_result: int | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        frame = next(callers(sys._getframe()), None)
-        place = frame and (frame.f_code, frame.f_lineno)
+        # One helper may serve both the steps and the end of a fold.
+        place = tuple((frame.f_code, frame.f_lineno) for frame in callers(sys._getframe()))
         self.calls += 1
         self._calls_from[place] += 1
         is_routine = self._calls_from[place] > _FULL_CALLS and not (args or kwargs)
@@ -123,7 +123,7 @@ class Tracebacks:
         if len(self._texts) > _MOST_FRAMES:
             self._texts.clear()
         texts: list[str] = []
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = sys._getframe().f_back
         while frame:
             if (text := self._texts.get(key := (frame.f_code, frame.f_lasti))) is None:
                 text = self._texts[key] = traceback.format_stack(frame, limit=1)[0]
