@@ -217,3 +217,9 @@ def test_subclasses_and_collate_functions_of_tensors_run_as_they_are():
     assert_unchanged(tensors(), tuned, collate_fn=lambda samples: default_collate(samples[::-1]))
     assert_unchanged(tensors(), tuned, batch_size=None)
     assert tuned.effect("pipeline").startswith("no effect")
+
+
+@pytest.mark.parametrize("later", [v2.Normalize(MEAN, STD), v2.Compose([v2.Resize(8)])])
+def test_another_transform_after_the_batched_one(later):
+    first = v2.Compose(floats(v2))
+    assert_unchanged(like_cifar(lambda image: later(first(image))), batched(), count=1)

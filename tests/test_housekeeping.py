@@ -91,3 +91,17 @@ def test_anomaly_mode_still_raises_its_alarm(tmp_path, monkeypatch):
             loss.backward()
     gc.collect()
     assert "gc.collect ran in" in knob.read_back() and "anomaly" in knob.read_back()
+
+
+def test_a_helper_that_the_steps_share_still_collects_when_called_from_elsewhere():
+    ran = []
+    collect = Thinned(lambda: ran.append(1), clock=iter(range(1000)).__next__, held=lambda: 0)
+
+    def clean_up():
+        collect()
+
+    for _ in range(5):
+        clean_up()
+    assert len(ran) == 2
+    clean_up()
+    assert len(ran) == 3

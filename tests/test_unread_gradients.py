@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -289,3 +290,28 @@ def test_signs_in_the_source(source, sign, tmp_path, monkeypatch):
     (path := tmp_path / "job.py").write_text(source)
     monkeypatch.setattr(foresight, "_own_files", lambda: {path})
     assert foresight.mention_of_gradients() == sign
+
+
+def test_skipped_layers_free_their_activations_though_the_loss_is_kept():
+    activations, losses = [], []
+
+    def keep(loop, moment):
+        if moment == "start":
+            loop.model[1].register_forward_hook(
+                lambda _, __, output: activations.append(StorageWeakRef(output.untyped_storage()))
+            )
+        losses.append(getattr(loop, "loss", None))
+
+    assert not Loop(NEEDED, keep).effect.startswith(NO_EFFECT)
+    assert len(activations) == 6 and all(each.expired() for each in activations)
+
+
+def test_a_modules_older_kind_of_backward_hook_is_called():
+    def hook(loop):
+        loop.model[1].register_backward_hook(lambda *_: loop.seen.append(loop.steps))
+
+    assert agreeing(NEEDED, at("start", hook)).seen == list(range(6))
+
+
+def test_a_batch_that_is_filled_again_before_the_update():
+    agreeing(SPARSE, at("backward", lambda loop: loop.inputs.fill_(7)), make=embedder)

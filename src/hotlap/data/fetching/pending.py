@@ -33,7 +33,7 @@ class Pending(torch.Tensor):
         return _computed(self).as_subclass(cls)
 
     @staticmethod
-    def wrap(wrappee: torch.Tensor, *, like: Any, **kwargs: Any) -> Any:
+    def wrap(wrappee: torch.Tensor, like: Any, **kwargs: Any) -> Any:
         """torchvision asks this of an input's class, to make its result."""
         return wrappee.as_subclass(type(_computed(like)))
 
