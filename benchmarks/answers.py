@@ -31,7 +31,8 @@ CASES = {
 
 def cold_caches(folder):
     """Downloaded models stay where they are."""
-    models = os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface")
+    usual = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    models = os.environ.get("HF_HOME", usual / "huggingface")
     caches = {"HF_HOME": models, "XDG_CACHE_HOME": folder, "TORCHINDUCTOR_CACHE_DIR": folder / "i"}
     return os.environ | {name: str(path) for name, path in caches.items()}
 

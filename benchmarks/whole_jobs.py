@@ -24,7 +24,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from answers import HOTLAP, JOBS
+from answers import HOTLAP, JOBS, cold_caches
 from recording import interval, kept, knobs, table
 
 
@@ -89,10 +89,11 @@ def watch_memory(pid, ended, sizes):
             sizes.append(root.memory_info().rss + children)
 
 
-def measure(command, log, online=False):
+def measure(command, log, online=False, cold=False):
     """One run's seconds, peak resident bytes, and the loss that it printed, if any."""
     command, ended, sizes = list(map(str, command)), threading.Event(), []
-    environment = os.environ | ({} if online else {"HF_HUB_OFFLINE": "1"})
+    environment = cold_caches(log.parent / "caches") if cold else dict(os.environ)
+    environment |= {} if online else {"HF_HUB_OFFLINE": "1"}
     with log.open("w") as output:
         began = time.monotonic()
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -117,10 +118,10 @@ def measure(command, log, online=False):
     }
 
 
-def kept_run(folder, name, command, online=False):
+def kept_run(folder, name, command, **options):
     def afresh():
         say(f"{folder.name}: {name}")
-        return measure(command, folder / f"{name}.log", online)
+        return measure(command, folder / f"{name}.log", **options)
 
     return kept(folder / f"{name}.json", afresh)
 
@@ -145,7 +146,8 @@ def recipe_for(job, folder, arguments, args):
         if not (folder / "tune.json").exists():
             shutil.rmtree(run, ignore_errors=True)  # that of an interrupted search
         tune = [*HOTLAP, "tune", JOBS / job.script, "--exact", f"--budget={args.budget}"]
-        kept_run(folder, "tune", [*tune, "--out", run, "--", *job.arguments, *arguments])
+        tune += ["--out", run, "--", *job.arguments, *arguments]
+        kept_run(folder, "tune", tune, cold=True)  # or it would start from another job's winner
     result = json.loads((run / "result.json").read_text())
     jobs = {"plain": result["baseline"].get("whole_job"), "hotlap": result["best"].get("whole_job")}
     estimates = {name: job["seconds"] for name, job in jobs.items() if job}

@@ -19,6 +19,8 @@ _LARGE_GAIN, _SIMPLICITY = 0.1, 0.03
 # A backend that fell this far short of its promise may have been hindered by another setting.
 _SHORTFALL = 0.4
 _SAFETY = 1.8
+# A slow recipe goes before a quick one only if it promises this many times as much.
+_FAR_BETTER = 2
 # A recipe joins the race of a better one if it has this share of that one's worth.
 _NEARLY_AS_GOOD = 0.3
 # The guesses at how long trials take can't tell apart two that are this close.
@@ -87,7 +89,8 @@ class Planner:
                 race.append(each)
         # The most promising of all must not be crowded out by cheaper ones.
         top = max(fitting, key=lambda each: each.improvement)
-        if top not in race and _SAFETY * sum(each.seconds for each in (top, *race)) > left:
+        is_far_better = top.improvement > _FAR_BETTER * race[0].improvement
+        if is_far_better and top not in race and _SAFETY * sum(each.seconds for each in (top, *race)) > left:
             race = [top]
         return [each.recipe for each in race]
 
