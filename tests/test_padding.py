@@ -179,7 +179,8 @@ def test_padded_positions_have_their_true_values_by_any_route(way, route):
     model, batch = hugging_face("bert", "base").eval(), padded()
     ours = warmed(model, way, batch)
     with torch.no_grad():
-        assert type(hidden := ours(**batch)[0]) is not torch.Tensor
+        hidden = ours(**batch)[0]
+        assert type(hidden) is not torch.Tensor
         assert_close(route(hidden), route(model(**batch)[0]), atol=1e-5, rtol=1e-4)
 
 

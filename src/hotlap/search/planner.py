@@ -90,7 +90,11 @@ class Planner:
         # The most promising of all must not be crowded out by cheaper ones.
         top = max(fitting, key=lambda each: each.improvement)
         is_far_better = top.improvement > _FAR_BETTER * race[0].improvement
-        if is_far_better and top not in race and _SAFETY * sum(each.seconds for each in (top, *race)) > left:
+        if (
+            is_far_better
+            and top not in race
+            and _SAFETY * sum(each.seconds for each in (top, *race)) > left
+        ):
             race = [top]
         return [each.recipe for each in race]
 

@@ -86,7 +86,9 @@ class IdleGradients(watching.Listener):
         if watching.is_distributed():
             self._stand_down("the job is distributed, and its ranks exchange every gradient")
             return ()
-        if nn.modules.module._global_backward_hooks or any(m._backward_hooks for m in self._modules):
+        if nn.modules.module._global_backward_hooks or any(
+            m._backward_hooks for m in self._modules
+        ):
             self._stand_down("a module has a backward hook")
             return ()
         needed = [root for root in roots if root.is_leaf and root.requires_grad]
