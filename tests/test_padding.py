@@ -314,13 +314,13 @@ def test_outputs_that_the_job_keeps_hold_on_to_no_earlier_call(way):
         gc.collect()
         return sum(type(each) in (RowWise, Given) for each in gc.get_objects())
 
-    for index in range(12):
+    for index in range(24):
         hidden = model(**(batch := padded(seed=index)))[0]
         mean_pooled(hidden, batch["attention_mask"]).square().mean().backward()
         kept.append(hidden[:, 3].detach())
         total = total + hidden.detach()
-        counts += [living_nodes()] if index in (5, 11) else []
-    assert counts[1] <= 1.3 * counts[0]
+        counts += [living_nodes()] if index in (3, 4, 5, 23) else []
+    assert counts[-1] <= max(counts[:-1])
     assert kept[2].family.tensor.grad_fn is None
 
 

@@ -44,7 +44,7 @@ class Account:
     """What became of a model's calls. It doesn't keep the model alive."""
 
     def __init__(self) -> None:
-        self.settled = Tally()
+        self.calls, self.settled = 0, Tally()
         # The calls that were slow, because they were also made in full.
         self.comparisons = 0
         self.open: deque[tuple[Tape, _Record | None]] = deque()
@@ -69,7 +69,8 @@ class Calls:
         if is_nested or self._thread != threading.get_ident():
             return self._forward(*args, **kwargs)
         # A loop holds one call's outputs during the next. What it holds for longer, it keeps.
-        if len(self.account.open) > 1:
+        self.account.calls += 1
+        while self.account.open and self.account.open[0][0].call < self.account.calls - 1:
             self._settle(*self.account.open.popleft())
         kind = getattr(self._model, "training", False), torch.is_grad_enabled()
         record = self._records.setdefault(kind, _Record())
@@ -80,7 +81,7 @@ class Calls:
         if record.pause and is_counted:
             record.pause -= 1
             return self._forward(*args, **kwargs)
-        tape = Tape(self._setup.savings)
+        tape = Tape(self._setup.savings, self.account.calls)
         self.account.open.append((tape, record if is_counted else None))
         try:
             return self._run(tape, args, kwargs)

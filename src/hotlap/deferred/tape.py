@@ -52,6 +52,8 @@ class Tally:
 @dataclass(eq=False)
 class Tape(Tally):
     savings: Savings
+    # Which of its model's calls it is.
+    call: int
     # The function modes that were active at the call, such as other knobs'.
     modes: list[Any] = field(default_factory=_get_current_function_mode_stack)
     families: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

@@ -187,7 +187,7 @@ def _to_float64(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _write(content: object, path: Path) -> None:
-    with serialization.config.patch({"save.compute_crc32": False}):
+    with serialization.config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
         torch.save(content, path, pickle_module=cloudpickle)
 
 

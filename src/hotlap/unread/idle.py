@@ -119,7 +119,7 @@ class IdleGradients(watching.Listener):
         """A node frees its activations when it runs, so the skipped ones would hold theirs."""
         graph, self._graph = self._graph, []
         for node in () if keeps_graph else graph:
-            for name in _saved_by(type(node)):
+            for name in _saved_by(node.__class__):
                 with suppress(RuntimeError):  # it has run, or saved nothing
                     saved = getattr(node, name)
                     for each in saved if isinstance(saved, tuple) else (saved,):

@@ -80,7 +80,7 @@ class Deferral(Knob):
         total, accounts = Tally(), self.context.deferred
         for tally in (tally for account in accounts for tally in account.tallies()):
             total.add(tally)
-        if not (total.obstacle or any(account.open for account in accounts)):
+        if not any(account.calls for account in accounts):
             return NEVER_CALLED
         return self.described(total) or NO_EFFECT + (total.obstacle or self.why_no_opportunity)
 
