@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -14,9 +15,8 @@ from hotlap.basics.defaults import TOLERANCE
 from hotlap.engines.int8_search import Samples
 from hotlap.engines.signature import Flat
 from hotlap.errors import BadInput, unknown
-from hotlap.knobs.opportunities import (
-    Opportunity,
-)
+from hotlap.generation.hooks import Generation
+from hotlap.knobs.opportunities import Opportunity
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.recipe import MODES, Mode, Value
@@ -134,6 +134,8 @@ class Knob:
     fills_cache: ClassVar[bool] = False
     # It runs the model's operators at other times than its layers are called.
     hides_layers: ClassVar[bool] = False
+    # Of a knob that acts on the model: it can gain where the job calls `generate`.
+    suits_generation: ClassVar[bool] = False
     # Only hotlap can do it, so a script gets the lines that call `hotlap.use`.
     needs_hotlap: ClassVar[bool] = False
     # How many of the first calls may be slow because they prepare something.
@@ -207,6 +209,10 @@ class Knob:
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return forward
+
+    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
+        """Around each call of Hugging Face's `generate`."""
+        return nullcontext()
 
     def around_step(
         self, step: Forward, optimizer: torch.optim.Optimizer, parts: Sequence[object]

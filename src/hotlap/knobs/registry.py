@@ -143,7 +143,9 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
 
 
 def opportunities(knob: type[Knob], situation: Situation) -> list[Opportunity]:
-    return knob.opportunities(situation) if situation.mode in knob.modes else []
+    # A model that is called with a growing cache can't be exported or compiled as it is.
+    is_unfit = situation.generating and knob.role is not Role.SETTING and not knob.suits_generation
+    return knob.opportunities(situation) if situation.mode in knob.modes and not is_unfit else []
 
 
 def risks(recipe: Mapping[str, Value], base: Mapping[str, Value], mode: Mode) -> set[Risk]:

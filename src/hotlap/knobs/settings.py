@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.generation import hooks
 from hotlap.knobs import registry
 from hotlap.knobs.base import NO_EFFECT, Context, Knob
 from hotlap.pytorch.aliases import link_cut_by
@@ -64,6 +65,10 @@ class Settings:
         for knob in knobs:
             if cut := link_cut_by(partial(knob.on_model, model), model):
                 self.cut_links[knob.name] = cut
+        for generator in hooks.generators_in(model).values():
+            hooks.tune(
+                generator, [knob.while_generating for knob in knobs if knob.suits_generation]
+            )
         present = get_call(model)
         call = untuned = getattr(present, UNTUNED, present)
         for knob in knobs:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from hotlap.data.fetching.trying import Savings
 from hotlap.data.images import ImageDataset
 from hotlap.engines.onnx_model import OnnxModel
+from hotlap.generation.facts import Generating
 from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, limits
 from hotlap.pytorch.repeats import repeated_blocks
@@ -65,6 +66,8 @@ class Situation:
     architecture: str = ""
     batch_size: int = 1
     recording: Recording = field(default_factory=Recording)
+    # The first step's use of Hugging Face's `generate`, if it had one.
+    generating: Generating | None = None
     # How long decoding all the images would take; None where hotlap doesn't load them itself.
     decoding_seconds: float | None = 0.0
     # What a few samples of the user's own data set showed.

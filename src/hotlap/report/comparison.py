@@ -6,6 +6,7 @@ from hotlap.report import charts, text
 from hotlap.report.comparison_answers import comparison_answer, fastest, key_figures
 from hotlap.report.document import Block, Cell, Document, Section, Table
 from hotlap.report.framing import framed
+from hotlap.report.texts import changed_text_sections
 from hotlap.report.variants import (
     accuracy_sections,
     cost_table,
@@ -40,6 +41,7 @@ def comparison_document(record: Comparison) -> Document:
         Section("Phases", phase_blocks(record.baseline, rows)),
         Section("Costs", [cost_table(record.baseline, rows)]),
         Section("Checks, and what ran", [details(rows)] if rows else []),
+        *changed_text_sections(rows),
     ]
     subject = rows[0] if record.against is not None and rows else fastest(rows)
     document = framed(record, comparison_answer(record), sections, key_figures(record, subject))

@@ -9,6 +9,7 @@ from hotlap.report import charts, text
 from hotlap.report.comparison_answers import key_figures, tuning_answer
 from hotlap.report.document import Block, Document, Facts, Listing, Section, Table
 from hotlap.report.framing import findings_section, framed
+from hotlap.report.texts import changed_text_sections
 from hotlap.report.variants import (
     accuracy_sections,
     cost_table,
@@ -44,6 +45,8 @@ def tuning_document(record: Tuning) -> Document:
         if stopped := [row for row in rows if row.speedup is None]:
             tried.append(details(stopped))
         sections += [Section("What was tried", tried), *accuracy_sections(record, rows)]
+    others = [row for row in rows if row.verdict == "rejected"]
+    sections += changed_text_sections([winner, *others] if winner else others)
     if record.untried:
         sections.append(Section("Not tried", [Facts(list(record.untried.items()))]))
     if timed := [row for row in rows if row.speedup]:

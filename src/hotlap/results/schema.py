@@ -114,6 +114,14 @@ class Measured(Struct, kw_only=True):
     whole_job: WholeJob | None = None
 
 
+class ChangedText(Struct):
+    """What `generate` made of a prompt. The prompt is empty where it was no text."""
+
+    prompt: str
+    baseline: str
+    variant: str
+
+
 class Variant(Measured, kw_only=True):
     name: str
     verdict: Verdict
@@ -122,6 +130,7 @@ class Variant(Measured, kw_only=True):
     risk: Risk = "exact"
     check: str = ""
     payback_steps: int | None = None
+    changed_texts: list[ChangedText] = []
 
 
 class Contribution(Struct, kw_only=True):

@@ -1,7 +1,7 @@
 """Starting a runner in a worker, and describing it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -9,6 +9,7 @@ from hotlap.data.fetching.trying import savings_of
 from hotlap.data.images import ImageDataset
 from hotlap.data.loaders.moves import advice_for
 from hotlap.errors import BadInput, HotlapError, one_line
+from hotlap.generation.facts import Generating
 from hotlap.knobs.situation import Situation
 from hotlap.machine.environment import describe_environment
 from hotlap.results.schema import Environment, Job
@@ -27,7 +28,9 @@ class Description:
     situation: Situation
 
 
-def describe(runner: Stepper, batch_size: int, seed: int) -> Description:
+def describe(
+    runner: Stepper, batch_size: int, seed: int, decodings: Sequence[Generating] = ()
+) -> Description:
     origin = runner.origin
     job = Job(
         target=origin.target,
@@ -42,6 +45,8 @@ def describe(runner: Stepper, batch_size: int, seed: int) -> Description:
     situation = replace(
         runner.situation, batch_size=batch_size, advice_for_workers=advice_for(runner.given_data())
     )
+    if decodings and runner.mode == "infer":
+        situation = replace(situation, generating=decodings[0])
     if isinstance(images := getattr(runner.data, "dataset", None), ImageDataset):
         situation = replace(situation, decoding_seconds=images.decoding_seconds())
     elif not runner.settings.context.is_real:

@@ -18,6 +18,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
+from hotlap.generation import hooks
+from hotlap.generation.hooks import Generation
 from hotlap.pytorch.calls import Forward, without_wrappers
 from hotlap.pytorch.places import Place, calling_place, name_of
 from hotlap.scripts.applier import Applier
@@ -66,6 +68,9 @@ class Attachment:
         for kind in (nn.Module, nn.RNNBase):
             patch(stack, kind, "__getstate__", lambda get, module: without_wrappers(get(module)))
         patch(stack, nn.Module, "_replicate_for_data_parallel", _plain_replica)
+        if self.applier.context.mode == "infer":
+            hooks.install()
+            patch(stack, hooks, "enter", self.outermost(self._enter_generation))
         if self.scaling:
             self.scaling.attach(stack)
         if self.scaling or self.watches_backward:
@@ -106,6 +111,9 @@ class Attachment:
         """`module` is `root`, or a part of it that the script calls directly."""
         return self.busy(call, module, *args, **kwargs)
 
+    def generate(self, generation: Generation, root: nn.Module, run: Callable[[], Any]) -> Any:
+        return self.busy(run)
+
     def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
         return self.busy(lambda: iterate(self.applier.on_loader(loader)))
 
@@ -145,7 +153,7 @@ class Attachment:
     def _outermost(self, call: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
             return call(module, *args, **kwargs)
-        root = self._root_of.get(id(module)) if id(module) in self._known else None
+        root = self._known_root(module)
         if root is None:
             if next(module.parameters(), None) is None and not _is_scripted_model(module):
                 return call(module, *args, **kwargs)  # a loss or a transform
@@ -154,6 +162,15 @@ class Attachment:
             self.busy(self._add_root, root := module)
         self.calls += 1
         return self.call_model(call, module, root, args, kwargs)
+
+    def _enter_generation(self, _: Forward, generation: Generation, run: Callable[[], Any]) -> Any:
+        if (root := self._known_root(generation.model)) is None:
+            self.busy(self._add_root, root := generation.model)
+        self.calls += 1
+        return self.generate(generation, root, run)
+
+    def _known_root(self, module: nn.Module) -> nn.Module | None:
+        return self._root_of.get(id(module)) if id(module) in self._known else None
 
     def _add_root(self, root: nn.Module) -> None:
         parts = {id(part): part for part in root.modules()}

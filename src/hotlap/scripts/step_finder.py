@@ -2,7 +2,7 @@
 
 A training step ends when each optimizer has stepped, or else, once the first of them has, at the
 next batch. With no optimizer it ends when backward returns. An inference step ends when the
-first model returns.
+first model returns, from a call or from a whole `generate`.
 """
 
 import time
@@ -19,6 +19,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hotlap.data.batches import count_samples
 from hotlap.data.tokens import possible_text
+from hotlap.generation.facts import prompt_of, work_of
+from hotlap.generation.hooks import Generation
 from hotlap.knobs.optimizer.closures import around_closure
 from hotlap.machine import devices
 from hotlap.pytorch.calls import Forward
@@ -159,6 +161,26 @@ class StepFinder(Attachment):
         if is_validation:
             self._set_validating(True)
             return self.busy(call, module, *args, **kwargs)
+        self._begin_call(module, root, args, kwargs)
+
+        def run() -> Any:
+            with self.around_models:
+                return self.busy(call, module, *args, **kwargs)
+
+        output = self.listener.called(module, args, kwargs, run)
+        self._end_call(module)
+        return output
+
+    def generate(self, generation: Generation, root: nn.Module, run: Callable[[], Any]) -> Any:
+        self.feed.used(False)
+        self._begin_call(generation.model, root, (prompt_of(generation),), {})
+        with self.around_models:
+            output = self.busy(run)
+        self._values, self._texts = work_of(generation, output), []
+        self._end_call(generation.model)
+        return output
+
+    def _begin_call(self, module: nn.Module, root: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._began:
             self._began = True
             self.listener.began()
@@ -173,15 +195,10 @@ class StepFinder(Attachment):
             self._texts.append(possible_text((args, kwargs)))
         self._enter("forward")  # it lasts until backward, so that the loss is in it
 
-        def run() -> Any:
-            with self.around_models:
-                return self.busy(call, module, *args, **kwargs)
-
-        output = self.listener.called(module, args, kwargs, run)
+    def _end_call(self, module: nn.Module) -> None:
         if not self.is_training and self._is_first(module):
             self.feed.trained()
             self._end_step()
-        return output
 
     def _is_validation(self, module: nn.Module, root: nn.Module) -> bool:
         validating = self._validating_since is not None

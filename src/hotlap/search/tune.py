@@ -126,6 +126,7 @@ def _confirm(
         except Stopped as stop:
             fresh.stopped = stop
         fresh.check, fresh.metric = winner.check, winner.metric
+        fresh.changed_texts = winner.changed_texts
         bench.close(winner)
         if bench.now() + pair_seconds < bench.deadline or not bench.is_open(bench.baseline):
             race.close()

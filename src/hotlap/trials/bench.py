@@ -272,6 +272,7 @@ class ProcessBench(Lanes):
         if not self.has_room():
             self.close(self.baseline)
         limit, record = BASELINE_SECONDS, verification.record_reference
+        float64 &= not self.description.situation.generating
         try:
             with self._trial(self.baseline, limit, is_checker=True) as worker:
                 self.recorded = worker.call(limit, record, self._tracks_loss, float64)
@@ -344,8 +345,12 @@ class ProcessBench(Lanes):
 
     def _check(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
         kind = self._kind_of_check(entry)
-        entry.check = worker.call(
-            limit, verification.check, self.reference, kind, self.tolerance, self.checks_accuracy
-        )
-        if kind == "approximate" and not self.checks_accuracy:
+        given = self.reference, kind, self.tolerance, self.checks_accuracy
+        try:
+            entry.check = worker.call(limit, verification.check, *given)
+        except Rejected:
+            entry.changed_texts = worker.call(limit, verification.changed_texts)
+            raise
+        entry.changed_texts = worker.call(limit, verification.changed_texts)
+        if kind == "approximate" and not (self.checks_accuracy or self.reference.generates):
             entry.check += "; accuracy was not checked"

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from hotlap.recipe import Value
 from hotlap.results.models import Footprint, Inference
-from hotlap.results.schema import Verdict
+from hotlap.results.schema import ChangedText, Verdict
 from hotlap.results.training import Trained
 from hotlap.runners.stepper import Steps
 from hotlap.scripts.validation_time import Validation
@@ -68,6 +68,7 @@ class Entry:
     cut_short: bool = False
 
     check: str = ""
+    changed_texts: list[ChangedText] = field(default_factory=list)
     judged: bool = False
     swept: bool = False
     metric: float | None = None

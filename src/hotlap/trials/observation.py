@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.generation import hooks
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import calling, get_call
@@ -37,6 +38,7 @@ def observe(
     """Run one seeded step. The optimizer gets the gradients `update_with` instead of its own."""
     seen, inner = Observed(), get_call(runner.model)
     phases: list[str] = []
+    generations: list[hooks.Generation] = []
 
     def untimed(work: Callable[[], None]) -> None:
         devices.synchronize(runner.device)
@@ -46,7 +48,8 @@ def observe(
 
     def watched_call(*args: Any, **kwargs: Any) -> Any:
         output = inner(*args, **kwargs)
-        if "backward" not in phases:  # a closure may run the model again
+        # A closure may run the model again, and a generation is checked by its text.
+        if "backward" not in phases and not hooks.is_generating():
             untimed(lambda: seen.outputs.extend(tensors_in(snapshot(output))))
         return output
 
@@ -63,9 +66,18 @@ def observe(
             untimed(take_gradients)
         phases.append(phase)
 
+    def on_generation(generation: hooks.Generation, run: Callable[[], Any]) -> Any:
+        generations.append(generation)
+        return run()
+
     runner.model.zero_grad()  # a weight that no optimizer holds has gathered every earlier step's
     batch = map_tensors(torch.clone, batch)  # the model may change its input in place
-    with runner.observed(on_phase), seeded(seed), calling(runner.model, watched_call):
+    with (
+        runner.observed(on_phase),
+        seeded(seed),
+        calling(runner.model, watched_call),
+        hooks.observing(on_generation),
+    ):
         before, start = devices.rng_state(runner.device), time.perf_counter()
         result = runner.step(batch)
         devices.synchronize(runner.device)
@@ -73,7 +85,7 @@ def observe(
         seen.drew_random = devices.rng_state(runner.device) != before
     if runner.mode == "train":
         seen.loss = float(result)
-    if runner.workload.step and not seen.outputs:
+    if runner.workload.step and not (seen.outputs or generations):
         seen.outputs.extend(tensors_in(snapshot(result)))
     return seen
 

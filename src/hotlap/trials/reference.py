@@ -19,6 +19,7 @@ from hotlap.scripts.replay import record_step, replaying
 from hotlap.scripts.scoring import ScoredCall
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials.observation import Named, Observed, observe, set_weights, twin_of, weights_of
+from hotlap.trials.texts import RecordedGeneration
 
 CHECKED_BATCHES = 3
 SHORT_RUN_STEPS = 12
@@ -66,6 +67,7 @@ class Reference:
     rounding: Rounding | None
     # How many steps a script takes before it has shown all the models that these steps call.
     script_steps: int = 0
+    generates: bool = False
 
     def start(self) -> Start:
         start: Start = _read(self.folder / "start.pt")
@@ -81,6 +83,13 @@ class Reference:
     def scored_calls(self) -> list[ScoredCall]:
         calls: list[ScoredCall] = _read(self.folder / "scored-calls.pt")
         return calls
+
+    def keep_generations(self, generations: list[RecordedGeneration]) -> None:
+        _write(generations, self.folder / "generations.pt")
+
+    def generations(self) -> list[RecordedGeneration]:
+        generations: list[RecordedGeneration] = _read(self.folder / "generations.pt")
+        return generations
 
     def restore(self, runner: Runner) -> None:
         """Put the runner where the baseline began."""

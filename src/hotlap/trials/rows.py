@@ -38,6 +38,7 @@ def variant_row(
             reason=entry.stopped.reason,
             risk=risk,
             metric=entry.metric,
+            changed_texts=entry.changed_texts,
         )
     speedup = race.over_baseline(entry)
     if speedup is None:
@@ -53,6 +54,7 @@ def variant_row(
         speedup=speedup,
         risk=risk,
         check=entry.check,
+        changed_texts=entry.changed_texts,
     )
     if verdict == "faster":
         row.payback_steps = payback_steps(row, baseline_row(baseline, race.replicates, mode))

@@ -8,6 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from hotlap.errors import HotlapError
+from hotlap.generation.facts import Generating, noting
 from hotlap.knobs.recording import OperatorTimes
 from hotlap.machine import devices, memory
 from hotlap.machine.chores import timing_chores
@@ -16,6 +17,7 @@ from hotlap.profiling.counting import count_step
 from hotlap.profiling.sites import find_sites
 from hotlap.recipe import Value
 from hotlap.results.models import Footprint
+from hotlap.results.schema import ChangedText
 from hotlap.runners.blocks import Warmed
 from hotlap.runners.epoch_blocks import EpochBlocks
 from hotlap.runners.runner import Runner
@@ -80,12 +82,18 @@ class Trial:
         self._compilations = self._hopeless_steps = 0
         # The last step of the job's own, unless a check has run since.
         self.latest: Steps | None = None
+        self.generates = False
+        self.changed_texts: list[ChangedText] = []
         self._blocks = EpochBlocks(self.runner)
 
     def describe(self) -> Description:
         """It takes the first step."""
+        decodings: list[Generating] = []
         with blaming_shape_option(self.runner.origin):
-            return describe(self.runner, self.advance().samples, self.seed)
+            with noting(decodings):
+                samples = self.advance().samples
+            self.generates = bool(decodings) and self.runner.mode == "infer"
+            return describe(self.runner, samples, self.seed, decodings)
 
     def find_pace(self, most_seconds: float) -> Pace:
         """Run the baseline well past any slow first calls, to learn how many there are."""
@@ -124,6 +132,8 @@ class Trial:
         )
 
     def has_held_out_data(self) -> bool:
+        if self.generates:  # its texts are judged instead
+            return False
         if isinstance(self.runner, Runner):
             return self.runner.workload.val_data is not None
         return self.runner.mode == "infer"

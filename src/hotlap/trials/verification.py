@@ -1,6 +1,7 @@
 """In a trial's worker: recording what the baseline computes, and holding a variant to it."""
 
 import time
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -12,27 +13,41 @@ from hotlap.machine import devices
 from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND
 from hotlap.pytorch.tensors import snapshot, tensors_in
 from hotlap.results.models import Artifact
+from hotlap.results.schema import ChangedText
 from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.evaluation import Evaluation, evaluate
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
+from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts import scoring
 from hotlap.scripts.edits import Landmarks, landmarks_of
 from hotlap.scripts.replay import replaying
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.trials import checks
+from hotlap.trials import checks, texts
 from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Reference, record, record_script
 from hotlap.trials.samples import check_samples
 from hotlap.trials.trial import Trial
 
 Check = Literal["exact", "approximate", "changed"]
+# For recording generations after the first few.
+_MORE_TEXTS_SECONDS = 2.0
 
 
 def record_reference(trial: Trial, short_run: bool, float64: bool) -> Reference:
     runner, folder = trial.runner, trial.scratch / "reference"
-    if isinstance(runner, ScriptRunner):
-        return record_script(runner, folder, short_run, float64, trial.advance)
-    return record(runner, folder, short_run, float64, trial.note_step)
+    generations: list[texts.RecordedGeneration] = []
+    with texts.recording(runner, generations) if runner.mode == "infer" else nullcontext():
+        if isinstance(runner, ScriptRunner):
+            reference = record_script(runner, folder, short_run, float64, trial.advance)
+        else:
+            reference = record(runner, folder, short_run, float64, trial.note_step)
+        deadline = time.monotonic() + _MORE_TEXTS_SECONDS * (2 if short_run else 1)
+        with runner.unbroken(), suppress(OutOfSteps):
+            while 0 < len(generations) < texts.MOST_GENERATIONS and time.monotonic() < deadline:
+                runner.advance(1)
+    if generations:
+        reference.keep_generations(generations)
+    return replace(reference, generates=bool(generations))
 
 
 def check(
@@ -41,7 +56,7 @@ def check(
     on_step: OnStep = trial.note_step
     if isinstance(trial.runner, ScriptRunner):
         # Its own steps find all its models, and show early if it is too slow to be timed.
-        spare = 0 if trial.runner.settings.context.matching_draws else 2
+        spare = 0 if trial.runner.settings.context.matching_draws or reference.generates else 2
         while len(trial.first_steps) < max(trial.slow_calls + spare, reference.script_steps):
             trial.advance()
         trial.runner.settings.read_back()  # the replay may convert what the script's calls don't
@@ -54,8 +69,11 @@ def check(
     reference.restore(checked)
     trial.latest, recipe = None, trial.runner.settings.context.recipe
     with trial.runner.settings.checking():
+        text_summary = _check_texts(trial, reference, kind, tolerance)
         if kind == "changed":
             summary = checks.check_changed(checked, reference, on_step)
+        elif text_summary and not reference.step(0).seen.outputs:
+            summary = ""
         elif kind == "exact":
             summary = checks.check_exact(checked, reference, on_step, recipe)
         else:
@@ -65,7 +83,21 @@ def check(
     trial.runner.settings.read_back()  # a fall-back to eager would pass any check
     own_checks = [knob.check() for knob in trial.runner.settings.knobs]
     stream = check_samples(trial.runner, trial.scratch)
-    return "; ".join(filter(None, [summary, *own_checks, stream]))
+    return "; ".join(filter(None, [text_summary, summary, *own_checks, stream]))
+
+
+def _check_texts(trial: Trial, reference: Reference, kind: Check, tolerance: float) -> str:
+    if not reference.generates or kind == "changed":
+        return ""
+    text_check, recorded = texts.TextCheck(trial.runner), reference.generations()
+    trial.changed_texts = text_check.changed
+    if kind == "exact":
+        return text_check.exact(recorded)
+    return text_check.approximate(recorded, tolerance)
+
+
+def changed_texts(trial: Trial) -> list[ChangedText]:
+    return trial.changed_texts
 
 
 def score(

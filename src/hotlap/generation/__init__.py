@@ -1,0 +1,1 @@
+"""Hugging Face's `generate`: watching it, running it faster, and judging its texts."""

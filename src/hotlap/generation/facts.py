@@ -1,0 +1,92 @@
+"""What a job's generations are like, for the knobs to find their opportunities in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hotlap.generation import hooks
+from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.requests import Refused, request_for
+from hotlap.pytorch.tensors import count_values
+
+# About how many tokens of a prompt cost as much as one new token.
+_PROMPT_TOKENS_FOR_ONE = 16
+
+
+@dataclass(frozen=True)
+class Generating:
+    """Of one decoding."""
+
+    model_class: str
+    is_encoder_decoder: bool
+    dtype: torch.dtype
+    prompts: int
+    beams: int
+    samples: bool
+    prompt_tokens: int
+    new_tokens: int
+    # Why CTranslate2 can't give the same tokens, and why it can't decode this at all.
+    engine_differs: str
+    engine_refuses: str
+
+
+@contextmanager
+def noting(found: list[Generating]) -> Iterator[None]:
+    """Add to `found` each decoding that is made within the block."""
+
+    def decode(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+        differs, refuses = (_refusal(decoding, is_exact) for is_exact in (True, False))
+        result = run(decoding)
+        config, (rows, length) = decoding.config, decoding.input_ids.shape
+        found.append(
+            Generating(
+                model_class=type(decoding.model).__name__,
+                is_encoder_decoder=decoding.model.config.is_encoder_decoder,
+                dtype=decoding.model.dtype,
+                prompts=rows // max(config.num_beams, config.num_return_sequences),
+                beams=config.num_beams,
+                samples=bool(config.do_sample),
+                prompt_tokens=length,
+                new_tokens=sequences_of(result).shape[1] - length,
+                engine_differs=differs,
+                engine_refuses=refuses,
+            )
+        )
+        return result
+
+    def observe(generation: Generation, run: Callable[[], Any]) -> Any:
+        with hooks.decoding_by(generation.model, decode):
+            return run()
+
+    with hooks.observing(observe):
+        yield
+
+
+def sequences_of(result: Any) -> torch.Tensor:
+    """The tokens in what `generate` or a decoding returned."""
+    return result if isinstance(result, torch.Tensor) else result["sequences"]
+
+
+def prompt_of(generation: Generation) -> torch.Tensor | None:
+    names = "inputs", getattr(generation.model, "main_input_name", ""), "input_ids"
+    given = [*generation.args[:1], *map(generation.kwargs.get, names)]
+    return next((each for each in given if isinstance(each, torch.Tensor)), None)
+
+
+def work_of(generation: Generation, result: Any) -> int:
+    """In new tokens. Dividing by it lets steps with long and short texts be compared."""
+    prompt, made = count_values(prompt_of(generation)), sequences_of(result).numel()
+    if not generation.model.config.is_encoder_decoder:  # type: ignore[union-attr]
+        made -= prompt
+    return max(1, made + prompt // _PROMPT_TOKENS_FOR_ONE)
+
+
+def _refusal(decoding: Decoding, is_exact: bool) -> str:
+    try:
+        request_for(decoding, is_exact)
+    except Refused as refusal:
+        return str(refusal)
+    return ""

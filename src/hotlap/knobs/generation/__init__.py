@@ -1,0 +1,1 @@
+"""Knobs for `generate`."""

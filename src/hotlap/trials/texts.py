@@ -1,0 +1,227 @@
+"""Recording the baseline's generations, and holding a variant to their texts."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap.errors import HotlapError, Rejected, one_line
+from hotlap.generation import hooks, judging
+from hotlap.generation.facts import prompt_of, sequences_of
+from hotlap.generation.forcing import Forced, force
+from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.wording import reader_for
+from hotlap.machine import devices
+from hotlap.machine.flags import seeded
+from hotlap.pytorch.closeness import least_exact_bound, worst_gap
+from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in
+from hotlap.report.text import plural
+from hotlap.results.schema import ChangedText
+from hotlap.runners.stepper import Stepper
+from hotlap.scripts.held_loop import HeldLoop, holding
+
+MOST_GENERATIONS = 12
+_MOST_SHOWN = 5
+_GREEDY = {"do_sample": False, "num_return_sequences": 1}
+# For scores that `generate` returns beside the tokens.
+_SCORE_BOUND = 1e-3
+
+
+@dataclass
+class Made:
+    """What a generation gave, and each of its decodings."""
+
+    output: Any
+    results: list[Any]
+    samples: bool
+
+    @property
+    def sequences(self) -> torch.Tensor:
+        return sequences_of(self.output)
+
+
+@dataclass
+class RecordedGeneration:
+    # The model's class, and its place among the job's generators of that class.
+    model: tuple[str, int]
+    args: Any
+    kwargs: dict[str, Any]
+    autocast: torch.dtype | None
+    seed: int
+    made: Made
+
+
+@contextmanager
+def recording(runner: Stepper, found: list[RecordedGeneration]) -> Iterator[None]:
+    def observe(generation: Generation, run: Callable[[], Any]) -> Any:
+        model = generation.model
+        name = next((name for name, each in _generators(runner).items() if each is model), None)
+        if name is None or len(found) == MOST_GENERATIONS:
+            return run()
+        kept = {key: value for key, value in generation.kwargs.items() if key != "streamer"}
+        args, kwargs = _copied((generation.args, kept))
+        kind = devices.device_of(model).type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        output, made = _making(model, run, len(found))
+        found.append(RecordedGeneration(name, args, kwargs, autocast, len(found), made))
+        return output
+
+    with hooks.observing(observe):
+        yield
+
+
+class TextCheck:
+    """`changed` has some of the texts that differed, also after it has raised Rejected."""
+
+    def __init__(self, runner: Stepper) -> None:
+        self._models = _generators(runner)
+        self.changed: list[ChangedText] = []
+        self._texts = self._differing = 0
+
+    def exact(self, recorded: Sequence[RecordedGeneration]) -> str:
+        sampled: list[Forced] = []
+        for each in recorded:
+            if (made := self._differing_from(each)) is None:
+                continue
+            if made.samples:
+                sampled += self._force(each, made)
+                judging.require_near_ties(self._force_greedy(each), [])
+            else:
+                judging.require_near_ties(self._force(each, made), self._force(each, each.made))
+        if sampled:
+            count = judging.require_same_distribution(sampled)
+            return (
+                f"{count:,} sampled tokens fit the baseline's distribution, though the texts are "
+                "others; without sampling it picks the baseline's tokens"
+            )
+        ties = f", but for {self._differing} that parted at a near tie" if self._differing else ""
+        return f"the same tokens in {plural(self._texts, 'text')}{ties}"
+
+    def approximate(self, recorded: Sequence[RecordedGeneration], tolerance: float) -> str:
+        made = [self._differing_from(each) for each in recorded]
+        if not self._differing:
+            return f"the same tokens in {plural(self._texts, 'text')}"
+        ours: list[Forced] = []
+        theirs: list[Forced] = []
+        for each, other in zip(recorded, made, strict=True):
+            if each.made.samples:
+                ours += self._force_greedy(each)
+            else:
+                theirs += (own := self._force(each, each.made))
+                ours += self._force(each, other) if other else own
+        changed = f"{self._differing} of {plural(self._texts, 'text')} changed"
+        try:
+            return f"{changed}; {judging.hold_to_perplexity(ours, theirs, tolerance)}"
+        except Rejected as error:
+            raise Rejected(f"{changed}; {error}") from None
+
+    def _differing_from(self, recorded: RecordedGeneration) -> Made | None:
+        made, expected = self._make(recorded), recorded.made
+        ours, theirs = made.sequences, expected.sequences
+        if len(ours) != len(theirs) or type(made.output) is not type(expected.output):
+            raise Rejected("generate returns something else than the baseline's does")
+        self._texts += len(theirs)
+        if torch.equal(ours, theirs):
+            _require_scores(made.output, expected.output)
+            return None
+        rows = [row for row in range(len(ours)) if not _is_same_text(ours[row], theirs[row])]
+        if not rows:
+            raise Rejected("its texts are padded to another length than the baseline's")
+        self._differing += len(rows)
+        if not made.samples:
+            self._show(recorded, ours, rows[: _MOST_SHOWN - len(self.changed)])
+        return made
+
+    def _show(self, recorded: RecordedGeneration, ours: torch.Tensor, rows: list[int]) -> None:
+        model: Any = self._models[recorded.model]
+        prompts = prompt_of(Generation(model, recorded.args, recorded.kwargs))
+        if prompts is None or prompts.is_floating_point():
+            prompts = ours[:, :0]
+        start = 0 if model.config.is_encoder_decoder else prompts.shape[1]
+        read = reader_for(model) if rows else str
+        for row in rows:
+            texts = (each[row, start:] for each in (recorded.made.sequences, ours))
+            prompt = prompts[row * len(prompts) // len(ours)]
+            self.changed.append(ChangedText(read(prompt), *map(read, texts)))
+
+    def _make(self, recorded: RecordedGeneration) -> Made:
+        with self._replaying(recorded) as call:
+            model: Any = call.model
+            run = partial(model.generate, *call.args, **call.kwargs)
+            return _making(model, run, recorded.seed)[1]
+
+    def _force(self, recorded: RecordedGeneration, made: Made) -> list[Forced]:
+        with self._replaying(recorded) as generation:
+            try:
+                return force(generation, made.results)
+            except HotlapError:
+                raise
+            except Exception as error:
+                why = f"a text differs, and the model can't be asked about it: {one_line(error)}"
+                raise Rejected(why) from None
+
+    def _force_greedy(self, recorded: RecordedGeneration) -> list[Forced]:
+        greedy = replace(recorded, kwargs=recorded.kwargs | _GREEDY)
+        return self._force(greedy, self._make(greedy))
+
+    @contextmanager
+    def _replaying(self, recorded: RecordedGeneration) -> Iterator[Generation]:
+        if (model := self._models.get(recorded.model)) is None:
+            raise Rejected(f"it never generates with {recorded.model[0]}, as the baseline does")
+        kind, dtype = devices.device_of(model).type, recorded.autocast
+        with torch.no_grad(), torch.autocast(kind, dtype) if dtype else nullcontext():
+            yield Generation(model, *_copied((recorded.args, recorded.kwargs)))
+
+
+def _generators(runner: Stepper) -> dict[tuple[str, int], nn.Module]:
+    model = holding(dict(runner.finder.roots)) if isinstance(runner, HeldLoop) else runner.model
+    found: dict[tuple[str, int], nn.Module] = {}
+    for each in hooks.generators_in(model).values():
+        kind = type(each).__name__
+        found[kind, sum(name == kind for name, _ in found)] = each
+    return found
+
+
+def _making(model: nn.Module, run: Callable[[], Any], seed: int) -> tuple[Any, Made]:
+    made = Made(None, [], samples=False)
+
+    def decode(decoding: Decoding, rest: Callable[[Decoding], Any]) -> Any:
+        result = rest(decoding)
+        made.results.append(_copied(_without_cache(result)))
+        made.samples |= bool(decoding.config.do_sample)
+        return result
+
+    with seeded(seed), hooks.decoding_by(model, decode):
+        output = run()
+    made.output = _copied(_without_cache(output))
+    return output, made
+
+
+def _copied(tree: Any) -> Any:
+    with torch.inference_mode(False):
+        return copy.deepcopy(map_tensors(lambda tensor: tensor.detach().clone(), tree))
+
+
+def _without_cache(output: Any) -> Any:
+    if (fields := named_items(output)) is None:
+        return output
+    return type(output)(**{k: v for k, v in fields.items() if any(True for _ in tensors_in(v))})
+
+
+def _is_same_text(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Another text in the batch may have made one of them longer, by padding."""
+    short, long = sorted((ours, theirs), key=len)
+    rest = long[len(short) :]
+    return torch.equal(short, long[: len(short)]) and bool((rest == long[-1]).all())
+
+
+def _require_scores(ours: Any, theirs: Any) -> None:
+    found, expected = list(tensors_in(ours)), list(tensors_in(theirs))
+    allowed = max(_SCORE_BOUND, least_exact_bound(expected))
+    if (gap := worst_gap(found, expected)).error > allowed:
+        raise Rejected(f"beside the same tokens, {gap.described(allowed)}")
