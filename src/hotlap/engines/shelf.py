@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -20,6 +21,8 @@ from hotlap.machine.environment import package_versions
 from hotlap.version import __version__
 
 MOST_BYTES = 2 * 2**30
+
+T = TypeVar("T")
 
 
 def provide(folder: Path, key: Callable[[], str | None], make: Callable[[Path], None]) -> None:
@@ -35,6 +38,23 @@ def provide(folder: Path, key: Callable[[], str | None], make: Callable[[Path], 
         if kept:
             with suppress(OSError):
                 _put(partial, kept)
+
+
+def loaded(key: str, make: Callable[[Path], None], load: Callable[[Path], T], scratch: Path) -> T:
+    """For a model that is read whole into memory, and so needs no copy of its files."""
+    kept = _place(key)
+    with suppress(OSError, ValueError, RuntimeError):
+        (stored,) = kept.iterdir()
+        if _content(stored) == stored.name:
+            with suppress(OSError):
+                os.utime(kept)
+            return load(stored)
+    shutil.rmtree(kept, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        make(Path(folder))
+        with suppress(OSError):
+            _put(Path(folder), kept)
+        return load(Path(folder))
 
 
 def take(key: str, folder: Path) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hotlap.generation import hooks
+from hotlap.generation.ctranslate.requests import Refused, request_for
 from hotlap.generation.hooks import Decoding, Generation
-from hotlap.generation.requests import Refused, request_for
 from hotlap.pytorch.tensors import count_values
 
 # About how many tokens of a prompt cost as much as one new token.

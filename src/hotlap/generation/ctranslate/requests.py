@@ -17,6 +17,8 @@ from hotlap.generation.hooks import Decoding
 _BOOKKEEPING = {"use_cache", "logits_to_keep", "cache_position", "encoder_outputs", "streamer"}
 _CACHES = ("cache", "past_key_values")
 _PLAIN_CACHES = ("DynamicCache", "EncoderDecoderCache", "StaticCache")
+# Beyond these, a model attends in ways that the probe of its conversion has not seen.
+_LIMITS = ("max_position_embeddings", "original_max_position_embeddings", "sliding_window")
 
 
 class Refused(Exception):
@@ -38,6 +40,7 @@ class Request:
     suppressed_at_first: list[int] = field(default_factory=list)
     forced_first: int | None = None
     forced_last: int | None = None
+    is_scored: bool = False
     samples: bool = False
     temperature: float = 1.0
     top_k: int = 0
@@ -64,8 +67,8 @@ def request_for(decoding: Decoding, is_exact: bool) -> Request:
     for criterion in decoding.stopping:
         _read_criterion(request, criterion, length)
     _require(request.most_tokens > 0 and bool(request.end_tokens), "decoding with no end token")
-    limit = getattr(decoding.model.config, "max_position_embeddings", None) or math.inf
-    _require(length + request.most_tokens <= limit, "more tokens than the model has positions")
+    limit = min(getattr(decoding.model.config, name, None) or math.inf for name in _LIMITS)
+    _require(length + request.most_tokens <= limit, "so many tokens for this model")
     for processor in decoding.processors:
         _read_processor(request, processor, decoding)
     if decoding.kind == "beams":

@@ -1,0 +1,29 @@
+"""What the generation jobs share: their options, their inputs, and their last line."""
+
+import argparse
+import hashlib
+
+import corpus
+
+NEW_TOKENS = 64
+
+
+def options(steps, by_hand=False):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=steps)
+    if by_hand:
+        parser.add_argument("--int8", action="store_true")
+    return parser
+
+
+def passages(count, sentences):
+    """Runs of consecutive sentences, from all over the text."""
+    text = corpus.sentences()
+    starts = (index * (len(text) - sentences) // count for index in range(count))
+    return [" ".join(text[start : start + sentences]) for start in starts]
+
+
+def report(texts):
+    """Each text has its own digest, so that runs can be compared."""
+    digests = (hashlib.sha256(text.strip().encode()).hexdigest()[:6] for text in texts)
+    print(f"{texts[0]!r}\ntexts {' '.join(digests)}")

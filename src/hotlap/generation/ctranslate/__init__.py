@@ -1,0 +1,1 @@
+"""Decoding in CTranslate2, behind Hugging Face's `generate`."""
