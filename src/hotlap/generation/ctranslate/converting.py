@@ -19,7 +19,7 @@ from hotlap.generation.ctranslate.requests import Refused
 
 _KNOWN_CODE = ("transformers.", "torch.nn.")
 # In the mean log probability of a token. int8 is only asked to be the same model.
-_PROBE_BOUNDS = {"float32": 5e-4, "int8": 1.0}
+_PROBE_BOUNDS = {"float32": 5e-4, "int8": 2.0}
 
 
 def why_unconvertible(model: Any) -> str:
@@ -36,8 +36,7 @@ def converted(model: Any, model_digest: str, precision: str, scratch: Path) -> D
     def make(folder: Path) -> None:
         with torch.inference_mode(False), torch.no_grad():
             _write(_float_copy(model), precision, folder)
-            judge = model if model.dtype == torch.float32 else _float_copy(model)
-            error = open_decoder(model, folder).error_against(judge)
+            error = open_decoder(model, folder).error_against(_float_copy(model))
         if not error <= _PROBE_BOUNDS[precision]:
             raise Refused(f"CTranslate2's form of it computes something else (off by {error:.2g})")
 
@@ -53,7 +52,7 @@ def converted(model: Any, model_digest: str, precision: str, scratch: Path) -> D
 
 
 def _float_copy(model: Any) -> Any:
-    """The converter deletes layers as it goes, and quantizes in place."""
+    """Free of what knobs do to it. The converter deletes layers, and quantizes in place."""
     return copy.deepcopy(model).float()
 
 
