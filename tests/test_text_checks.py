@@ -142,7 +142,7 @@ SCRIPT = """
 import transformers
 pipe = transformers.pipeline("text-generation", "model")
 for index in range(400):
-    pipe(f"w{3 + index % 100} w{9 + index % 7}", max_new_tokens=40, do_sample=False)
+    pipe(f"w{3 + index % 100} w{9 + index % 7}", max_new_tokens=24, do_sample=False)
 """
 
 
@@ -164,8 +164,9 @@ def test_a_pipeline_is_compared_by_its_texts():
     result = tiny.compare(script, variants, mode="infer", tolerance=1e-9)
     exact, rounded = result.variants
     assert exact.speedup and exact.samples == 1, exact.reason
+    assert exact.effects["generate"].startswith("CTranslate2 made")
     assert exact.check.startswith("the same tokens in") and not exact.changed_texts
-    assert rounded.verdict == "rejected" and "perplexity" in rounded.reason, rounded
+    assert rounded.verdict == "rejected" and "perplexity" in rounded.reason, rounded.check
     shown = rounded.changed_texts[0]
     assert shown.prompt.startswith("w") and shown.baseline != shown.variant
     result.save("run")

@@ -65,10 +65,11 @@ class Settings:
         for knob in knobs:
             if cut := link_cut_by(partial(knob.on_model, model), model):
                 self.cut_links[knob.name] = cut
+        tunings = [knob.while_generating for knob in knobs if knob.suits_generation]
         for generator in hooks.generators_in(model).values():
-            hooks.tune(
-                generator, [knob.while_generating for knob in knobs if knob.suits_generation]
-            )
+            # A replay holds a script's models, which must keep the script's recipe.
+            if tunings or generator is model or is_tuned(model):
+                hooks.tune(generator, tunings)
         present = get_call(model)
         call = untuned = getattr(present, UNTUNED, present)
         for knob in knobs:
