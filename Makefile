@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo bench bench-gpu bench-jobs test test-gpu lint install
+.PHONY: demo bench bench-gpu bench-inference bench-jobs test test-gpu lint install
 
 demo: $(INSTALLED)
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -22,6 +22,10 @@ bench-gpu: $(INSTALLED)
 # Whole scripts: plain, fixed by hand and under hotlap. OPTIONS=--help lists the options.
 bench-jobs: $(INSTALLED)
 	$(BIN)/python benchmarks/whole_jobs.py $(OPTIONS)
+
+# The same for scripts that generate or embed.
+bench-inference: $(INSTALLED)
+	$(BIN)/python benchmarks/inference_jobs.py $(OPTIONS)
 
 # Idle OpenMP threads would spin on the core that the other half of the tests is using.
 test: $(INSTALLED)

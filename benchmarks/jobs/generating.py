@@ -23,6 +23,11 @@ def passages(count, sentences):
     return [" ".join(text[start : start + sentences]) for start in starts]
 
 
+def beginnings(count):
+    """Each breaks off in a sentence. After a whole one, distilgpt2 only writes empty lines."""
+    return [" ".join(each.split()[:-4]) for each in passages(count, sentences=2)]
+
+
 def report(texts):
     """Each text has its own digest, so that runs can be compared."""
     digests = (hashlib.sha256(text.strip().encode()).hexdigest()[:6] for text in texts)
