@@ -120,6 +120,24 @@ def test_the_task_follows_from_the_model_and_the_data(hub, model, data, mode, ta
         assert type(runner.optimizer) is torch.optim.AdamW
 
 
+@pytest.mark.parametrize("name", ["causal", "seq2seq"])
+@pytest.mark.parametrize("data", ["prompt", None])
+def test_with_max_new_tokens_a_step_generates_what_each_prompt_gives_alone(hub, name, data):
+    options = {"mode": "infer", "data": data and write(data), "max_new_tokens": 5, "subset": 8}
+    workload = hotlap.load_workload(hub(name), **options)
+    assert workload._origin.data.endswith("generating up to 5 tokens)")
+    assert workload.model.generation_config.use_cache
+    batch = next(iter(workload.data))
+    made = Runner(workload, {}, "infer", Path()).step(batch)
+    loader = getattr(transformers, f"AutoModelFor{'Causal' if name == 'causal' else 'Seq2Seq'}LM")
+    plain = loader.from_pretrained(hub(name).removeprefix("hf:"))
+    for ids, mask, ours in zip(batch["input_ids"], batch["attention_mask"], made, strict=True):
+        prompt = ids[mask.bool()][None]
+        alone = plain.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=5)[0]
+        padding = len(ids) - prompt.shape[1] if name == "causal" else 0
+        assert torch.equal(ours[padding:][: len(alone)], alone)
+
+
 def test_a_prompt_has_no_labels_and_gives_way_to_its_completion(hub):
     workload = hotlap.load_workload(hub("causal"), data=write("prompt"), batch_size=54)
     batch = next(iter(workload.data))
@@ -169,6 +187,9 @@ def test_workers_import_transformers_once():
         ("causal", {"data": "text", "num_classes": 3}, "--num-classes doesn't apply"),
         ("causal", {"freeze_backbone": True}, "is for classification"),
         ("classifier", {"data": "text"}, "needs labels"),
+        ("causal", {"max_new_tokens": 4}, "needs --mode infer"),
+        ("masked", {"max_new_tokens": 4, "mode": "infer"}, "generates nothing"),
+        ("causal", {"max_new_tokens": 23, "mode": "infer"}, "room for 22 new tokens"),
         ("encodr", {}, "Did you mean"),
     ],
 )

@@ -29,6 +29,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
     """A format that fails costs its own row. It is an error if none is left."""
     recipe, limit = request.base_recipe(), request.timeout or math.inf
     refuse_script(request.spec)
+    request.spec.refuse("max_new_tokens", reason="a file holds one pass. tune saves a generator")
     check_tolerance(tolerance)
     kinds = _kinds(formats, recipe)
     if request.spec.target.lower().endswith(".onnx") and not set(kinds) <= BY_KIND.keys():
@@ -97,7 +98,7 @@ class _Job:
         exporter = Exporter(workload, self.recipe, self.kind, self.scratch, self.tolerance)
         if self.unfused:
             exporter.engine.unfused = True
-        record.models.append(exporter.save(folder))
+        record.models.append(exporter.save(folder, keeps_weights=True))
         for name, effect in exporter.runner.settings.read_back().items():
             if name != "engine":
                 record.effects[name if len(record.models) == 1 else f"{name} ({self.kind})"] = (

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,10 @@ from hotlap.knobs import registry
 from hotlap.knobs.settings import mode_for
 from hotlap.recipe import MODES, Mode, RecipeLike
 from hotlap.results.folder import RESULT, read_record
+from hotlap.results.models import Artifact
 from hotlap.results.schema import Export, Training, Tuning
+from hotlap.runners.hf.drop_in import drop_in
+from hotlap.runners.hf.whole import load_whole
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.targets.build import build_workload
@@ -62,10 +65,11 @@ def apply(recipe: RecipeLike, workload: Workload, *, mode: Mode | None = None) -
     return Applied(Runner(workload, resolved, mode, exports, is_real=True))
 
 
-def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
+def load(run: str | os.PathLike[str]) -> Any:
     """The model that `tune --mode infer`, `export` or `train --qat` saved: tensors in and out.
 
-    `run` is the run folder, or one of the model files in it.
+    `run` is the run folder, or one of the model files in it. A Hugging Face model keeps its
+    `config`, its outputs' classes and `generate`.
     """
     path = expanded(run)
     folder = path.parent if path.is_file() else path
@@ -76,7 +80,7 @@ def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
         artifacts = [record.artifact] if record.artifact else []
     elif isinstance(record, Export) or (isinstance(record, Training) and record.plan.qat):
         artifacts = [model.artifact for model in record.models if model.artifact]
-        artifacts.sort(key=lambda artifact: artifact.file != FILE_NAMES[artifact.kind])
+        artifacts.sort(key=lambda artifact: artifact.file != FILE_NAMES.get(artifact.kind))
     else:
         raise BadInput(
             f"{folder} holds no model: only tune --mode infer, export and train --qat save one. "
@@ -86,11 +90,17 @@ def load(run: str | os.PathLike[str]) -> Callable[..., Any]:
         why = "the run didn't finish." if record.status != "complete" else record.notes[-1]
         raise BadInput(f"{folder} holds no model: {why}")
     if path == folder or path.name == RESULT:
-        return Predictor(artifacts[0], folder)
+        return _opened(artifacts[0], folder)
     by_name = {artifact.file: artifact for artifact in artifacts}
     if path.name not in by_name:
         raise unknown("model file", path.name, by_name)
-    return Predictor(by_name[path.name], folder)
+    return _opened(by_name[path.name], folder)
+
+
+def _opened(artifact: Artifact, folder: Path) -> Any:
+    if artifact.kind == "safetensors":
+        return load_whole(artifact, folder)
+    return drop_in(artifact, folder) if artifact.pretrained else Predictor(artifact, folder)
 
 
 def load_workload(
@@ -112,6 +122,7 @@ def load_workload(
     optimizer: str | None = None,
     lr: float | None = None,
     weight_decay: float | None = None,
+    max_new_tokens: int | None = None,
 ) -> Workload:
     """The workload that the command line builds from a target and these options."""
     spec = TargetSpec(
@@ -132,5 +143,6 @@ def load_workload(
         optimizer=optimizer,
         lr=lr,
         weight_decay=weight_decay,
+        max_new_tokens=max_new_tokens,
     )
     return build_workload(spec)

@@ -81,6 +81,12 @@ def target_options(parser: argparse.ArgumentParser) -> None:
     add("--weight-decay", type=float, metavar="RATE", help="(0; 0.01 for adamw)")
     add("--weights", metavar="FILE", help="safetensors, a torch checkpoint or a Chainer file")
     add("--batch-size", type=int, metavar="N", help="128 for built-in targets; 32 or 8 for hf:")
+    add(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="for hf:NAME with --mode infer: generate up to N tokens for each text",
+    )
     add("--image-size", type=int, metavar="PIXELS", help="resize the images")
     add("--num-classes", type=int, metavar="N", help="the head's size, if not the data's")
     add(

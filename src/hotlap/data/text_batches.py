@@ -34,7 +34,7 @@ class Masking:
 
 @dataclass(frozen=True)
 class Collator:
-    """Pads on the right: to the batch's longest text, or the inputs to `length`."""
+    """Pads to the batch's longest text, or the inputs to `length`."""
 
     pad_id: int
     length: int | None = None
@@ -45,6 +45,8 @@ class Collator:
     feeds_decoder: bool = False
     # For scoring a causal model, whose own loss moves the labels by one.
     shifts_labels: bool = False
+    # For prompts that a causal model continues.
+    pads_left: bool = False
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Any:
         def column(key: str) -> list[Any]:
@@ -52,8 +54,8 @@ class Collator:
 
         ids = column("input_ids")
         batch = {
-            "input_ids": _padded(ids, self.pad_id, self.length),
-            "attention_mask": _padded([[1] * len(row) for row in ids], 0, self.length),
+            "input_ids": _padded(ids, self.pad_id, self.length, self.pads_left),
+            "attention_mask": _padded([[1] * len(r) for r in ids], 0, self.length, self.pads_left),
         }
         if "token_type_ids" in examples[0]:
             batch["token_type_ids"] = _padded(column("token_type_ids"), 0, self.length)
@@ -84,6 +86,10 @@ class Examples(torch.utils.data.Dataset[Example]):
         return self.examples[index]
 
 
-def _padded(rows: Sequence[list[Any]], filler: int, length: int | None) -> torch.Tensor:
+def _padded(
+    rows: Sequence[list[Any]], filler: int, length: int | None, left: bool = False
+) -> torch.Tensor:
     length = length or max(map(len, rows))
+    if left:
+        return torch.tensor([[filler] * (length - len(row)) + row for row in rows])
     return torch.tensor([row + [filler] * (length - len(row)) for row in rows])

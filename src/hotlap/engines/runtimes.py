@@ -4,15 +4,14 @@ from hotlap.engines.onnx_runtime import OnnxRuntime
 from hotlap.engines.openvino_runtime import OpenVino
 from hotlap.engines.session import Session
 from hotlap.engines.tensorrt_runtime import TensorRt
-from hotlap.results.models import FileKind
 
 RUNTIMES: dict[str, type[Session]] = {
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
     "tensorrt": TensorRt,
 }
-BY_KIND = {runtime.kind: runtime for runtime in RUNTIMES.values()}
-FILE_NAMES: dict[FileKind, str] = {
+BY_KIND: dict[str, type[Session]] = {runtime.kind: runtime for runtime in RUNTIMES.values()}
+FILE_NAMES: dict[str, str] = {
     "onnx": "model.onnx",
     "pt2": "model.pt2",
     "torchscript": "model.torchscript.pt",

@@ -26,6 +26,14 @@ class Fields(dict[str, Any]):
             raise AttributeError(name)
         return self[name]
 
+    def __missing__(self, key: Any) -> Any:
+        if type(key) is not int:
+            raise KeyError(key)
+        return self.to_tuple()[key]
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(value for value in self.values() if value is not None)
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -88,6 +88,10 @@ def tune(model: nn.Module, tunings: Sequence[Tuning]) -> None:
     _TUNINGS[model] = tunings
 
 
+def tunings_of(model: nn.Module) -> Sequence[Tuning]:
+    return _TUNINGS.get(model, ())
+
+
 @contextmanager
 def untuned(model: nn.Module) -> Iterator[None]:
     tunings = _TUNINGS.pop(model, ())

@@ -11,11 +11,36 @@ from hotlap.stats.speedup import Speedup
 FileKind: TypeAlias = Literal["onnx", "pt2", "torchscript", "openvino", "tensorrt"]
 
 
+class Arguments(Struct, kw_only=True):
+    """Of the model's `forward`, for calls that differ in form from the one that was exported."""
+
+    positional: list[str]
+    # The values that are the same as leaving an argument out.
+    defaults: dict[str, list[Any]]
+    # Likewise a tensor in the shape of `input_ids` that is full of this number.
+    fillers: dict[str, int] = {}
+
+
+class Pretrained(Struct, kw_only=True):
+    """A Hugging Face model. A class has its full name, or "" if it isn't transformers' own."""
+
+    model_class: str
+    config_class: str
+    output_class: str = ""
+    # JSON as text, since a config may hold infinities.
+    config: str
+    generation_config: str = ""
+    attention: str = ""
+    # The file of its weights, where it is saved beside an exported graph.
+    weights: str = ""
+
+
 class Artifact(Struct, kw_only=True):
     """A saved inference model, and what is needed to call it."""
 
     file: str
-    kind: FileKind
+    # "safetensors" is a `pretrained` model, to which the recipe is applied when it loads.
+    kind: FileKind | Literal["safetensors"]
     device: str
     recipe: dict[str, Value]
     signature: dict[str, Any] | None = None
@@ -26,10 +51,14 @@ class Artifact(Struct, kw_only=True):
     bounds: list[str] = []
     # On how much of the user's data the file was compared with PyTorch.
     coverage: str = ""
+    dtype: str = ""
+    arguments: Arguments | None = None
+    pretrained: Pretrained | None = None
 
     @property
     def files(self) -> list[str]:
-        return [self.file, *self.extra_files]
+        weights = self.pretrained and self.pretrained.weights
+        return [self.file, *self.extra_files, *([weights] if weights else [])]
 
 
 class Footprint(Struct, kw_only=True):

@@ -28,12 +28,13 @@ from hotlap.pytorch.extremes import Scan
 from hotlap.pytorch.sweep import Refused
 from hotlap.pytorch.tensors import map_tensors, tensors_in
 from hotlap.results.models import Artifact, FileKind
+from hotlap.runners.arguments import arguments_of
+from hotlap.runners.hf.description import config_in, describe
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
+from hotlap.runners.stored_recipe import NOT_STORED
 from hotlap.runners.sweeping import allowed_error, batches_in_data, scan_data, sweep_calls
 
-# Loading is the caller's job once the model is a file.
-_NOT_STORED = ("batch_size", "workers", "prefetch", "pin_memory", "pipeline", "device")
 _IN_THE_FILE = ("int8", "dead_taps")
 _SWEEP_SECONDS = 2.0
 
@@ -79,6 +80,7 @@ def save_artifact(
         allowed = allowed_error(settings.context, has_metric=True, tolerance=0)
     found = scan_data(runner, seconds / 2)
     calls = [*calls, *_other_sizes(runner.model, calls[0], found)]
+    interface = _interface(runner.model, calls[0])
     for kind, write in _formats(runner, calls):
         if only not in (None, kind):
             continue
@@ -93,7 +95,7 @@ def save_artifact(
             recipe = {
                 knob.name: knob.value
                 for knob in settings.knobs
-                if knob.name not in _NOT_STORED
+                if knob.name not in NOT_STORED
                 and not (isinstance(knob, Converted) or knob.role is Role.MODEL)
                 and (kind == "pt2" or not knob.role.is_backend)
             }
@@ -106,6 +108,7 @@ def save_artifact(
                 shapes=shapes,
                 extra_files=[file.name for file in others],
                 bounds=list(bounds),
+                **interface,
             )
             verify(artifact)
             predict = _refusing(artifact, folder, runner.model, allowed)
@@ -119,6 +122,20 @@ def save_artifact(
         else:
             return artifact
     raise HotlapError("; ".join(dict.fromkeys(problems)))
+
+
+def _interface(model: nn.Module, call: Call) -> dict[str, Any]:
+    """The fields of an Artifact that let it stand in for the model."""
+    dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
+    if pretrained := describe(model):
+        with torch.no_grad(), rehearsing(model):
+            copy = map_tensors(torch.clone, call)
+            pretrained = describe(model, model._call_impl(*copy.args, **copy.kwargs))
+    return {
+        "dtype": str(next(dtypes, torch.float32)).removeprefix("torch."),
+        "arguments": arguments_of(model, call, config_in(model)),
+        "pretrained": pretrained,
+    }
 
 
 def _other_sizes(model: nn.Module, first: Call, found: Scan) -> list[Call]:

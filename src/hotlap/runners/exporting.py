@@ -25,6 +25,7 @@ from hotlap.recipe import Value
 from hotlap.results.models import Artifact, FileKind, Footprint, SavedModel
 from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.evaluation import Evaluation, check_metric, evaluate
+from hotlap.runners.hf.saving import with_weights
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.startup import blaming_shape_option
@@ -77,7 +78,12 @@ class Exporter:
         return backend
 
     def save(
-        self, folder: Path, stem: str = "model", score: bool = True, judged: bool = True
+        self,
+        folder: Path,
+        stem: str = "model",
+        score: bool = True,
+        judged: bool = True,
+        keeps_weights: bool = False,
     ) -> SavedModel:
         """Unless it is `judged`, a quantized file is kept whatever it loses."""
         runner, saved = self.runner, SavedModel(name=self._kind)
@@ -113,6 +119,8 @@ class Exporter:
         saved.footprint = msgspec.structs.replace(
             footprint or Footprint(file_bytes=0), file_bytes=size
         )
+        if keeps_weights:
+            saved.artifact = with_weights(saved.artifact, runner.model, calls[0], folder)
         return saved
 
     def _at_other_sizes(self, batch: Any) -> list[tuple[Any, list[torch.Tensor]]]:

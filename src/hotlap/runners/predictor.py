@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from hotlap.data.batches import LABELS, to_device
+from hotlap.data.batches import LABELS, Call, to_device
 from hotlap.engines import torch_files
 from hotlap.engines.runtimes import BY_KIND
 from hotlap.engines.session import Setup
@@ -14,14 +14,11 @@ from hotlap.engines.shapes import require_fit
 from hotlap.engines.signature import Signature, WrongCall
 from hotlap.engines.size_bounds import why_outside
 from hotlap.errors import BadInput, HotlapError, Unavailable, missing_file, one_line
-from hotlap.knobs import registry
-from hotlap.knobs.base import Context, Role
 from hotlap.knobs.settings import Settings
-from hotlap.knobs.situation import Situation
-from hotlap.machine import devices
-from hotlap.machine.flags import TorchFlags, flags_kept
 from hotlap.pytorch.calls import Forward
 from hotlap.results.models import Artifact
+from hotlap.runners.arguments import as_exported
+from hotlap.runners.stored_recipe import StoredRecipe
 
 
 class Predictor:
@@ -29,29 +26,13 @@ class Predictor:
 
     def __init__(self, artifact: Artifact, folder: Path, compiled: bool = True) -> None:
         """`compiled=False` skips compiling, to check the file itself quickly."""
-        self._device = devices.parse_device(artifact.device)
-        if absent := devices.why_absent(self._device, devices.device_counts()):
-            raise Unavailable(f"this model was tuned for {self._device}, but {absent}")
-        recipe = registry.resolve(artifact.recipe)
-        for knob in registry.switched_on(recipe):
-            if knob.role is Role.SERVING:  # the file's engine gets these
-                del recipe[knob.name]
-        if not compiled:
-            recipe.pop("compile", None)
-        if reason := registry.why_unavailable(recipe, Situation.of_machine("infer", self._device)):
-            raise Unavailable(reason)
+        self._artifact, self._recipe = artifact, StoredRecipe(artifact, folder, compiled)
+        self._device, self._flags = self._recipe.device, self._recipe.flags
         self._signature = Signature.from_json(artifact.signature) if artifact.signature else None
         self._shapes, self._bounds = artifact.shapes, tuple(artifact.bounds)
-        settings = Settings(recipe, Context("infer", self._device, folder))
-        with flags_kept():
-            before = TorchFlags.current()
-            settings.on_process()
-            self._flags = {
-                name: value
-                for name, value in TorchFlags.current()._asdict().items()
-                if value != getattr(before, name) and artifact.kind not in BY_KIND
-            }
-            self._model = self._open(artifact, folder / Path(artifact.file).name, settings)
+        with self._recipe.in_force():
+            path = folder / Path(artifact.file).name
+            self._model = self._open(artifact, path, self._recipe.settings)
         signature, is_plain = self._signature, not (self._flags or self._shapes or self._bounds)
         self._is_direct = (
             is_plain and self._device.type == "cpu" and signature and signature.is_one_to_one
@@ -61,25 +42,98 @@ class Predictor:
         # The usual case has a short cut, since a small model's whole call is microseconds.
         if self._is_direct and len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
             return self._model(args[0])[0]
-        if self._device.type != "cpu":
-            args, kwargs = to_device((args, kwargs), self._device)
+        args, kwargs = self._on_device(args, kwargs)
         if not self._flags:
             return self._predict(args, kwargs)
-        with flags_kept():
-            TorchFlags.current()._replace(**self._flags).install()
+        with self._recipe.in_force():
             return self._predict(args, kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the model's weights, whatever its engine computes in."""
+        if not isinstance(dtype := vars(torch).get(self._artifact.dtype), torch.dtype):
+            raise AttributeError("this run doesn't say what dtype its model has")
+        return dtype
+
+    @property
+    def training(self) -> bool:
+        return False
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise BadInput("a saved model is for inference, and can't be put in training mode")
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        if not self._is_as_asked(args, kwargs):
+            kept = " ".join(filter(None, [self._artifact.device, self._artifact.dtype]))
+            raise BadInput(
+                f"this model was saved for {kept}, and can't be moved or cast: "
+                "tune it again with the device and the dtype that you want"
+            )
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: int | torch.device | None = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
+    def _is_as_asked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        own = self._device
+        is_there = device is None or (
+            device.type == own.type and device.index in (None, own.index or 0)
+        )
+        return is_there and dtype in (None, getattr(self, "dtype", None))
+
+    def _on_device(self, args: Any, kwargs: Any) -> Any:
+        device = self.device
+        return (args, kwargs) if device.type == "cpu" else to_device((args, kwargs), device)
 
     def _predict(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._signature is None:
             return self._model(*args, **kwargs)
-        if names := self._signature.call.kwargs:
-            args, kwargs = _by_name(args, kwargs, names, len(self._signature.call.args))
+        exported = self._signature.call
+        if exported.kwargs or len(args) != len(exported.args) or kwargs:
+            args, kwargs = self._as_exported(exported, args, kwargs)
         tensors = self._signature.flatten(args, kwargs)
         if self._shapes:
             require_fit(self._shapes, tensors)
         if reason := why_outside(self._bounds, tensors):
             raise WrongCall(reason)
         return self._signature.fill_output(self._model(*tensors))
+
+    def _as_exported(self, exported: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """A model that was tuned on dict batches also takes the batch, or its values in order."""
+        names, count, arguments = [*exported.kwargs], len(exported.args), self._artifact.arguments
+        extra, is_hf = args[count:], self._artifact.pretrained is not None
+        in_batch = dict(zip(names, extra, strict=False))
+        if names and len(extra) == 1 and isinstance(extra[0], Mapping):
+            args, kwargs = args[:count], {**extra[0], **kwargs}
+        elif len(extra) <= len(names) and (not arguments or {*names} <= {*in_batch, *kwargs}):
+            own = arguments.positional[count : len(args)] if arguments else []
+            is_meant = arguments and {*own} <= {*names, *arguments.fillers}
+            if is_hf and is_meant and len(own) == len(extra) and own != [*in_batch]:
+                raise BadInput(
+                    f"give these arguments by name: the model takes them as {', '.join(own)}, "
+                    f"and its batches had them as {', '.join(in_batch)}"
+                )
+            args, kwargs = args[:count], in_batch | kwargs
+        if (names or is_hf) and LABELS not in names:
+            kwargs = {key: value for key, value in kwargs.items() if key != LABELS}
+        call = Call(args, kwargs)
+        return as_exported(arguments, exported, call) if arguments else call
 
     def _open(self, artifact: Artifact, path: Path, settings: Settings) -> Forward:
         if not path.is_file():
@@ -108,15 +162,3 @@ class Predictor:
         settings.on_model(model)
         # Not inference mode: its tensors would fail in the caller's later in-place operations.
         return torch.no_grad()(model.__call__)
-
-
-def _by_name(
-    args: tuple[Any, ...], kwargs: dict[str, Any], names: Mapping[str, Any], positional: int
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """For a model tuned on dict batches, accept the batch itself, or its values in order."""
-    args, extra = args[:positional], args[positional:]
-    if len(extra) == 1 and isinstance(extra[0], Mapping):
-        kwargs = {**extra[0], **kwargs}
-    elif len(extra) <= len(names):
-        kwargs = {**dict(zip(names, extra, strict=False)), **kwargs}
-    return args, {key: value for key, value in kwargs.items() if key != LABELS or key in names}

@@ -44,7 +44,7 @@ def readers(home: Path) -> dict[str, Reader]:
         "weights": lambda value: str(_path(text(value), home)),
         "weights_from": text,
         **dict.fromkeys(("batch_size", "image_size", "num_classes", "subset"), _whole),
-        **dict.fromkeys(("epochs", "steps", "pairs"), _whole),
+        **dict.fromkeys(("epochs", "steps", "pairs", "max_new_tokens"), _whole),
         "seed": lambda value: _whole(value, least=0),
         "input_shape": lambda value: [_whole(size) for size in listed(value)],
         "normalize": _normalization,

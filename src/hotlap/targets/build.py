@@ -27,6 +27,10 @@ def check_target(spec: TargetSpec) -> None:
     if spec.device:
         devices.parse_device(spec.device)
     spec.require_files()
+    if not spec.is_hf:
+        spec.refuse(
+            "max_new_tokens", reason="it is for hf:NAME. Your own code calls generate itself"
+        )
     if models.is_builtin(target) or spec.is_model_file:
         return
     if spec.is_hf:

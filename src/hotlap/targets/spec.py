@@ -36,6 +36,7 @@ class TargetSpec:
     optimizer: str | None = None
     lr: float | None = None
     weight_decay: float | None = None
+    max_new_tokens: int | None = None
     # A script's own arguments.
     arguments: tuple[str, ...] = ()
 
@@ -44,7 +45,7 @@ class TargetSpec:
             raise unknown("mode", self.mode, MODES)
         if self.is_model_file:
             object.__setattr__(self, "mode", "infer")
-        for name in ("batch_size", "image_size", "num_classes", "subset"):
+        for name in ("batch_size", "image_size", "num_classes", "subset", "max_new_tokens"):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise BadInput(f"{flag(name)} must be at least 1, not {value}")

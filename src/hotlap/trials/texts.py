@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.data.batches import Call
 from hotlap.errors import HotlapError, Rejected, one_line
 from hotlap.generation import hooks, judging
 from hotlap.generation.facts import prompt_of, sequences_of
@@ -176,6 +177,15 @@ class TextCheck:
         kind, dtype = devices.device_of(model).type, recorded.autocast
         with torch.no_grad(), torch.autocast(kind, dtype) if dtype else nullcontext():
             yield Generation(model, *_copied((recorded.args, recorded.kwargs)))
+
+
+def first_generation(
+    runner: Stepper, recorded: Sequence[RecordedGeneration]
+) -> tuple[nn.Module, Call]:
+    """The job's one generator, and how it was first called."""
+    if len({each.model for each in recorded}) > 1:
+        raise HotlapError("the step generates with several models")
+    return _generators(runner)[recorded[0].model], Call(recorded[0].args, recorded[0].kwargs)
 
 
 def _generators(runner: Stepper) -> dict[tuple[str, int], nn.Module]:

@@ -16,6 +16,13 @@ from hotlap.results.models import Artifact
 from hotlap.results.schema import ChangedText
 from hotlap.runners.artifact import model_calls, save_artifact
 from hotlap.runners.evaluation import Evaluation, evaluate
+from hotlap.runners.hf.saving import (
+    forward_probe,
+    generation_probe,
+    returns_cache,
+    save_whole,
+    with_weights,
+)
 from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.stepper import OutOfSteps
@@ -143,6 +150,9 @@ def save(trial: Trial, reference: Reference, folder: Path, kind: Check) -> Artif
     """Write the model to `folder`, and check what the file gives when it is loaded again."""
     assert isinstance(trial.runner, Runner)
     reference.restore(trial.runner)
+    if reference.generates:
+        model, call = texts.first_generation(trial.runner, reference.generations())
+        return save_whole(trial.runner, model, generation_probe(call), folder)
     trial.runner.advance(1)  # an engine is built for the first batch that it meets
     recorded = [reference.step(index) for index in range(CHECKED_BATCHES)]
     calls = model_calls(trial.runner, [step.batch for step in recorded])
@@ -160,7 +170,11 @@ def save(trial: Trial, reference: Reference, folder: Path, kind: Check) -> Artif
                 outputs, expected, bound if kind == "exact" else LOOSE_OUTPUT_BOUND, index
             )
 
-    return save_artifact(trial.runner, calls, folder, verify)
+    model = trial.runner.model
+    if returns_cache(model, calls[0]):
+        return save_whole(trial.runner, model, forward_probe(calls[0]), folder)
+    artifact = save_artifact(trial.runner, calls, folder, verify)
+    return with_weights(artifact, model, calls[0], folder)
 
 
 def landmarks(trial: Trial) -> Landmarks | None:

@@ -38,8 +38,7 @@ def _continuations(texts: Sequence[Text], tokenizer: Any, limit: int) -> list[Ex
         ]
         return found
 
-    begins = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    start = [tokenizer.bos_token_id] if begins else []
+    start = opening(tokenizer)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if texts[0].completion is None:
         whole = ids_of([" ".join(filter(None, (t.text, t.second))) for t in texts])
@@ -55,6 +54,12 @@ def _continuations(texts: Sequence[Text], tokenizer: Any, limit: int) -> list[Ex
         labels = [IGNORED] * len(prompt) + completion
         examples.append({"input_ids": prompt + completion, LABELS: labels})
     return examples
+
+
+def opening(tokenizer: Any) -> list[int]:
+    """The token that it puts before a text, if it does."""
+    begins = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    return [tokenizer.bos_token_id] if begins else []
 
 
 def _spaced(text: Text) -> str:

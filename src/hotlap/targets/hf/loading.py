@@ -61,7 +61,7 @@ def load_model(
     folder: Path, target: str, config: Any, task: Task, classes: Sequence[str]
 ) -> tuple[nn.Module, bool]:
     """The model in fp32, and whether some of its weights are untrained."""
-    config.use_cache = False  # nothing is generated, so keys and values would be kept for nothing
+    config.use_cache = False  # one pass would keep its keys and values for nothing
     if task.predicts_labels:
         config.id2label = dict(enumerate(classes or ["score"]))
         config.label2id = {name: number for number, name in config.id2label.items()}
@@ -81,6 +81,8 @@ def load_model(
         )
     if model.main_input_name != "input_ids":
         raise _not_text(target)
+    if model.can_generate():
+        model.generation_config.use_cache = True
     if task is Task.EMBEDDINGS:
         return MeanPooled(model).eval(), any("pooler" not in key for key in report["missing_keys"])
     return model, bool(report["missing_keys"] or report["mismatched_keys"])

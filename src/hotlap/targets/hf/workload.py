@@ -15,7 +15,7 @@ from hotlap.data.recognize import GENERATED
 from hotlap.data.text_batches import Collator, Example, Examples, Masking
 from hotlap.data.text_files import Label, Text, read_texts
 from hotlap.errors import BadInput
-from hotlap.targets.hf import examples, loading
+from hotlap.targets.hf import examples, loading, prompts
 from hotlap.targets.hf.files import model_folder, require_transformers
 from hotlap.targets.hf.tasks import Task, choose_task, number_classes
 from hotlap.targets.spec import HF, TargetSpec
@@ -34,6 +34,8 @@ def check_options(spec: TargetSpec) -> None:
     spec.refuse("image_size", "normalize", reason=f"{spec.target} reads text")
     if spec.pretrained:
         raise BadInput(f"--pretrained doesn't apply: {spec.target} always has its own weights")
+    if spec.mode != "infer":
+        spec.refuse("max_new_tokens", reason="generating needs --mode infer")
     if spec.input_shape and (len(spec.input_shape) != 2 or spec.input_shape[1] < 4):
         raise BadInput(
             "--input-shape for text is the batch size and a length of 4 or more, such as 32,128"
@@ -53,6 +55,8 @@ def hf_workload(spec: TargetSpec) -> Workload:
     if texts and tokenizer is None:
         raise BadInput(f"{spec.target} has no tokenizer: save one there, or leave --data out")
     task = choose_task(config, texts, spec)
+    if task not in (Task.CAUSAL, Task.SEQ2SEQ):
+        spec.refuse("max_new_tokens", reason=f"the task is {task}, which generates nothing")
     if not task.predicts_labels:
         spec.refuse("num_classes", reason=f"{spec.data} has no labels")
         if spec.freeze_backbone:
@@ -63,7 +67,12 @@ def hf_workload(spec: TargetSpec) -> Workload:
     model, is_untrained = loading.load_model(folder, spec.target, config, task, classes)
 
     limit = _length_limit(config, tokenizer, spec)
-    if texts:
+    if spec.max_new_tokens:
+        limit = prompts.room_for_prompt(config, task, limit, spec)
+        collate = Collator(collate.pad_id, collate.length, pads_left=task is Task.CAUSAL)
+    if texts and spec.max_new_tokens:
+        own, held_out = prompts.tokenized(_split(texts, False, spec)[0], tokenizer, task, limit), []
+    elif texts:
         is_scored = task.predicts_tokens or (task is Task.CLASSES and bool(numbers))
         own, held_out = (
             _examples(part, tokenizer, task, limit, numbers)
@@ -71,6 +80,7 @@ def hf_workload(spec: TargetSpec) -> Workload:
         )
     else:
         own, held_out = _generated(config, tokenizer, task, limit, len(classes), spec), []
+        own = prompts.without_answers(own, task) if spec.max_new_tokens else own
     if not own:
         raise BadInput(f"{spec.data} has no text with tokens to work on")
 
@@ -81,10 +91,14 @@ def hf_workload(spec: TargetSpec) -> Workload:
         DataLoader(Examples(own), size, shuffle=trains, collate_fn=collate),
         optimizer=partial(torch.optim.AdamW, lr=LEARNING_RATE),
         val_data=DataLoader(Examples(held_out), size, collate_fn=scoring) if held_out else None,
+        step=prompts.generating(spec.max_new_tokens, collate.pad_id)
+        if spec.max_new_tokens
+        else None,
     )
     source = Path(str(spec.data)).name if texts else "generated tokens"
     head = ", with a new head" if is_untrained and not spec.weights else ""
-    name = f"{source} ({len(own):,} texts; {task}{head})"
+    new = f", generating up to {spec.max_new_tokens:,} tokens" if spec.max_new_tokens else ""
+    name = f"{source} ({len(own):,} texts; {task}{head}{new})"
     workload._origin = Origin(spec.target, name, texts is None, classes=classes)
     return workload
 
