@@ -44,7 +44,9 @@ def gpt():
 
 
 def t5():
-    config = t.T5Config(**SMALL, **SIZES, d_ff=16, d_kv=8, decoder_start_token_id=0)
+    config = t.T5Config(
+        **SMALL, **SIZES, d_ff=16, d_kv=8, num_decoder_layers=1, decoder_start_token_id=0
+    )
     return t.T5ForConditionalGeneration(config).eval()
 
 
@@ -57,7 +59,7 @@ def exported(model, batch, folder):
     shorter = {name: tensor[:2, :3].contiguous() for name, tensor in batch.items()}
     runner = Runner(hotlap.Workload(model, [batch, shorter]), {}, "infer", folder)
     calls = model_calls(runner, [batch, shorter])
-    artifact = save_artifact(runner, calls, folder, lambda _: None, "pt2", seconds=0.1)
+    artifact = save_artifact(runner, calls, folder, lambda _: None, "torchscript", seconds=0.1)
     return saving.with_weights(artifact, model, calls[0], folder)
 
 
@@ -234,10 +236,12 @@ def test_a_run_can_name_no_code_but_transformers_own():
 
 def test_tune_of_a_step_that_generates_ends_with_a_model_that_generates():
     def step(model, batch):
-        return model.generate(batch, max_new_tokens=6)
+        return model.generate(**batch, max_new_tokens=6)
 
     model = gpt()
-    workload = hotlap.Workload(model, [IDS[:1], IDS[2:, :4]], step=step)
+    workload = hotlap.Workload(
+        model, [{"input_ids": IDS[:1]}, {"input_ids": IDS[2:, :4]}], step=step
+    )
     record = tiny.tune(workload, [], mode="infer", out="run").to_dict()
     assert record["artifact"], record["notes"]
     options = {"tokenizer": tiny_tokenizer(), "device": "cpu", "do_sample": False}

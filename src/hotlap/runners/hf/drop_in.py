@@ -3,6 +3,8 @@
 import copy
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -113,7 +115,8 @@ class DropIn(Predictor):
             args, kwargs = (), {**args[0], **kwargs}
         model = self._model_itself()
         args, kwargs = self._on_device(args, kwargs)
-        return model(*args, **kwargs)
+        with self._completing_config():
+            return model(*args, **kwargs)
 
     def _from_file(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._require_unchanged()
@@ -144,6 +147,15 @@ class DropIn(Predictor):
     def _settings(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self._config).items() if k not in _NAMES_OF_CLASSES}
 
+    @contextmanager
+    def _completing_config(self) -> Iterator[Any]:
+        """What a model itself writes in its config, such as `problem_type`, changes nothing."""
+        config = self.config
+        was_unchanged = self._settings() == self._settings_seen
+        yield config
+        if was_unchanged and self._settings() != self._settings_seen:
+            self._settings_seen = copy.deepcopy(self._settings())
+
     def _has_weights(self) -> bool:
         if self._original is not None:
             return True
@@ -153,11 +165,8 @@ class DropIn(Predictor):
         if self._original is None:
             if self._weights is None:
                 raise BadInput("the saved model can't be changed: its run holds only its graph")
-            config = self.config
-            was_unchanged = self._settings() == self._settings_seen
-            self._original = load_model(self._pretrained, config, self._weights, self._device)
-            if was_unchanged:  # a model completes its config
-                self._settings_seen = copy.deepcopy(self._settings())
+            with self._completing_config() as config:
+                self._original = load_model(self._pretrained, config, self._weights, self._device)
             self._parameters = list(self._original.parameters())
             self._versions = sum(each._version for each in self._parameters)
         return self._original
