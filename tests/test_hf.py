@@ -49,7 +49,9 @@ def hub(tmp_path_factory):
         )
 
     gpt = t.GPT2Config(**small, n_positions=24, vocab_size=32, bos_token_id=3, eos_token_id=3)
-    t5 = t.T5Config(**small, d_ff=16, d_kv=8, decoder_start_token_id=0, **SIZES)
+    t5 = t.T5Config(
+        **small, d_ff=16, d_kv=8, num_decoder_layers=1, decoder_start_token_id=0, **SIZES
+    )
     made = {
         "encoder": t.BertModel(bert()),
         "masked": t.BertForMaskedLM(bert()),
