@@ -83,9 +83,8 @@ def as_exported(arguments: Arguments, exported: Call, given: Call) -> Call:
 def _means_nothing(arguments: Arguments, name: str, value: Any, ids: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return _is_default(arguments, name, value)
-    filler = arguments.fillers.get(name)
-    fits = filler is not None and value.shape == getattr(ids, "shape", None)
-    return fits and not value.is_floating_point() and bool((value == filler).all())
+    fits = name in arguments.fillers and value.shape == getattr(ids, "shape", None)
+    return fits and not value.is_floating_point() and bool(value.eq(arguments.fillers[name]).all())
 
 
 def _is_default(arguments: Arguments, name: str, value: Any) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -111,8 +111,8 @@ class DropIn(Predictor):
             if not self._has_weights():
                 raise
             self._warn(f"runs this call in plain PyTorch, as {refusal}")
-        if len(args) == 1 and hasattr(args[0], "keys"):
-            args, kwargs = (), {**args[0], **kwargs}
+        if len(args) == 1 and isinstance(batch := args[0], Mapping):
+            args, kwargs = (), {**batch, **kwargs}
         model = self._model_itself()
         args, kwargs = self._on_device(args, kwargs)
         with self._completing_config():
