@@ -235,6 +235,8 @@ def test_a_run_can_name_no_code_but_transformers_own():
 
 
 def test_tune_of_a_step_that_generates_ends_with_a_model_that_generates():
+    pytest.importorskip("ctranslate2")
+
     def step(model, batch):
         return model.generate(**batch, max_new_tokens=6)
 
@@ -242,11 +244,23 @@ def test_tune_of_a_step_that_generates_ends_with_a_model_that_generates():
     workload = hotlap.Workload(
         model, [{"input_ids": IDS[:1]}, {"input_ids": IDS[2:, :4]}], step=step
     )
-    record = tiny.tune(workload, [], mode="infer", out="run").to_dict()
+    recipe = {"generate": "ctranslate2"}
+    record = tiny.tune(workload, [], mode="infer", recipe=recipe, out="run").to_dict()
     assert record["artifact"], record["notes"]
+    loaded = hotlap.load("run")
     options = {"tokenizer": tiny_tokenizer(), "device": "cpu", "do_sample": False}
     ours, expected = (
         t.pipeline("text-generation", model=each, **options)("good w1", max_new_tokens=9)
-        for each in (hotlap.load("run"), model)
+        for each in (loaded, model)
     )
     assert ours == expected
+    assert hooks.tunings_of(loaded)[-1].__self__.read_back().startswith("CTranslate2 made 1 ")
+
+
+def test_a_forward_pass_that_returns_a_cache_is_saved_whole():
+    model, call = gpt(), Call((), BATCH)
+    assert not saving.returns_cache(model, Call((), BATCH | {"use_cache": False}))
+    assert saving.returns_cache(model, call)
+    runner = Runner(hotlap.Workload(model, [BATCH]), {}, "infer", Path())
+    artifact = saving.save_whole(runner, model, saving.forward_probe(call), Path())
+    assert torch.equal(load_whole(artifact, Path())(**BATCH).logits, model(**BATCH).logits)
