@@ -112,7 +112,7 @@ class Decoder:
             "return_end_token": True,
             "suppress_sequences": [[str(token)] for token in request.suppressed],
             "sampling_topp": request.top_p,
-            "callback": on_token and (lambda step: on_token(step.token_id)),
+            "callback": (lambda step: on_token(step.token_id)) if on_token else None,
         }
 
 
