@@ -8,6 +8,7 @@ The image jobs need --data: a folder with cifar-10-batches-py and tiny-imagenet-
 """
 
 import argparse
+import compileall
 import json
 import os
 import re
@@ -19,7 +20,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from statistics import median
 
@@ -80,24 +81,31 @@ def say(text):
     print(text, file=sys.stderr, flush=True)
 
 
-def watch_memory(pid, ended, sizes):
+def cached_bytes(pid):
+    """hotlap's cache is in files in memory, which count for no process's resident size."""
+    files = (each for each in Path(f"/proc/{pid}/fd").glob("*") if each.is_symlink())
+    return sum(e.stat().st_blocks * 512 for e in files if "memfd:hotlap" in str(e.readlink()))
+
+
+def watch_memory(pid, ended, sizes, caches):
     """What the process holds, with what its children (loaders, compilers) hold alone."""
     while not ended.wait(SECONDS_BETWEEN_LOOKS):
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             root = psutil.Process(pid)
             children = sum(each.memory_full_info().uss for each in root.children(recursive=True))
-            sizes.append(root.memory_info().rss + children)
+            caches.append(cached_bytes(pid))
+            sizes.append(root.memory_info().rss + children + caches[-1])
 
 
 def measure(command, log, online=False, cold=False):
     """One run's seconds, peak resident bytes, and the loss that it printed, if any."""
-    command, ended, sizes = list(map(str, command)), threading.Event(), []
+    command, ended, sizes, caches = list(map(str, command)), threading.Event(), [], [0]
     environment = cold_caches(log.parent / "caches") if cold else dict(os.environ)
     environment |= {} if online else {"HF_HUB_OFFLINE": "1"}
     with log.open("w") as output:
         began = time.monotonic()
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-        threading.Thread(target=watch_memory, args=(process.pid, ended, sizes)).start()
+        threading.Thread(target=watch_memory, args=(process.pid, ended, sizes, caches)).start()
         try:
             _, status, usage = os.wait4(process.pid, 0)  # its peak misses nothing between looks
         except BaseException:
@@ -114,6 +122,7 @@ def measure(command, log, online=False, cold=False):
         "command": command,
         "seconds": seconds,
         "peak_bytes": max([usage.ru_maxrss * _MAXRSS_BYTES, *sizes]),
+        "cache_bytes": max(caches),
         "loss": float(loss[1]) if loss else None,
     }
 
@@ -259,6 +268,11 @@ def hardware():
         return pool.submit(_describe_hardware).result()
 
 
+def compile_hotlap():
+    """As pip does when it installs a wheel. A checkout's source might be compiled at every run."""
+    compileall.compile_dir(Path(util.find_spec("hotlap").origin).parent, quiet=1)
+
+
 def positive(word):
     if int(word) < 1:
         raise ValueError(word)
@@ -302,6 +316,7 @@ def parse():
 
 def main():
     args, failed = parse(), False
+    compile_hotlap()
     say(f"Keeping the runs in {args.work}")
     if args.losses:
         method = f"Each loss is the mean of {args.loss_steps} steps with dropout off."
