@@ -11,11 +11,12 @@ from torch import nn
 from hotlap.errors import Rejected
 from hotlap.frozen.cached_model import CachedModel
 from hotlap.frozen.store import Store, memory_limit
-from hotlap.knobs.base import NO_EFFECT, Code, Knob, Role
+from hotlap.knobs.base import NO_EFFECT, Code, Role
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
+from hotlap.knobs.reuse.eager_only import NEEDS_EAGER, EagerOnly, unless_compiling
 from hotlap.knobs.situation import Situation
 from hotlap.machine.flags import seeded
-from hotlap.pytorch.calls import Forward, is_compiled_module, rehearsing
+from hotlap.pytorch.calls import Forward, rehearsing
 from hotlap.pytorch.closeness import least_exact_bound, worst_gap
 from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.recipe import Value
@@ -24,7 +25,6 @@ _LEAST_SHARE = 0.05
 # Of the frozen part's time, over a job of ten epochs.
 _SAVED = 0.85
 _LEAST_BOUND = 1e-3
-_NEEDS_EAGER = "frozen skips operators in eager PyTorch, so it can't go with"
 _ADVICE = """\
 # Run the frozen layers once, in eval mode, and train the rest on what they gave:
 #     with torch.no_grad():
@@ -34,21 +34,15 @@ _ADVICE = """\
 #     model = head"""
 
 
-class Frozen(Knob):
+class Frozen(EagerOnly):
     name = "frozen"
     summary = "Compute the frozen part of a model once for each sample"
     choices = ("off", "cached")
-    modes = ("train",)
     order = 45
     role = Role.KERNELS
     fills_cache = True
     needs_hotlap = True  # by hand it takes another loop, which `code` can only describe
     why_no_opportunity = "no large part of the model is frozen and sees the same inputs again"
-
-    @classmethod
-    def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        is_compiled = situation.compile_mode != "off" or "compile" in situation.scripts_own
-        return f"{_NEEDS_EAGER} compile" if is_compiled else None
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
@@ -75,29 +69,22 @@ class Frozen(Knob):
         # In a trial: each model's latest calls, for `check`.
         self._calls: weakref.WeakKeyDictionary[CachedModel, deque[Any]]
         self._calls = weakref.WeakKeyDictionary()
-        self._said: set[str] = set()
         self._obstacle = "no part of the model is frozen and treats each sample alone"
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
-        parts = list(model.modules())
-        rival = self.context.backend or self.context.recipe.get("cuda_graph") == "on"
-        if rival or any(
-            is_compiled_module(p) or isinstance(p, torch.jit.ScriptModule) for p in parts
-        ):
-            self._obstacle = f"{_NEEDS_EAGER} a model that is compiled or captured"
+        if not self.runs_eagerly(model):
+            self._obstacle = NEEDS_EAGER
             return forward
-        cached = CachedModel(forward, model, self._store, self._say)
+        cached = CachedModel(forward, model, self._store, self.say)
         self._models.add(cached)
         calls = self._calls[cached] = deque(maxlen=2)
 
         def cached_forward(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return forward(*args, **kwargs)
             if not self.context.is_real:
                 calls.append((args, kwargs))
             return cached(*args, **kwargs)
 
-        return cached_forward
+        return unless_compiling(cached_forward, forward)
 
     def check(self) -> str:
         """A replayed batch has the same samples in the same places, which hides any mixing."""
@@ -127,11 +114,6 @@ class Frozen(Knob):
             f"{len(self._store):,} results kept in {self._store.bytes / 2**20:.1f} MiB; "
             f"{hits:,} of {calls:,} calls skipped their frozen part"
         )
-
-    def _say(self, message: str) -> None:
-        if (kind := message.partition(":")[0]) not in self._said:
-            self._said.add(kind)
-            self.context.on_fall_back(self.name, message)
 
 
 def _error_when_mixed(cached: CachedModel, calls: deque[Any]) -> float | None:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from hotlap.errors import Rejected
-from hotlap.knobs.base import NO_EFFECT, Code, Knob
+from hotlap.knobs.base import NO_EFFECT, Code
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
+from hotlap.knobs.reuse.eager_only import NEEDS_EAGER, EagerOnly, unless_compiling
 from hotlap.knobs.situation import Situation
-from hotlap.pytorch.calls import Forward, is_compiled_module
+from hotlap.pytorch.calls import Forward
 from hotlap.recipe import Value
 from hotlap.unread.idle import IdleGradients
 from hotlap.unread.sparse import SparseGradients, tables_of
@@ -27,28 +27,13 @@ for module in model.modules():
         module.sparse = True  # the same update only for SGD without momentum or weight decay"""
 
 
-def _needs_eager(name: str, situation: Situation) -> str | None:
-    is_compiled = situation.compile_mode != "off" or "compile" in situation.scripts_own
-    return f"{name} is for eager PyTorch, and can't go with compile" if is_compiled else None
-
-
-def _is_captured(knob: Knob) -> bool:
-    """A CUDA graph replays a step without any of its Python, and so without any guard."""
-    return knob.context.recipe.get("cuda_graph") == "on"
-
-
-class Gradients(Knob):
+class Gradients(EagerOnly):
     name = "gradients"
     summary = "Skip the gradients of weights that no optimizer holds and nobody reads"
     choices = ("off", "needed")
-    modes = ("train",)
     order = 46
     slow_calls = 2
     why_no_opportunity = "every weight that gets a gradient is in an optimizer"
-
-    @classmethod
-    def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        return _needs_eager(cls.name, situation)
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
@@ -69,9 +54,9 @@ class Gradients(Knob):
         return Code(optimizer=tuple(_FREEZING.splitlines()))
 
     def on_process(self) -> None:
-        self._idle = IdleGradients(lambda message: self.context.on_fall_back(self.name, message))
-        if _is_captured(self):
-            self._idle.obstacle = "it can't go with cuda_graph"
+        self._idle = IdleGradients(self.say)
+        if self.is_captured:
+            self._idle.obstacle = NEEDS_EAGER
 
     def on_model(self, model: nn.Module) -> None:
         self._idle.add_model(model)
@@ -91,18 +76,13 @@ class Gradients(Knob):
         return f"the gradients of {idle.weights} weights were skipped"
 
 
-class Embeddings(Knob):
+class Embeddings(EagerOnly):
     name = "embeddings"
     summary = "Sparse gradients for embeddings, where plain SGD makes the same update from them"
     choices = ("off", "sparse")
-    modes = ("train",)
     order = 47
     slow_calls = 2
     why_no_opportunity = "no large embedding is trained by SGD without momentum or weight decay"
-
-    @classmethod
-    def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        return _needs_eager(cls.name, situation)
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
@@ -130,29 +110,22 @@ class Embeddings(Knob):
         return Code(model=tuple(_SPARSE.splitlines()))
 
     def on_process(self) -> None:
-        self._sparse = SparseGradients(lambda said: self.context.on_fall_back(self.name, said))
+        self._sparse = SparseGradients(self.say)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._sparse.add_optimizer(optimizer)
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         tables, sparse = tables_of(model), self._sparse
-        is_eager = not (self.context.backend or any(map(is_compiled_module, model.modules())))
         # Loss scaling for fp16 reads and edits the gradients as they arrive.
-        if (
-            not (tables and is_eager)
-            or _is_captured(self)
-            or self.context.recipe.get("amp") == "fp16"
-        ):
+        if not (tables and self.runs_eagerly(model)) or self.context.recipe.get("amp") == "fp16":
             return forward
 
         def sparse_forward(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return forward(*args, **kwargs)
             with sparse.during_call(tables):
                 return forward(*args, **kwargs)
 
-        return sparse_forward
+        return unless_compiling(sparse_forward, forward)
 
     def read_back(self) -> str:
         if self._sparse.obstacle or not self._sparse.sparse_updates:
