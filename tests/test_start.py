@@ -38,6 +38,14 @@ def test_a_misspelt_knob_is_reported_without_importing_torch(words):
     assert not done.stdout
 
 
+def test_a_job_waits_only_for_the_imports_that_its_recipe_needs():
+    Path("job.py").write_text("import sys, torch; torch.nn.Linear(1, 1); print(*sys.modules)")
+    command = [sys.executable, "-m", "hotlap", "run", "job.py", "--set", "cache=on"]
+    modules = set(subprocess.check_output(command, text=True).split())
+    assert "hotlap.knobs.loader.cache" in modules
+    assert not modules & {"torch._dynamo", "hotlap.knobs.tokens.padding", "rich.console"}
+
+
 def test_only_imports_that_come_before_any_effect_are_preloaded():
     Path("model.py").write_text("import timm\nclass Net: pass\n")
     Path("pandas.py").write_text("")

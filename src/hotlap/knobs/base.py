@@ -114,6 +114,9 @@ class Role(Enum):
 class Knob:
     """One speed-up. The class describes it; an instance applies one value through its hooks."""
 
+    # Those whose files have been imported.
+    by_name: ClassVar[dict[str, type["Knob"]]] = {}
+
     name: ClassVar[str]
     summary: ClassVar[str]
     # The first choice is the one that leaves things alone. No choices means a whole number.
@@ -142,6 +145,10 @@ class Knob:
     slow_calls: ClassVar[int] = 1
     # Empty for a knob that `tune` never touches.
     why_no_opportunity: ClassVar[str] = "unlikely to help on this device"
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            Knob.by_name[cls.name] = cls
 
     def __init__(self, value: Any, context: Context) -> None:
         self.value = value

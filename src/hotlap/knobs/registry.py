@@ -1,17 +1,16 @@
 """Finding the knobs, and the questions that concern a whole recipe."""
 
 import importlib
-import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import get_args
 
 from hotlap import recipe as recipes
 from hotlap.engines.session import piece_size
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs.base import Knob, Role
+from hotlap.knobs.names import knob_modules, knob_names
 from hotlap.knobs.opportunities import Opportunity
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Recipe, RecipeLike, Value
@@ -21,21 +20,23 @@ from hotlap.results.schema import Risk
 @cache
 def all_knobs() -> dict[str, type[Knob]]:
     """Every knob by name, in the order in which they are applied."""
-    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
-        importlib.import_module(module.name)
+    return {knob.name: knob for knob in knobs_among({*knob_modules(), *Knob.by_name})}
 
-    def descendants(parent: type[Knob]) -> Iterator[type[Knob]]:
-        for child in parent.__subclasses__():
-            yield child
-            yield from descendants(child)
 
-    named = [knob for knob in descendants(Knob) if "name" in vars(knob)]
-    return {knob.name: knob for knob in sorted(named, key=lambda knob: (knob.order, knob.name))}
+def knobs_among(names: Iterable[str]) -> list[type[Knob]]:
+    """In that order. Only their own files are imported, since a job waits for that."""
+    return sorted(filter(None, map(_knob_named, names)), key=lambda knob: (knob.order, knob.name))
+
+
+def _knob_named(name: str) -> type[Knob] | None:
+    if name not in Knob.by_name and name in knob_modules():
+        importlib.import_module(knob_modules()[name])
+    return Knob.by_name.get(name)
 
 
 def find_knob(name: str) -> type[Knob]:
-    if (knob := all_knobs().get(recipes.knob_name(name))) is None:
-        raise unknown("knob", name, sorted(all_knobs()))
+    if (knob := _knob_named(recipes.knob_name(name))) is None:
+        raise unknown("knob", name, knob_names())
     return knob
 
 
@@ -60,8 +61,7 @@ def switched_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
 
 
 def _named_and_on(recipe: Mapping[str, Value]) -> list[type[Knob]]:
-    knobs = all_knobs().values()
-    return [knob for knob in knobs if knob.name in recipe and not knob.is_off(recipe[knob.name])]
+    return [knob for knob in knobs_among(recipe) if not knob.is_off(recipe[knob.name])]
 
 
 def runs_in_engine(recipe: Mapping[str, Value]) -> bool:

@@ -40,12 +40,11 @@ class Settings:
         # The knobs that broke an alias of a weight, a gradient or the like, each with how.
         self.cut_links: dict[str, str] = {}
         self.knobs = [
-            knob(recipe[name], context)
-            for name, knob in registry.all_knobs().items()
-            if name in recipe
-            and name not in (*self._inert, *context.delegated)
+            knob(recipe[knob.name], context)
+            for knob in registry.knobs_among(recipe)
+            if knob.name not in (*self._inert, *context.delegated)
             and context.mode in knob.modes
-            and knob.acts(recipe[name])
+            and knob.acts(recipe[knob.name])
         ]
         context.backend = self.backend.name if self.backend else None
 

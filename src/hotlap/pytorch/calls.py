@@ -6,10 +6,12 @@ copies, so a saved or copied model is the plain one.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch._C._dynamo import eval_frame
 
 Forward: TypeAlias = Callable[..., Any]
 
@@ -54,6 +56,13 @@ def is_compiled(call: object) -> bool:
 def is_compiled_module(module: nn.Module) -> bool:
     calls = (get_call(module), getattr(module, "forward", None))
     return any(map(is_compiled, calls)) or hasattr(module, "_orig_mod")
+
+
+def never_compile(code: CodeType) -> None:
+    """Dynamo's `skip_code`, without the second or two that importing Dynamo takes."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(code, strategy)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -20,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from hotlap.generation import hooks
 from hotlap.generation.hooks import Generation
-from hotlap.pytorch.calls import Forward, without_wrappers
+from hotlap.pytorch.calls import Forward, never_compile, without_wrappers
 from hotlap.pytorch.places import Place, calling_place, name_of
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.loss_scaling import LossScaling
@@ -61,7 +60,7 @@ class Attachment:
                 return plain_call(module, *args, **kwargs)
             return self._outermost(plain_call, module, args, kwargs)
 
-        skip_code(call.__code__)  # or all modules would share this frame's recompile limit
+        never_compile(call.__code__)  # or all modules would share this frame's recompile limit
         replace(stack, nn.Module, "__call__", call)
         patch(stack, DataLoader, "__iter__", self.outermost(self.iterate))
         patch(stack, Optimizer, "__init__", self._make_optimizer)
