@@ -37,6 +37,8 @@ def test_profile_names_the_lines_and_what_to_do():
     assert seconds["data"] == pytest.approx(0.02, rel=0.35)
     assert seconds["logging"] == pytest.approx(0.01, rel=0.35)
     assert seconds["gc.collect"] == pytest.approx(0.02, rel=0.35)
+    assert record["phases"]["data"] == pytest.approx(0.02, rel=0.35)
+    assert record["phases"]["other"] == pytest.approx(0.03, rel=0.5)
     findings = {each["code"]: each for each in record["findings"]}
     assert findings["housekeeping"]["recipe"] == "housekeeping=on"
     assert findings["housekeeping"]["share"] == pytest.approx(0.4, abs=0.15)

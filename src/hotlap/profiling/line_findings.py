@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hotlap.errors import first_few
 from hotlap.knobs.opportunities import Bottleneck
 from hotlap.results.schema import Profile
+from hotlap.runners.stepper import LOADING
 
 _LEAST_SHARE = 0.05
 _ADVICE = {
@@ -19,10 +20,12 @@ _ADVICE = {
 
 def slow_lines(profile: Profile) -> Iterator[Bottleneck]:
     for kind, message in _ADVICE.items():
-        lines = [line for line in profile.lines if line.kind == kind]
+        # A DataLoader has findings of its own.
+        lines = [
+            e for e in profile.lines if e.kind == kind and (kind, e.phase) != ("data", LOADING)
+        ]
         share = min(sum(line.share for line in lines), 1.0)
-        is_loaders = kind == "data" and profile.phases.data / profile.phases.total > share / 2
-        if share >= _LEAST_SHARE and not is_loaders:  # a DataLoader has findings of its own
+        if share >= _LEAST_SHARE:
             places = first_few([f"{line.file}:{line.line}" for line in lines])
             evidence = f"{share:.0%} of the time is spent in {places}"
             yield Bottleneck(f"script-{kind}", message, evidence, share)

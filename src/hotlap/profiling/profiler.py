@@ -30,7 +30,7 @@ from hotlap.profiling.layer_times import LayerTimes, padded
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
 from hotlap.profiling.roofline import limit_of
-from hotlap.profiling.script_lines import sample_lines
+from hotlap.profiling.script_lines import sample_lines, with_own_loading
 from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
@@ -233,8 +233,9 @@ class Profiler:
                     raise
 
     def result(self, target: str) -> Profile:
-        counts, step, phases = self._counts, self._times.step(), self._times.phases()
-        assert phases
+        counts, step, timed = self._counts, self._times.step(), self._times.phases()
+        assert timed
+        phases = with_own_loading(timed, self._lines)
         layers = layer_rows(self._sites, self._tree, self._layers, counts, self._peaks)
         in_layers = phases.forward + phases.backward
         flops, moved = counts.whole_step[[counting.FLOPS, counting.MOVED]]
@@ -275,7 +276,8 @@ class Profiler:
         )
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
-        recording = Recording(step, phases, counts.operators, self._chores)
+        # The knobs reach only a DataLoader's time.
+        recording = Recording(step, timed, counts.operators, self._chores)
         situation = replace(self._description.situation, recording=recording)
         advisor = Advisor(target, self._recipe, situation, graph_break_reasons(), subnormal)
         profile.findings = advisor.of_profile(profile)

@@ -1,16 +1,17 @@
 """Which of a script's own lines take the time outside its model, by sampling a few steps."""
 
+import copy
 import re
 import signal
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
 from hotlap.pytorch.places import Place, callers, is_users
-from hotlap.results.profile import ScriptLine
+from hotlap.results.profile import Phases, ScriptLine
 from hotlap.runners.stepper import LOADING, VALIDATION, Steps
 from hotlap.scripts.held_loop import HeldLoop
 
@@ -34,6 +35,17 @@ def sample_lines(runner: HeldLoop, count: int) -> tuple[Steps, list[ScriptLine]]
     with times.sampling():
         steps = runner.advance(count)
     return steps, times.lines(count, (steps.seconds + steps.validation_seconds) / count)
+
+
+def with_own_loading(phases: Phases, lines: Sequence[ScriptLine]) -> Phases:
+    """A function such as `get_batch` is a script's loader, in whichever phase it is called."""
+    phases = copy.copy(phases)
+    for line in lines:
+        if line.kind in ("data", "tokenising") and line.phase not in (LOADING, VALIDATION):
+            moved = min(line.seconds, getattr(phases, line.phase))
+            setattr(phases, line.phase, getattr(phases, line.phase) - moved)
+            phases.data += moved
+    return phases
 
 
 def _can_sample() -> bool:
@@ -90,6 +102,7 @@ class _LineTimes:
                 kind=_kind(f"{place.text} {called} def {function}", phase),
                 seconds=0.0,
                 share=0.0,
+                phase=phase,
             )
             line = found.setdefault((file, number, phase == VALIDATION), line)
             line.seconds += seconds / steps

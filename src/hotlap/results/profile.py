@@ -135,6 +135,8 @@ class ScriptLine(Struct, kw_only=True):
     seconds: float
     # Of the steps and the validation together.
     share: float
+    # The phase in which most of that time fell, before any of it was counted as data.
+    phase: str = "other"
 
 
 class Memory(Struct, kw_only=True):
