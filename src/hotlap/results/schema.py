@@ -81,7 +81,7 @@ class WholeJob(Struct, kw_only=True):
     seconds: float
     epochs: float
     epochs_assumed: bool
-    # From starting Python to the first step, and the recipe's start-up.
+    # From starting Python to the first step, the recipe's start-up, and Python's exit.
     setup_seconds: float
     first_epoch_seconds: float
     later_epoch_seconds: float | None

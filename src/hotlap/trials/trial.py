@@ -29,7 +29,7 @@ from hotlap.scripts.starting import start_runner
 from hotlap.scripts.validation_time import Validation, time_validation
 from hotlap.targets.packing import PackedJob
 from hotlap.trials.draws import draw_in_logical_order
-from hotlap.trials.import_time import import_seconds
+from hotlap.trials.import_time import exit_seconds, import_seconds
 
 _FEWEST_WARM_STEPS, _BASELINE_WARM_STEPS = 3, 12
 _HOPELESS_RATIO = 8
@@ -73,9 +73,9 @@ class Trial:
             draw_in_logical_order()
             if memory.has_glibc():  # nothing here is timed, and page faults can be a third of it
                 memory.keep_freed_memory()
-        importing, began = import_seconds(), time.perf_counter()
+        python, began = import_seconds() + exit_seconds(), time.perf_counter()
         self.runner = start_runner(packed, recipe, scratch, matching_draws, confines)
-        self._setup_seconds = importing + time.perf_counter() - began - self.runner.setup_seconds
+        self._setup_seconds = python + time.perf_counter() - began - self.runner.setup_seconds
         self.seed, self.scratch, self._pace = packed.spec.seed, scratch, pace
         self.first_steps: list[tuple[float, int]] = []
         self.slow_calls = max((knob.slow_calls for knob in self.runner.settings.knobs), default=1)
