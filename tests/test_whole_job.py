@@ -1,5 +1,6 @@
 """Knobs that gain only after the first epoch, and the estimate of the whole job."""
 
+import math
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -91,6 +92,22 @@ def test_the_search_expects_nothing_more_from_work_that_a_cache_removes(monkeypa
     )
     assert gains.expected(cache | workers, cache) == pytest.approx(0, abs=1e-9)
     assert gains.expected(cache | fused, cache) > 0.1
+
+
+def test_the_search_expects_more_from_what_caches_leave(monkeypatch):
+    monkeypatch.setattr(Allocator, "fills_cache", True)
+    cache, layout, batched = {"allocator": "on"}, {"channels_last": "on"}, {"pipeline": "batched"}
+    batching = relieving(batched, Bottleneck("waiting", "", "", 0.9), 0.02 / 0.9)
+    gains = Gains(
+        [
+            relieving(cache, Bottleneck("frozen", "", "", 0.9, within="waiting"), 0.8 / 0.9),
+            relieving(layout, Bottleneck("convolutions", "", "", 0.8), 0.25),
+            replace(batching, outlasts_cache=True),
+        ]
+    )
+    # Of 100 s the cache leaves 20. Each saves 2 s: the layout 20 s, but in one epoch of ten.
+    for other in (layout, batched):
+        assert gains.expected(cache | other, cache) == pytest.approx(math.log(20 / 18))
 
 
 def test_a_cache_is_not_tried_in_a_job_of_one_epoch(monkeypatch):

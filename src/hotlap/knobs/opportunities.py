@@ -33,6 +33,8 @@ class Opportunity:
     bottleneck: Bottleneck | None = None
     # It answers another question than the one asked, so `tune` needs `--allow`.
     changes_job: bool = False
+    # It saves work that is left when a cache has taken its part of the same bottleneck.
+    outlasts_cache: bool = False
 
 
 def gain_of(saved_share: float) -> float:

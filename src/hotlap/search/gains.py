@@ -6,7 +6,7 @@ one for each pair of settings. The opportunities give the prior.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -23,6 +23,8 @@ _SETTING_DOUBT, _PAIR_DOUBT = (0.06, 0.5), (0.03, 0.25)
 _OVERLAP = 0.8
 # What the terms can't express.
 _MISFIT = 0.03
+# The first epoch's share of a job, and the most that one setting may save of what caches leave.
+_FIRST_EPOCH, _MOST_OF_THE_REST = 0.1, 0.3
 _NORMAL = NormalDist()
 
 
@@ -38,6 +40,7 @@ class Gains:
             term: frozenset[object] = frozenset(new or list(each.settings.items())[-2:])
             self._mean[self._terms[term]] += math.log(each.gain) - self.expected(each.settings, {})
             promised |= dict.fromkeys(new, each)
+        with_caches = _with_caches(promised)
         for term, index in self._terms.items():
             smaller = min(abs(self._mean[self._terms[frozenset([s])]]) for s in term)
             floor, share = _SETTING_DOUBT if len(term) == 1 else _PAIR_DOUBT
@@ -46,8 +49,10 @@ class Gains:
             codes = [each.code for each in found if each]
             if len(codes) == 2 and codes[0] == codes[1] and not self._mean[index]:
                 self._mean[index] = -_OVERLAP * smaller
-            elif len(codes) == 2 and _cache_takes_its_work([promised[s] for s in term]):
-                self._mean[index] = self._mean[index] or -smaller
+            elif term in with_caches and not self._mean[index]:
+                setting, gain = with_caches[term]
+                self._mean[index] = gain - self._mean[self._terms[frozenset([setting])]]
+                doubts[index] = max(doubts[index], _SETTING_DOUBT[1] * gain)
         self._covariance = np.diag(doubts**2)
 
     def expected(self, recipe: Settings, over: Settings) -> float:
@@ -80,11 +85,40 @@ class Gains:
         return np.array(added + gone, np.intp), np.array([1.0] * len(added) + [-1.0] * len(gone))
 
 
-def _cache_takes_its_work(pair: Sequence[Opportunity]) -> bool:
-    """Shares that add up to more than the step are of the same work, which a cache does once."""
-    one, other = (each.bottleneck for each in pair if each.bottleneck)
-    overlap = one.share + other.share > 1 or one.within == other.code or other.within == one.code
-    return overlap and sum(registry.fills_cache(each.settings) for each in pair) == 1
+def _with_caches(
+    promised: Mapping[object, Opportunity],
+) -> dict[frozenset[object], tuple[object, float]]:
+    """For each setting and the largest cache: the log of what it gains once all caches are on.
+
+    Caches leave a small part of the job, so what was a sliver of the step may be much of the rest.
+    """
+    caches = {s: e for s, e in promised.items() if registry.fills_cache(e.settings)}
+    if not caches:
+        return {}
+    largest = max(caches, key=lambda setting: caches[setting].gain)
+    left = max(1 - sum(1 - 1 / each.gain for each in caches.values()), _FIRST_EPOCH)
+    found = {}
+    for setting, each in promised.items():
+        saved = 1 - 1 / each.gain
+        if setting in caches:
+            share = saved / (left + saved)
+        else:
+            share = saved * min(_uncached(each, cache) for cache in caches.values()) / left
+            share = min(share, max(saved, _MOST_OF_THE_REST))
+        if setting != largest and each.bottleneck:
+            found[frozenset([setting, largest])] = setting, -math.log(1 - share)
+    return found
+
+
+def _uncached(found: Opportunity, cache: Opportunity) -> float:
+    """The part of its saving that is still to be had with the cache."""
+    own, cached = found.bottleneck, cache.bottleneck
+    if not (own and cached):
+        return 1.0
+    if cached.within == own.code:
+        return float(found.outlasts_cache)
+    # Shares that add up to more than the step are of the same work, which is done once.
+    return _FIRST_EPOCH if own.share + cached.share > 1 else 1.0
 
 
 def _terms(settings: Iterable[object]) -> list[frozenset[object]]:

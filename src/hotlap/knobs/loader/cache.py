@@ -22,6 +22,8 @@ from hotlap.recipe import Value
 _LIMIT = "HOTLAP_CACHE_MIB"
 _SHARE_OF_FREE_MEMORY = 0.25
 _WORTH_SAVING = 0.02
+# Of the repeated work, over a job of ten epochs.
+_SAVED = 0.9
 _MIB = 2**20
 
 
@@ -55,7 +57,7 @@ class DataCache(Knob):
             share,
             within=waiting_for_data(situation).code,
         )
-        return [relieving({cls.name: "on"}, repeated, 1.0)] if share > _WORTH_SAVING else []
+        return [relieving({cls.name: "on"}, repeated, _SAVED)] if share > _WORTH_SAVING else []
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
