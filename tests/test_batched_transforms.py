@@ -14,7 +14,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
-from hotlap.data.fetching import rules
+from hotlap.data.fetching import pending, rules
 from hotlap.errors import Rejected
 
 MEAN, STD = (0.4, 0.5, 0.45), (0.2, 0.25, 0.3)
@@ -83,6 +83,31 @@ def test_batches_and_draws_are_torchvisions_own(name, t):
     assert_unchanged(like_cifar(t.Compose((WHOLE | PARTLY)[name](t))), tuned)
     assert tuned.said == []
     assert name in PARTLY or tuned.effect("pipeline") == "whole batches, on cpu"
+
+
+def test_a_scripts_batch_is_finished_on_the_device_that_it_is_moved_to(monkeypatch):
+    tuned, dataset, places = batched(), like_cifar(usual()), []
+    tuned.settings.context.device = torch.device("cuda")
+    tuned.knob("pipeline").on_model(None)
+    found, expected = (epochs(dataset, each, count=1) for each in (tuned, None))
+    moved, edited, on_cpu = (batch[0] for batch in found[0][0])
+    plain = [batch[0] for batch in expected[0][0]]
+
+    def finished(drafts, device):
+        places.append(device.type)
+        return original(drafts, torch.device("cpu"))
+
+    original = pending.finished
+    monkeypatch.setattr(pending, "finished", finished)
+    assert (len(moved), moved.shape, moved.device) == (5, plain[0].shape, plain[0].device)
+    there = moved.to("meta", torch.float16, non_blocking=True)
+    assert (type(there), there.dtype, there.is_meta) == (torch.Tensor, torch.float16, True)
+    assert places == ["meta"]
+    edited[0] += 1
+    plain[1][0] += 1
+    assert edited.to("meta").is_meta and "meta" not in places[1:]
+    assert_identical([edited.clone(), pickle.loads(pickle.dumps(on_cpu))], plain[1:])
+    assert_identical(found[1:], expected[1:])
 
 
 def test_images_of_several_sizes_and_a_bare_to_tensor():

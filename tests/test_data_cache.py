@@ -5,6 +5,8 @@ import io
 import os
 import random
 import signal
+import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import hotlap
-from hotlap.data.fetching import contents, decoding, store
+from hotlap.data.fetching import ahead, contents, decoding, store
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.trying import Savings, savings_of
 from hotlap.errors import BadInput, Rejected
@@ -198,6 +200,88 @@ def test_broken_files_raise_where_they_did():
     assert_unchanged(Own(paths, read), Tuned(cache="on"))
 
 
+class Named(Own):
+    """It holds only a part of each path, in rows, and inside another data set."""
+
+    def __init__(self, paths):
+        self.inner = Own([{"label": "cat", "id": path.stem} for path in paths], None)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        name = self.inner.paths[index]["id"]
+        return small(Image.open(f"flat/{name}.jpg"))
+
+
+def of_two_sizes():
+    return [photo(f"flat/{n:03}.jpg", n, (40, 30 + 4 * (n % 3 == 0))) for n in range(12)]
+
+
+@pytest.fixture
+def decoders(monkeypatch):
+    """Two threads decode ahead. It lists the thread that decoded each JPEG."""
+    found, original = [], JpegImagePlugin.JpegImageFile.load_prepare
+
+    def load_prepare(image):
+        found.append(threading.current_thread())
+        original(image)
+
+    monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load_prepare", load_prepare)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(ahead, "_FEWEST_PIXELS", 0)
+    return found
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random_split(folder(), [12, 0])[0],
+        lambda: Named(of_two_sizes()),
+        lambda: Own(of_two_sizes(), lambda path: augmenting()(Image.open(path).convert("RGB"))),
+        lambda: Own(photos(), drawn_on),
+    ],
+)
+def test_other_threads_decode_the_rest_of_a_batch(decoders, make):
+    dataset, before = make(), threading.active_count()
+    found = epochs(dataset, Tuned(cache="on"), batch_size=6)
+    assert (len(decoders), decoders.count(threading.main_thread())) == (12, 3)
+    assert threading.active_count() == before
+    assert_identical(found, epochs(dataset, batch_size=6))
+
+
+def test_wrong_guesses_at_the_next_files_and_calls_change_nothing(decoders):
+    def read(path):
+        path = path if int(path.stem) % 4 else paths[1]
+        if int(path.stem) == 5:  # after a thread may have read it
+            photo(path, random.randrange(99))
+        try:
+            return small(Image.open(path).convert("RGB").resize((9 + int(path.stem) % 2, 9)))
+        except OSError:
+            return np.zeros((8, 8, 3), np.uint8)
+
+    paths = photos()
+    paths[3].write_bytes(paths[3].read_bytes()[:900])
+    paths[6].unlink()
+    assert_unchanged(Own(paths, read), Tuned(cache="on"))
+    assert_unchanged(Own(paths[8:], partial(thumbnail, is_loaded=False)), Tuned(cache="on"))
+    assert len(set(decoders)) > 1
+
+
+@pytest.mark.parametrize("random_stage", ["rare", "private"])
+def test_randomness_that_a_few_samples_would_not_show(random_stage):
+    def read(path):
+        image = Image.open(path).convert("RGB")
+        draw = random.random() if random_stage == "rare" else next(draws)
+        return small(image.convert("L") if draw < 0.05 else image)
+
+    found = []
+    for tuned in (Tuned(cache="on"), None):
+        draws = iter(np.random.default_rng(0).random(240))
+        found.append(epochs(Own(photos(), read), tuned, count=20))
+    assert_identical(*found)
+
+
 def test_workers_share_one_cache(decoded):
     assert_decoded_once(folder(), decoded, num_workers=2, count=2)
 
@@ -359,4 +443,4 @@ def test_the_opportunity_follows_the_share_of_loading():
         situation = Situation(mode="train", recording=recording, savings=Savings(cache=0.5))
         return [each.gain for each in DataCache.opportunities(situation)]
 
-    assert (gains(0.8), gains(0.01)) == ([pytest.approx(1 / 0.6)], [])
+    assert (gains(0.8), gains(0.01)) == ([pytest.approx(1 / (1 - 0.9 * 0.4))], [])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hotlap.data.fetching.store import Store
 
-_LARGEST_FILE = 2**25
+LARGEST_FILE = 2**25
 # A file's times are coarse, so one that changed just now could change again and keep them.
 _SETTLED_NANOSECONDS = 3 * 10**9
 
@@ -20,6 +20,8 @@ class Content(NamedTuple):
     # One of the two is set.
     held: bytes | None = None
     path: str = ""
+    # As the data set gave it; empty for bytes in memory.
+    name: str = ""
 
     def read(self) -> bytes:
         if self.held is not None:
@@ -48,16 +50,16 @@ def content_of(source: Any, store: Store) -> Content | None:
     return None
 
 
-def _of_file(source: Any, path: str, status: os.stat_result, store: Store) -> Content | None:
-    if not 0 < status.st_size <= _LARGEST_FILE:
+def _of_file(source: Any, name: str, status: os.stat_result, store: Store) -> Content | None:
+    if not 0 < status.st_size <= LARGEST_FILE:
         return None
-    path = path if path.startswith("/") else os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
+    path = name if name.startswith("/") else os.path.join(os.getcwd(), name)  # noqa: PTH109, PTH118
     # Unlike the time of modification, no program can set the time of change back.
     times = status.st_mtime_ns, status.st_ctime_ns
     key = digest_of(repr((path, status.st_dev, status.st_ino, status.st_size, times)).encode())
     is_settled = time.time_ns() - max(times) > _SETTLED_NANOSECONDS
     if is_settled and (digest := store.get(key)):
-        return Content(digest, path=path)
+        return Content(digest, path=path, name=name)
     if is_settled and store.is_full:
         return None
     began = time.perf_counter_ns()
@@ -69,4 +71,4 @@ def _of_file(source: Any, path: str, status: os.stat_result, store: Store) -> Co
     digest = digest_of(held)
     if is_settled:
         store.put(key, digest, time.perf_counter_ns() - began, counts=False)
-    return Content(digest, held)
+    return Content(digest, held, name=name)

@@ -1,6 +1,8 @@
 """The user's data set, fetched by its own code, with a cache or batching in force meanwhile."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,11 +13,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from hotlap.data.fetching import pending, tensors
+from hotlap.data.fetching.ahead import Ahead, Habit
 from hotlap.data.fetching.decoding import open_image
-from hotlap.data.fetching.patches import Place, patched
+from hotlap.data.fetching.patches import Patches, Place, patched
 from hotlap.data.fetching.store import Store
 from hotlap.data.fetching.tokenizing import Tokenizing
 from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching, Fetch
+from hotlap.data.fetching.unfinished import Unfinished
 from hotlap.data.fetching.unread import upright
 from hotlap.data.sources import reconfigured
 
@@ -23,13 +27,18 @@ from hotlap.data.sources import reconfigured
 class Cache:
     def __init__(self, store: Store) -> None:
         self.store, self._tokenizing = store, Tokenizing(store)
+        self._habits: defaultdict[bytes, Habit] = defaultdict(Habit)
 
-    def patches(self, dataset: object) -> dict[Place, Callable[..., Any]]:
-        found: dict[Place, Callable[..., Any]] = {
-            (Image, "open"): partial(open_image, self.store, _shelf(dataset)),
+    @contextmanager
+    def serving(self, dataset: object, indices: Sequence[Any], others: Patches) -> Iterator[None]:
+        shelf = _shelf(dataset)
+        ahead = Ahead(dataset, indices, self._habits[shelf])
+        own: dict[Place, Callable[..., Any]] = {
+            (Image, "open"): partial(open_image, self.store, shelf, ahead),
             (ImageOps, "exif_transpose"): upright,
         }
-        return found | self._tokenizing.patches()
+        with closing(ahead), patched({**own, **self._tokenizing.patches(), **others}):
+            yield
 
 
 def _shelf(dataset: object) -> bytes:
@@ -74,20 +83,21 @@ class Fetched(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         source, cache = self.hotlap_source, self.hotlap_ways.cache
-        with patched(cache.patches(source) if cache else {}):
+        with cache.serving(source, [index], {}) if cache else patched({}):
             return source[index]
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         source, ways = self.hotlap_source, self.hotlap_ways
-        patches, batching = ways.cache.patches(source) if ways.cache else {}, ways.batching
+        cache, batching = ways.cache, ways.batching
+        patches: Patches = {}
         made: list[pending.Pending] = []
         if batching:
             if ways.device and (columns := tensors.indexed(source, indices)):
                 batching.tally.add(INDEXED, len(indices))
                 return _Collated(columns)
             fetch = Fetch(batching)
-            patches, made = patches | fetch.patches(), fetch.made
-        with patched(patches):
+            patches, made = fetch.patches(), fetch.made
+        with cache.serving(source, indices, patches) if cache else patched(patches):
             at_once = getattr(source, "__getitems__", None)
             samples = at_once(indices) if at_once else [source[index] for index in indices]
         if batching:
@@ -125,7 +135,7 @@ def with_batching(
     if loader.collate_fn is not default_collate:
         return _fetching(loader, batching=batching)
     changed = _fetching(loader, batching=batching, device=device)
-    return reconfigured(changed, collate_fn=partial(_collate, device))
+    return reconfigured(changed, collate_fn=partial(_collate, device, batching))
 
 
 def _fetching(loader: DataLoader[Any], **ways: Any) -> DataLoader[Any]:
@@ -150,13 +160,14 @@ def _start_worker(users_start: Callable[[int], None] | None, worker_id: int) -> 
         users_start(worker_id)
 
 
-def _collate(device: torch.device, samples: Any) -> Any:
+def _collate(device: torch.device, batching: Batching, samples: Any) -> Any:
     if isinstance(samples, _Collated):
         return list(samples)
 
     def stack(column: Any, *, collate_fn_map: Any = None) -> Any:
-        if (batch := pending.stacked(column, device)) is not None:
-            return batch
+        if drafts := pending.drafts_of(column):
+            waits = batching.waits_for_gpu and get_worker_info() is None
+            return Unfinished.holding(drafts) if waits else pending.batch_of(drafts, device)
         pending.settle([each for each in column if isinstance(each, pending.Pending)])
         return default_collate(column)
 

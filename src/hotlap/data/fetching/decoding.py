@@ -18,12 +18,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 
+from hotlap.data.fetching.ahead import FORMATS, Ahead, Decoded, Habit
 from hotlap.data.fetching.contents import Content, content_of, digest_of
 from hotlap.data.fetching.store import FOUND, Store
 from hotlap.data.fetching.unread import UPRIGHT, Operation, Unread, applied
 
-# Those whose size and mode are settled when they are opened.
-_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "PPM")
 _CHANNELS = {"L": (), "RGB": (3,), "RGBA": (4,)}
 _KEPT_METHODS = ("convert", "resize", "crop", UPRIGHT)
 
@@ -63,6 +62,25 @@ class _File:
         self.record = _Record.unpacked(packed) if packed else None
         self.is_loaded = False
         self._draws, self._began = None, 0
+        self._decoded: Decoded | None = None
+        self._habit: Habit | None = None
+
+    def first_opened(self, ahead: Ahead) -> Image.Image:
+        self._habit, self._decoded = ahead.habit, ahead.take(self._content, self._opener)
+        if self._decoded is None:
+            return self.opened()
+        self._draws = _random_states()
+        self._began = time.perf_counter_ns() - self._decoded.nanoseconds
+        return self._decoded.images[0]
+
+    def applied(self, image: Image.Image, operation: Operation) -> Image.Image:
+        """What a thread has computed is handed out once, since the data set may draw on it."""
+        found = self._decoded
+        is_next = found and found.operations and found.images[0] is image
+        if not (found and is_next and repr(found.operations[0]) == repr(operation)):
+            return applied(image, operation)
+        del found.operations[0], found.images[0]
+        return found.images[0]
 
     def opened(self) -> Image.Image:
         self._draws, self._began = _random_states(), time.perf_counter_ns()
@@ -73,7 +91,12 @@ class _File:
     def has_drawn(self) -> bool:
         return self._draws != _random_states()
 
-    def keep(self, steps: tuple[_Step, ...], image: Image.Image) -> None:
+    def keep(
+        self, steps: tuple[_Step, ...], operations: tuple[Operation, ...], image: Image.Image
+    ) -> None:
+        self._decoded = None
+        if self._habit:
+            self._habit.latest = steps[0].size, operations
         if image.mode in _CHANNELS and not self.store.is_full:
             image.load()
             cost = time.perf_counter_ns() - self._began
@@ -107,7 +130,7 @@ class _Derived:
         if not call or file.has_drawn() or (record and record.is_second):
             return applied(self._finished(), operation)
         # Not deferred, so that a broken file raises where the user's code expects it.
-        image = applied(image, operation)
+        image = file.applied(image, operation)
         steps = (*self._steps, _Step(call, image.size, image.mode))
         return Unread(_Derived(file, steps, operations, image))
 
@@ -136,7 +159,7 @@ class _Derived:
     def _finished(self) -> Image.Image:
         """The fixed part ends here."""
         if not (record := self._own_record()):
-            self._file.keep(self._steps, self._computed())
+            self._file.keep(self._steps, self._operations, self._computed())
         elif self._image is None:
             self._image = Image.frombytes(self.mode, self.size, record.pixels)  # type: ignore[arg-type]
             self._image.info = dict(record.info)
@@ -152,7 +175,12 @@ class _Derived:
 
 
 def open_image(
-    store: Store, shelf: bytes, original: Callable[..., Image.Image], *args: Any, **kwargs: Any
+    store: Store,
+    shelf: bytes,
+    ahead: Ahead,
+    original: Callable[..., Image.Image],
+    *args: Any,
+    **kwargs: Any,
 ) -> Image.Image:
     """For `Image.open`. Pipelines that treat one file differently each have a `shelf`."""
     content = content_of(args[0], store) if len(args) == 1 and not kwargs else None
@@ -165,10 +193,10 @@ def open_image(
         return Unread(_Derived(file, file.record.steps[:1], (), None))
     if not store.is_full:
         try:
-            image = file.opened()
+            image = file.first_opened(ahead)
         except Exception:  # the original's error names the file
             return original(*args)
-        if image.format in _FORMATS:
+        if image.format in FORMATS:
             return Unread(_Derived(file, (_Step("", image.size, image.mode),), (), image))
     return original(*args)
 

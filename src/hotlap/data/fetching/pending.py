@@ -29,6 +29,9 @@ class Pending(torch.Tensor):
         pending.draft = draft
         return pending
 
+    def compute(self) -> torch.Tensor:
+        return self.draft.tensor()
+
     def as_subclass(self, cls: Any) -> Any:
         return _computed(self).as_subclass(cls)
 
@@ -55,7 +58,7 @@ def _pending_class(kind: Any) -> type:
 def _computed(found: Any) -> Any:
     if isinstance(found, Pending):
         if found.computed is None:
-            found.computed = found.draft.tensor()
+            found.computed = found.compute()
         return found.computed
     if isinstance(found, dict):
         return {key: _computed(each) for key, each in found.items()}
@@ -64,13 +67,16 @@ def _computed(found: Any) -> Any:
     return found
 
 
-def stacked(samples: Sequence[Any], device: torch.device) -> torch.Tensor | None:
-    """What the default collate function makes of them; None unless they are of one group."""
+def drafts_of(samples: Sequence[Any]) -> list[Draft] | None:
+    """None unless they can be finished together."""
     if not all(isinstance(each, Pending) and each.computed is None for each in samples):
         return None
     drafts = [each.draft for each in samples]
-    if any(draft.plan.group != drafts[0].plan.group for draft in drafts):
-        return None
+    return drafts if all(draft.plan.group == drafts[0].plan.group for draft in drafts) else None
+
+
+def batch_of(drafts: Sequence[Draft], device: torch.device) -> torch.Tensor:
+    """What the default collate function would make of their tensors."""
     return laid_out(finished(drafts, device), drafts[0].plan.layout[1])
 
 

@@ -28,6 +28,8 @@ class Batching:
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
+        # A script moves its own batches, which are then finished where they go.
+        self.waits_for_gpu = False
         self.uses: Counter[object] = Counter()
         self.layouts: dict[object, tuple[bool, bool]] = {}
 

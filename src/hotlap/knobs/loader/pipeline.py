@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from hotlap.data.batched import BatchedImages, already_batched
@@ -61,7 +63,8 @@ class Pipeline(Knob):
         # A small part of the step may be a large one of what the cache leaves.
         left = 1 - situation.savings.cache * waiting.share
         is_worth_it = part * waiting.share > _WORTH_SAVING * left
-        return [relieving({cls.name: "batched"}, waiting, part)] if is_worth_it else []
+        found = relieving({cls.name: "batched"}, waiting, part)
+        return [replace(found, outlasts_cache=situation.decoding_seconds is None)] * is_worth_it
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
@@ -75,6 +78,11 @@ class Pipeline(Knob):
             "# Index a TensorDataset's tensors with a whole batch's indices.",
         )
         return Code(process=advice)
+
+    def on_model(self, model: nn.Module) -> None:
+        context = self.context
+        is_moved_by_script = context.is_script and context.recipe.get("copy_ahead") != "on"
+        self._batching.waits_for_gpu = is_moved_by_script and context.device.type == "cuda"
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
         if not (isinstance(loader, DataLoader) and can_be_fetched(loader)):
@@ -131,7 +139,8 @@ class Pipeline(Knob):
         if tally.problem:
             return f"{NO_EFFECT}it {tally.problem}"
         if self._images is not None or tally[TRANSFORMED]:
-            return f"whole batches, on {self._device}"
+            is_moved = self._batching.waits_for_gpu
+            return "whole batches" + ("" if is_moved else f", on {self._device}")
         if tally[INDEXED]:
             return "tensors are indexed once for each batch"
         return (
