@@ -6,7 +6,7 @@ from images import CLASSES, DEVICE, MEAN, PHOTOS, STD, options, part, report, sh
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-NAME, SAMPLES, BATCH_SIZE, LEARNING_RATE = "resnet18.a1_in1k", 128, 16, 1e-3
+NAME, SAMPLES, BATCH_SIZE, LEARNING_RATE = "resnet18.a1_in1k", 112, 16, 1e-3
 
 
 def pretrained(args):

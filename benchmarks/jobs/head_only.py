@@ -6,7 +6,7 @@ from images import MEAN, PHOTOS, STD, options, part, report, shuffled, train_epo
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-SAMPLES = 32
+SAMPLES = 48
 
 
 def fit(args, model):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-SAMPLES, BATCH_SIZE, LEARNING_RATE = 640, 32, 1e-3
+SAMPLES, BATCH_SIZE, LEARNING_RATE = 768, 32, 1e-3
 RESIZE = transforms.Resize(72)
 TO_TENSOR = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
 AUGMENT = [transforms.RandomCrop(64), transforms.RandomHorizontalFlip(), *TO_TENSOR]
