@@ -46,6 +46,30 @@ def test_a_job_waits_only_for_the_imports_that_its_recipe_needs():
     assert not modules & {"torch._dynamo", "hotlap.knobs.tokens.padding", "rich.console"}
 
 
+@pytest.mark.parametrize(
+    ("folder", "first", "is_hastened"),
+    [("site-packages", "", True), ("own", "", False), ("site-packages", "gc.freeze()", False)],
+)
+def test_full_collections_are_spared_only_while_a_library_is_imported(folder, first, is_hastened):
+    Path(folder).mkdir()
+    Path(folder, "large.py").write_text("lasting = [[] for _ in range(300_000)]")
+    code = f"""
+        import gc, sys
+        from hotlap.scripts.quick_imports import hasten_imports
+        sys.path.append({folder!r})
+        over = []
+        hasten_imports(lambda: bool(over))
+        {first}
+        before = gc.get_stats()[2]["collections"]
+        import large
+        print(gc.get_stats()[2]["collections"] == before, gc.get_freeze_count() > 0)
+        over.append(gc.collect()), gc.collect()
+        print(gc.callbacks)
+    """
+    said = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], text=True)
+    assert said.split() == [str(is_hastened), str(bool(first)), "[]"]
+
+
 def test_only_imports_that_come_before_any_effect_are_preloaded():
     Path("model.py").write_text("import timm\nclass Net: pass\n")
     Path("pandas.py").write_text("")

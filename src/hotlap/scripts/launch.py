@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotlap.basics.importing import when_imported
 from hotlap.errors import HotlapError, unknown
@@ -23,6 +23,10 @@ from hotlap.recipe import MODES, Mode, RecipeLike, Value, label, parse
 from hotlap.report.text import printable
 from hotlap.scripts.as_python import python_words, run_as_main
 from hotlap.scripts.patches import patch
+from hotlap.scripts.quick_imports import hasten_imports
+
+if TYPE_CHECKING:
+    from hotlap.scripts.attachment import Attachment
 
 # Never closed: exit handlers and the script's last lines still run under the recipe.
 _PATCHES = ExitStack()
@@ -59,14 +63,16 @@ def use(recipe: RecipeLike, *, mode: Mode | None = None) -> None:
 
 def _main() -> None:
     target, recipe, mode = json.loads(sys.argv[1])
+    attached: list[Attachment] = []
 
     def attach(_: ModuleType) -> None:
         try:
-            _attach(recipe, mode)
+            attached.append(_attach(recipe, mode))
         except HotlapError as error:
             say(f"error: {error}")
             raise SystemExit(error.exit_code) from None
 
+    hasten_imports(is_over=lambda: any(each.calls for each in attached))
     when_imported("torch", attach)
     _IN_USE.append((recipe, mode))
     try:
@@ -81,7 +87,7 @@ def _main() -> None:
         sys.exit(1)
 
 
-def _attach(recipe: dict[str, Value], mode: Mode | None) -> None:
+def _attach(recipe: dict[str, Value], mode: Mode | None) -> "Attachment":
     import torch
 
     from hotlap.knobs import registry
@@ -144,6 +150,8 @@ def _attach(recipe: dict[str, Value], mode: Mode | None) -> None:
                 *fallen_back,
             ):
                 say(f"{name} had {effect}")
+
+    return attachment
 
 
 def _scratch(is_needed: bool) -> Path:
