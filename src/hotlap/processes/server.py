@@ -34,8 +34,10 @@ def run_fork_server(descriptor: int, preloaded: list[str], scratch: str) -> None
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     workers: set[int] = set()
     try:
+        gc.disable()  # as under `hotlap run`, whose imports these also stand for
         _preload([*_PRELOADED, *preloaded])
         gc.freeze()  # so that collections in the workers don't copy these shared pages
+        gc.enable()
         control.send("ready")
         while True:
             pid = control.recv()

@@ -3,8 +3,8 @@
 import os
 import time
 
-# Freeing the modules at exit took 0.27 to 0.29 of importing them, for torch, torchvision and timm.
-_EXIT_SHARE = 0.28
+# Freeing the modules at exit takes about this much of importing them, for torch and for timm.
+_EXIT_SHARE = 1 / 3
 _before_forking: list[float] = []
 
 
