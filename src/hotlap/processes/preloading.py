@@ -24,6 +24,8 @@ _LIBRARIES = (
     "transformers",
 )
 _SETS_UP_IMPORTS = re.compile(r"environ|putenv|dotenv|\bsys\.")
+# What the fork server spent on importing hotlap's own modules, which the user's job doesn't.
+own_import_seconds: list[float] = []
 
 
 def in_libraries(names: Iterable[str]) -> list[str]:

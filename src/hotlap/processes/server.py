@@ -13,6 +13,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,7 +21,7 @@ from multiprocessing.reduction import recv_handle
 
 import psutil
 
-from hotlap.processes.preloading import in_libraries
+from hotlap.processes.preloading import in_libraries, own_import_seconds
 
 _PRELOADED = ("torch", "torch._dynamo", "torchvision", "hotlap.processes.child")
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -71,10 +72,13 @@ def run_spawned_worker(descriptor: int | None) -> None:
 def _preload(names: list[str]) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # it is read at import
     for name in names:
+        began = time.process_time()
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             # A library may start a GPU's driver, after which no worker could use it.
             if not (in_libraries([name]) and _has_gpu()):
                 pkgutil.resolve_name(name)
+        if name.startswith("hotlap."):
+            own_import_seconds.append(time.process_time() - began)
 
 
 def _has_gpu() -> bool:

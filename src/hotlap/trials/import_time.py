@@ -3,6 +3,8 @@
 import os
 import time
 
+from hotlap.processes.preloading import own_import_seconds
+
 # Freeing the modules at exit takes about this much of importing them, for torch and for timm.
 _EXIT_SHARE = 1 / 3
 _before_forking: list[float] = []
@@ -16,7 +18,7 @@ def _note() -> None:
 def import_seconds() -> float:
     """Importing keeps one core busy, so the processor's time is the clock's on an idle machine."""
     _note()
-    return _before_forking[0]
+    return _before_forking[0] - sum(own_import_seconds)
 
 
 def exit_seconds() -> float:
