@@ -83,8 +83,10 @@ def say(text):
 
 def cached_bytes(pid):
     """hotlap's cache is in files in memory, which count for no process's resident size."""
-    files = (each for each in Path(f"/proc/{pid}/fd").glob("*") if each.is_symlink())
-    return sum(e.stat().st_blocks * 512 for e in files if "memfd:hotlap" in str(e.readlink()))
+    links = (each for each in Path(f"/proc/{pid}/fd").glob("*") if each.is_symlink())
+    files = (each.stat() for each in links if "memfd:hotlap" in str(each.readlink()))
+    # One that is mapped is open twice.
+    return sum({file.st_ino: file.st_blocks * 512 for file in files}.values())
 
 
 def watch_memory(pid, ended, sizes, caches):
