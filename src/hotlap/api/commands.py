@@ -50,6 +50,7 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
             worker.call(limit, Profiler.time_with_ranks, request.timeout)
             return None
         worker.call(limit, Profiler.warm_up)
+        worker.call(limit, Profiler.try_batching)
         say("Counting FLOPs and bytes")
         worker.call(limit, Profiler.count)
         say("Capturing operators and memory")

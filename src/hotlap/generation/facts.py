@@ -84,6 +84,11 @@ def work_of(generation: Generation, result: Any) -> int:
     return max(1, made + prompt // _PROMPT_TOKENS_FOR_ONE)
 
 
+def work_of_call(rows: int, length: int) -> int:
+    """The same of one call in a loop, which is given `length` tokens for each text."""
+    return rows + rows * length // _PROMPT_TOKENS_FOR_ONE
+
+
 def _refusal(decoding: Decoding, is_exact: bool) -> str:
     try:
         request_for(decoding, is_exact)

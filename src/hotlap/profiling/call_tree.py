@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hotlap.profiling.recorder import ENTER, EXIT, NODE, PAUSE, PHASE, Event
 from hotlap.profiling.sites import Site
 from hotlap.recipe import Mode
@@ -20,6 +23,8 @@ class Call:
     caller: "Call | None"
     path: str
     callees: dict[tuple[Site | str, int], "Call"] = field(default_factory=dict)
+    # In a generation: it stands for the calls of all the tokens after the first.
+    repeats: bool = False
 
     @property
     def forward_slot(self) -> int:
@@ -46,6 +51,8 @@ class CallTree:
         name = "loss" if mode == "train" else "step"
         self.top = Call(0, name, None, f"({name})")
         self.calls = [self.top]
+        # Whether steps are generations, in which every later token's calls are the second's.
+        self.generates = False
         self._first_call_of: dict[Site | str, Call] = {}
 
     def read(self, events: Sequence[Event]) -> Reading:
@@ -69,7 +76,8 @@ class CallTree:
             elif kind == ENTER and phase == "forward":
                 caller, _, counts = stack[-1]
                 counts[who] += 1
-                call = caller.callees.get((who, counts[who])) or self._add(caller, who, counts[who])
+                nth = min(counts[who], 2) if self._is_folded(caller, who) else counts[who]
+                call = caller.callees.get((who, nth)) or self._add(caller, who, nth)
                 stack.append((call, position, Counter()))
             elif kind == ENTER:
                 stack.append((self._first_call_of.get(who, self.top), position, Counter()))
@@ -94,12 +102,23 @@ class CallTree:
             yield call
             pending += reversed(call.callees.values())
 
+    def stretch(self, factor: float) -> NDArray[np.float64]:
+        """By slot: what turns a generation into one with `factor` times the later tokens."""
+        repeats = [call.repeats or call is self.top for call in self.calls]
+        return np.where(np.repeat(repeats, 2), factor, 1.0)
+
+    def _is_folded(self, caller: Call, who: Site | str) -> bool:
+        if not self.generates:
+            return False
+        return caller is self.top or (isinstance(who, Site) and hasattr(who.module, "generate"))
+
     def _add(self, caller: Call, who: Site | str, nth: int) -> Call:
         if isinstance(who, Site):
             path = who.path
         else:
             path = f"{caller.path}.{who}()" if caller.path else f"{who}()"
         call = caller.callees[who, nth] = Call(len(self.calls), who, caller, path)
+        call.repeats = caller.repeats or (nth > 1 and self._is_folded(caller, who))
         self.calls.append(call)
         self._first_call_of.setdefault(who, call)
         return call

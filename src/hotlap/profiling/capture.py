@@ -5,6 +5,7 @@ import json
 import os
 import time
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,9 @@ from torch.profiler import ProfilerActivity
 
 from hotlap.machine import devices
 from hotlap.profiling.call_tree import CallTree, Reading
-from hotlap.profiling.recorder import PHASE, Recorder
+from hotlap.profiling.recorder import PHASE, Event, Recorder
 from hotlap.profiling.sites import Site
+from hotlap.profiling.thinning import Thinning
 from hotlap.runners.stepper import STEP_START, Stepper
 
 TraceEvent: TypeAlias = dict[str, Any]
@@ -40,6 +42,8 @@ class Capture:
     reading: Reading
     times: list[float]  # of each logged event, in the trace's microseconds
     step_starts: list[int]  # as positions in the log
+    # Of a generation, whose start alone is captured: for how many each stretch stands.
+    weights: list[float] | None = None
 
     @property
     def steps(self) -> int:
@@ -68,6 +72,9 @@ class Capture:
         """The stretch of the log that holds this moment."""
         return max(0, bisect.bisect_right(self.times, time) - 1)
 
+    def weight_at(self, time: float) -> float:
+        return self.weights[self.position_at(time)] if self.weights else 1.0
+
     def owner_at(self, time: float) -> str:
         """A layer's path, or a phase in brackets."""
         position = self.position_at(time)
@@ -94,10 +101,22 @@ def capture(
     activities = [ProfilerActivity.CPU]
     if on_gpu := runner.device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
-    recorder, file = Recorder(runner, sites, mark), scratch / f"capture-{os.getpid()}.json"
+    file = scratch / f"capture-{os.getpid()}.json"
     profiler = torch.profiler.profile(activities=activities, profile_memory=memory)
+    profiling, events = ExitStack(), list[Event]()
+
+    def stop_early() -> None:
+        events.extend([*recorder.events, (PHASE, "other", None, 0)])
+        mark()
+        devices.synchronize(runner.device)
+        time.sleep(margin * on_gpu)
+        profiling.close()
+
+    thinning = Thinning(on_first_skip=stop_early) if runner.generates else None
+    recorder = Recorder(runner, sites, mark, thinning=thinning)
     with warnings.catch_warnings(action="ignore"):
-        with profiler:
+        with profiling:
+            profiling.enter_context(profiler)
             time.sleep(margin * on_gpu)
             with recorder.recording():
                 if not steps:  # a script of one step has none to spare
@@ -109,7 +128,9 @@ def capture(
     trace = json.loads(file.read_bytes().decode(errors="replace"), strict=False)
     file.unlink()
     times = sorted(event["ts"] for event in trace["traceEvents"] if event.get("name") == _MARK)
-    assert len(times) == len(recorder.events), "the profiler dropped events"
+    weights = thinning.weights(len(events)).tolist() if thinning and events else None
+    events = events or recorder.events
+    assert len(times) == len(events), "the profiler dropped events"
     trace["traceEvents"] = [event for event in trace["traceEvents"] if event.get("name") != _MARK]
-    starts = [i for i, event in enumerate(recorder.events) if event[:2] == (PHASE, STEP_START)]
-    return Capture(trace, tree, tree.read(recorder.events), times, starts)
+    starts = [i for i, event in enumerate(events) if event[:2] == (PHASE, STEP_START)]
+    return Capture(trace, tree, tree.read(events), times, starts, weights)

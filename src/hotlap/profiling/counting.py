@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
@@ -11,14 +11,20 @@ from unittest import mock
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 
+from hotlap.generation import hooks
 from hotlap.knobs.recording import OperatorTimes
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.flops import FORMULAS
 from hotlap.profiling.operator_times import OperatorClock
 from hotlap.profiling.recorder import Recorder, Shapes
 from hotlap.profiling.sites import Site
+from hotlap.profiling.thinning import Thinning
 from hotlap.profiling.waste import WasteSurvey
 from hotlap.pytorch.calls import calling
 from hotlap.pytorch.tensors import tensors_in
@@ -42,22 +48,40 @@ class Counts:
     without_formula: list[str]
     has_saved: bool
     operators: OperatorTimes
+    # Of a generation: its rounds, and the bytes that a late call of each model reads and writes.
+    rounds: float
+    call_bytes: dict[Site, float]
+
+    def stretched(self, factors: NDArray[np.float64]) -> "Counts":
+        by_slot = self.by_slot * factors[: len(self.by_slot), None]
+        whole_step = self.whole_step + (by_slot - self.by_slot).sum(0)
+        return replace(self, by_slot=by_slot, whole_step=whole_step)
 
 
 def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
     counter = _Counter(runner.model, OperatorClock(runner.device), WasteSurvey(runner))
     # Compiled code and engines bypass the dispatcher, so count what they were made from.
     converted = [site.module for site in sites if site.by_recipe]
+    thinning, steps = Thinning(counter.paused), runner.counted_steps()
     with ExitStack() as stack:
         for module in converted:
             stack.enter_context(calling(module, None))
+            for generator in hooks.generators_in(module).values():
+                stack.enter_context(hooks.untuned(generator))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        recorder = Recorder(runner, sites, lambda: tuple(counter.totals), shapes=True)
+        thinned = thinning if runner.generates or steps > 1 else None
+        recorder = Recorder(runner, sites, lambda: tuple(counter.totals), True, thinned)
         stack.enter_context(counter.watching_saved())
         with recorder.recording():
-            runner.counted_step(counter)
+            rounds = runner.counted_step(counter)
     reading = tree.read(recorder.events)
     stretches = np.diff([event[2] for event in recorder.events], axis=0).astype(float)
+    call_bytes = {
+        site: float(stretches[each.start : each.end, MOVED].sum())
+        for site, each in thinning.latest.items()
+    }
+    weights = thinning.weights(len(stretches)) / steps
+    stretches *= weights[:, None]
     by_slot = np.zeros((2 * len(tree.calls) + 1, len(counter.totals)))
     np.add.at(by_slot, reading.slots[:-1], stretches)  # -1, which is nobody's, is the last row
     shapes = {
@@ -67,11 +91,12 @@ def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
     }
     in_step = np.array(reading.phases[:-1]) != VALIDATION
     calls = [event[2][CALLS] for event in recorder.events]
-    in_model = (
-        range(calls[index], calls[index + 1])
+    in_model = {
+        number: float(weights[index])
         for index, phase in enumerate(reading.phases[:-1])
         if phase in ("forward", "backward")
-    )
+        for number in range(calls[index], calls[index + 1])
+    }
     forward = (index for index, phase in enumerate(reading.phases[:-1]) if phase == "forward")
     waste = counter.survey.result([n for i in forward for n in range(calls[i], calls[i + 1])])
     return Counts(
@@ -80,7 +105,9 @@ def count_step(runner: Stepper, sites: list[Site], tree: CallTree) -> Counts:
         shapes,
         sorted(counter.without_formula),
         counter.has_saved,
-        replace(counter.clock.times(itertools.chain.from_iterable(in_model)), waste=waste),
+        replace(counter.clock.times(in_model), waste=waste),
+        rounds,
+        call_bytes,
     )
 
 
@@ -122,6 +149,9 @@ class _Counter(TorchDispatchMode):
         elif func.namespace != "aten" or _HEAVY.search(name):
             self.without_formula.add(f"{func.namespace}::{name}")
         return result
+
+    def paused(self) -> AbstractContextManager[Any]:
+        return _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext()
 
     @contextmanager
     def watching_saved(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from hotlap.knobs.opportunities import (
 )
 from hotlap.knobs.reuse.frozen import prevented
 from hotlap.knobs.situation import Situation
+from hotlap.profiling.generation_findings import NOT_OF_GENERATION, generation_advice
 from hotlap.profiling.line_findings import slow_lines
 from hotlap.profiling.recorder import CONVERSIONS
 from hotlap.recipe import Value, label
@@ -49,7 +50,11 @@ class Advisor:
         return _ranked([*by_code.values(), *self._of_noise()])
 
     def of_profile(self, profile: Profile) -> list[Finding]:
-        return _ranked([*self.of_recording(), *self._of_layers(profile), *self._of_whole(profile)])
+        found = [*self.of_recording(), *self._of_layers(profile), *self._of_whole(profile)]
+        if profile.generation:
+            found = [each for each in found if each.code not in NOT_OF_GENERATION]
+            found += [self._finding(*each) for each in generation_advice(profile.generation)]
+        return _ranked(found)
 
     def _of_knobs(self) -> Iterator[Finding]:
         here = registry.under(self.base, self.situation)

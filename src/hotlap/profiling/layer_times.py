@@ -1,7 +1,8 @@
 """The layer pass: each call's own time, summed over any number of steps in flat memory."""
 
+import copy
 import random
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,7 @@ class LayerTimes:
         self._sums = np.zeros(0)
         self._sample: list[NDArray[np.float64]] = []
         self._rng = random.Random(0)
-        self.counts: Counter[int] = Counter()
+        self.counts: defaultdict[int, float] = defaultdict(float)
         self.steps = 0
 
     def run(self, count: int) -> Steps:
@@ -50,7 +51,18 @@ class LayerTimes:
                 self._sample.append(own)
             elif (place := self._rng.randrange(self.steps)) < _SAMPLED_STEPS:
                 self._sample[place] = own
-        self.counts.update(call.index for call, _, _ in reading.spans)
+        for call, _, _ in reading.spans:
+            self.counts[call.index] += 1
+
+    def stretched(self, factor: float) -> "LayerTimes":
+        """As if each generation had had `factor` times the tokens after its first."""
+        factors, other = self._tree.stretch(factor), copy.copy(self)
+        other._sums = padded(self._sums, len(factors)) * factors
+        other._sample = [padded(own, len(factors)) * factors for own in self._sample]
+        other.counts = copy.copy(self.counts)
+        for index in other.counts:
+            other.counts[index] *= factors[2 * index]
+        return other
 
     def means(self) -> NDArray[np.float64]:
         """Own seconds a step, by slot."""

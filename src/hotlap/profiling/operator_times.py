@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -60,16 +60,17 @@ class OperatorClock:
             if (sizes := operator.matrix_sizes) and is_large(*sizes):
                 self._transposed[operator] = [t.stride(1) != 1 for t in dense[0][-2:]]
 
-    def times(self, counted: Iterable[int]) -> OperatorTimes:
-        """Of the calls with these positions in the step."""
-        calls = [self._log[index] for index in counted]
+    def times(self, counted: Mapping[int, float]) -> OperatorTimes:
+        """Of the calls with these positions in the step, each of which stands for so many."""
+        calls = [(self._log[at][0], self._log[at][1] * weight) for at, weight in counted.items()]
         seconds = dict.fromkeys((operator for operator, _ in calls), 0.0)
         for operator, each in calls:
             seconds[operator] += each
         with torch.no_grad():
             overhead = call_seconds(self._device, _SECONDS_TO_MEASURE)
             halves, onednn = self._half_speedups(), self._onednn_speedups(seconds)
-            return OperatorTimes(seconds, len(calls), overhead, halves, onednn, self._labelled)
+            count = round(sum(counted.values()))
+            return OperatorTimes(seconds, count, overhead, halves, onednn, self._labelled)
 
     def _onednn_speedups(self, seconds: dict[Operator, float]) -> dict[Operator, float]:
         products = [operator for operator in seconds if operator in self._transposed]

@@ -15,7 +15,7 @@ _ENGINE_FRAME = "autograd::engine::evaluate_function"
 
 @dataclass
 class _Tally:
-    calls: int = 0
+    calls: float = 0
     total: float = 0.0
     own_by_layer: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -39,16 +39,17 @@ def operator_table(capture: Capture) -> list[Operator]:
         if began < capture.start or capture.owner_at(began) == f"({VALIDATION})":
             continue
         owner, tally = capture.owner_at(began), tallies[event["name"], kernel]
-        tally.calls += 1
-        tally.total += event["dur"]
-        tally.own_by_layer[owner] += event["dur"]
+        weight = capture.weight_at(began)
+        tally.calls += weight
+        tally.total += weight * event["dur"]
+        tally.own_by_layer[owner] += weight * event["dur"]
         if not kernel:
             stack = open_by_thread[event["tid"]]
             while stack and stack[-1][0]["ts"] + stack[-1][0]["dur"] <= event["ts"]:
                 stack.pop()
             if stack:
                 outer, outer_owner = stack[-1]
-                tallies[outer["name"], False].own_by_layer[outer_owner] -= event["dur"]
+                tallies[outer["name"], False].own_by_layer[outer_owner] -= weight * event["dur"]
             stack.append((event, owner))
     per_step = 1e-6 / capture.steps
     rows = [

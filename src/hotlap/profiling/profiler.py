@@ -15,6 +15,8 @@ import numpy as np
 import torch
 
 from hotlap.basics import size_limits
+from hotlap.generation.batching import Sample, measure_batching
+from hotlap.generation.facts import Generating, noting
 from hotlap.knobs.base import Role
 from hotlap.knobs.execution.compilation import graph_break_reasons
 from hotlap.knobs.recording import Recording
@@ -25,7 +27,9 @@ from hotlap.profiling import counting
 from hotlap.profiling.allocations import memory_profile
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.capture import MARGINS, Capture, capture
+from hotlap.profiling.counting import Counts
 from hotlap.profiling.findings import Advisor
+from hotlap.profiling.generation_times import GenerationTimes, may_hide_a_loop, survey
 from hotlap.profiling.layer_times import LayerTimes, padded
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
@@ -35,7 +39,7 @@ from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
 from hotlap.recipe import Value
-from hotlap.results.profile import Roofline, ScriptLine, Totals
+from hotlap.results.profile import Batching, Roofline, ScriptLine, Totals
 from hotlap.results.schema import Profile, timestamp
 from hotlap.results.training import Ranks
 from hotlap.runners import data_parallel
@@ -54,6 +58,8 @@ CPROFILE = "profile.prof"
 _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 # The operator pass is bounded by all three, so that its trace always opens.
 _CAPTURED_STEPS, _CAPTURED_SECONDS, _CAPTURED_OPERATORS = 5, 0.5, 10_000
+_SETTLING_SECONDS = 5.0
+_FEWEST_GENERATIONS = 2
 _CPROFILE_SECONDS = 2.0
 _LINES_SECONDS, _LINES_STEPS = 1.0, 200
 _RANKS_SECONDS = 3.0
@@ -84,6 +90,11 @@ class Profiler:
         self._files: list[str] = []
         self._lines: list[ScriptLine] = []
         self._chores: dict[str, float] = {}
+        self._generations: GenerationTimes | None = None
+        self._sample: Sample | None = None
+        self._batching: Batching | None = None
+        # Of a generation: the rounds in all the plain steps, and in all those with timed layers.
+        self._plain_rounds = self._layered_rounds = 0.0
 
     @property
     def timed_steps(self) -> int:
@@ -91,7 +102,8 @@ class Profiler:
 
     def warm_up(self, most_steps: int = _WARM_STEPS) -> None:
         runner = self._runner
-        with blaming_shape_option(runner.origin):
+        decodings: list[Generating] = []
+        with blaming_shape_option(runner.origin), noting(decodings):
             first = runner.advance(1)  # only then is a script's model known
         size_limits.MODULES.listed(runner.model.modules())
         devices.reset_peak_memory(runner.device)
@@ -101,21 +113,39 @@ class Profiler:
             last = runner.advance(1)
             if done >= fewest and time.monotonic() - began > _WARM_SECONDS:
                 break
-        self._description = describe(runner, first.samples, self._seed)
+        while not runner.is_settled() and time.monotonic() - began < _SETTLING_SECONDS:
+            runner.advance(1)
+        self._sites = find_sites(runner)
+        if runner.generates or may_hide_a_loop(runner):
+            self._survey()
+        self._description = describe(runner, first.samples, self._seed, decodings)
         self._process_bytes = memory.peak_resident()
         runner.settings.read_back()  # fails now if the recipe fell back to eager
         # With workers, assume that the loader is what bounds the step.
         waits, epoch = 1.0 if depth else 0.0, runner.epoch_steps()
         self._plan = BlockPlan(Warmed(last.seconds, waits, depth, epoch, 0, 0, runner.cycle()))
-        self._sites = find_sites(runner)
         self._layers = LayerTimes(runner, self._sites, self._tree)
-        self._unbroken(1, self._layers.run)
+        if not runner.generates:  # whose first calls warm the recorder up for the rest
+            self._unbroken(1, self._layers.run)
+
+    def _survey(self) -> None:
+        runner, sites = self._runner, self._sites
+        log = self._unbroken(1, lambda _: survey(runner, sites, partial(runner.advance, 1)))
+        if runner.generates:
+            self._generations, self._tree.generates = GenerationTimes(runner, sites, log), True
+            self._sample, self._surveyed_calls = log.sample, len(log.steps[-1].calls)
+
+    def try_batching(self) -> None:
+        """Under a recipe, another batch size might compile or convert the model again."""
+        if self._sample and not self._recipe:
+            self._batching = measure_batching(self._sample, self._surveyed_calls)
+        self._sample = None  # it holds the model, which a script makes anew when run again
 
     def count(self) -> None:
         runner = self._runner
         runner.ready_to_count()
         self._counts = self._unbroken(
-            1, lambda _: counting.count_step(runner, self._sites, self._tree)
+            runner.counted_steps(), lambda _: counting.count_step(runner, self._sites, self._tree)
         )
 
     def capture_operators(self, folder: Path) -> None:
@@ -127,12 +157,13 @@ class Profiler:
         def capturing(margin: float, steps: int) -> Capture:
             return capture(runner, self._sites, self._tree, steps - 1, self._scratch, margin=margin)
 
-        count = 1 + max(1 + self._has_short_batch(), int(most))
+        count = 1 if runner.generates else 1 + max(1 + self._has_short_batch(), int(most))
         for margin in MARGINS:
             captured = self._unbroken(count, partial(capturing, margin))
             self._has_lost_kernels = captured.has_lost_kernels()
             if not self._has_lost_kernels:
                 break
+        self._is_cut_short = captured.weights is not None
         self._operators = operator_table(captured)
         self._memory = memory_profile(captured, runner, self._process_bytes)
         write_trace(captured, folder / TRACE, self._description.job.data)
@@ -157,7 +188,9 @@ class Profiler:
             seconds = steps.seconds + steps.validation_seconds
             self._chores = {name: each / seconds for name, each in chores.items()}
 
-        count = min(max(_LINES_SECONDS / self._plan.step_seconds, 2), _LINES_STEPS)
+        count = min(
+            max(_LINES_SECONDS / self._plan.step_seconds, 2 - runner.generates), _LINES_STEPS
+        )
         if self._team.size == 1:  # ranks can't run a script again, so they have no steps to spare
             self._unbroken(int(count), sampled)
 
@@ -171,6 +204,8 @@ class Profiler:
     def time_steps(self, most: int | None, fewest: int, seconds: float) -> int:
         """Run plain blocks and layer-timed blocks in turns. Returns the steps of each so far."""
         runner, plan, deadline = self._runner, self._plan, time.monotonic() + seconds
+        generations = self._generations
+        fewest = min(fewest, _FEWEST_GENERATIONS) if generations and not most else fewest
         while self._layers.steps < (limit := most or runner.length or math.inf):
             if self._layers.steps >= fewest and time.monotonic() > deadline:
                 break
@@ -180,10 +215,12 @@ class Profiler:
             # Neither kind of block always comes first, after the pause for bookkeeping.
             layers_first = len(self._overheads) % 2
             layered = self._unbroken(count, self._layers.run) if layers_first else None
-            plain = runner.advance(count)
+            plain = self._unbroken(count, generations.run) if generations else runner.advance(count)
             layered = layered or self._unbroken(count, self._layers.run)
             phased = None if plain.phases else runner.advance(count, phases=True)
-            if len(layered.each) < count or (not most and count > (runner.length or count)):
+            if min(len(layered.each), len(plain.each)) < count or (
+                not most and count > (runner.length or count)
+            ):
                 continue  # a script turned out to be shorter than the block
             if runner.settings.compilations() != compilations:
                 continue
@@ -192,8 +229,14 @@ class Profiler:
             if phased:
                 self._times.add_phases(phased)
             plan.learn(plain)
-            ratio = (layered.seconds / layered.samples) / (plain.seconds / plain.samples)
-            self._overheads.append(ratio - 1)
+            if generations:
+                generations.keep(plain)
+                self._plain_rounds += plain.rounds
+                self._layered_rounds += layered.rounds
+            slow, usual = (
+                each.seconds / (each.rounds or each.samples) for each in (layered, plain)
+            )
+            self._overheads.append(slow / usual - 1)
         return self._layers.steps
 
     def time_with_ranks(self, timeout: float | None) -> Ranks:
@@ -235,10 +278,17 @@ class Profiler:
     def result(self, target: str) -> Profile:
         counts, step, phases = self._counts, self._times.step(), self._times.phases()
         assert phases
-        layers = layer_rows(self._sites, self._tree, self._layers, counts, self._peaks)
+        times, generation = self._layers, None
+        if self._generations:
+            generation = self._generations.result(counts.call_bytes, self._peaks)
+            generation.batching = self._batching
+            times = times.stretched(self._to_plain_length(self._layered_rounds / times.steps))
+            counts = counts.stretched(self._tree.stretch(self._to_plain_length(counts.rounds)))
+        layers = layer_rows(self._sites, self._tree, times, counts, self._peaks)
         in_layers = phases.forward + phases.backward
         flops, moved = counts.whole_step[[counting.FLOPS, counting.MOVED]]
-        calls = self._calling_seconds(phases.total - in_layers) / self._peaks.call_seconds
+        calling = self._calling_seconds(times, counts, phases.total - in_layers)
+        calls = calling / self._peaks.call_seconds
         profile = Profile(
             started=self._started,
             environment=self._description.environment,
@@ -256,11 +306,11 @@ class Profiler:
                 peak_bytes=self._memory.peak,
                 saved_bytes=int(counts.by_slot[0::2, counting.SAVED].sum()),
                 unattributed_seconds=float(
-                    step.seconds - (phases.total - in_layers) - self._layers.means().sum()
+                    step.seconds - (phases.total - in_layers) - times.means().sum()
                 ),
             ),
             layers=layers,
-            calls=call_rows(self._tree, self._layers),
+            calls=call_rows(self._tree, times),
             operators=self._operators,
             without_formula=counts.without_formula,
             memory=self._memory,
@@ -272,6 +322,7 @@ class Profiler:
             nodes=self._nodes,
             validation_seconds=self._times.validation_seconds / step.count,
             lines=self._lines,
+            generation=generation,
         )
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
@@ -281,11 +332,16 @@ class Profiler:
         profile.findings = advisor.of_profile(profile)
         return profile
 
-    def _calling_seconds(self, outside_layers: float) -> float:
+    def _to_plain_length(self, rounds: float) -> float:
+        """Each pass meets other prompts, whose texts may be longer or shorter."""
+        plain = self._plain_rounds / self._times.count
+        return (plain - 1) / (rounds - 1) if min(plain, rounds) > 1 else 1.0
+
+    def _calling_seconds(self, times: LayerTimes, counts: Counts, outside_layers: float) -> float:
         """What the step's calls cost, where none can cost more than its layer took."""
-        means, each = self._layers.means(), self._peaks.call_seconds
-        calls = padded(self._counts.by_slot, len(means))[:, counting.CALLS]
-        other_calls = max(self._counts.whole_step[counting.CALLS] - calls.sum(), 0)
+        means, each = times.means(), self._peaks.call_seconds
+        calls = padded(counts.by_slot, len(means))[:, counting.CALLS]
+        other_calls = max(counts.whole_step[counting.CALLS] - calls.sum(), 0)
         return float(
             np.minimum(calls * each, means).sum() + min(other_calls * each, outside_layers)
         )
@@ -300,6 +356,8 @@ class Profiler:
         )
         if length := self._runner.length:
             notes.append(f"The script ends after {length} step(s), so it was run several times.")
+        if self._is_cut_short:
+            notes.append("The trace and the tensors' peak are of a generation's first few tokens.")
         if self._runner.device.type == "cuda" and not any(row.kernel for row in self._operators):
             notes.append("torch.profiler recorded no GPU kernel, so only operators are listed.")
         elif self._has_lost_kernels:

@@ -20,7 +20,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from hotlap.generation.hooks import is_generating
 from hotlap.profiling.sites import Site
+from hotlap.profiling.thinning import Thinning
 from hotlap.pytorch.calls import REPLACES, Forward, calling, get_call, has_hooks
 from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.stepper import STEP_START, Stepper
@@ -29,6 +31,7 @@ from hotlap.runners.stepper import STEP_START, Stepper
 PHASE, ENTER, EXIT, NODE, PAUSE = range(5)
 Event: TypeAlias = tuple[int, Any, Any, int]
 Shapes: TypeAlias = list[list[int]]
+_SKIPPING = "skipping"
 
 # In evaluation these have a fused path, which they give up if anything watches their functions.
 _FUSING = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -61,8 +64,16 @@ _QUERIES = frozenset(
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, runner: Stepper, sites: list[Site], stamp: Callable[[], Any], shapes: bool = False
+        self,
+        runner: Stepper,
+        sites: list[Site],
+        stamp: Callable[[], Any],
+        shapes: bool = False,
+        thinning: Thinning | None = None,
     ) -> None:
+        self._thinning = thinning
+        # Within an outermost call: whether it began inside `generate`.
+        self._within: bool | None = None
         self.events: list[Event] = []
         # By the index of a call's ENTER event: the shapes that went in and came out.
         self.shapes: dict[int, tuple[Shapes, Shapes]] = {}
@@ -139,7 +150,7 @@ class Recorder(TorchFunctionMode):
             self._next_node,
             _is_silent(site),
         )
-        inner = self._noting_shapes(inner) if self._wants_shapes else inner
+        plain, inner = inner, self._noting_shapes(inner) if self._wants_shapes else inner
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
@@ -158,7 +169,28 @@ class Recorder(TorchFunctionMode):
                 if muted:
                     _push_mode(self)
 
-        return wrapper
+        return self._thinned(site, wrapper, plain, self._thinning) if self._thinning else wrapper
+
+    def _thinned(self, site: Site, wrapper: Forward, plain: Forward, thinning: Thinning) -> Forward:
+        def thinned(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or self._phase == _SKIPPING:
+                return plain(*args, **kwargs)
+            if self._phase != "forward" or self._within == is_generating():
+                return wrapper(*args, **kwargs)
+            with ExitStack() as stack:
+                stack.callback(setattr, self, "_within", self._within)
+                self._within = is_generating()
+                if recorded := thinning.recorded(site, args, kwargs, len(self.events)):
+                    stack.callback(lambda: setattr(recorded, "end", len(self.events) - 1))
+                    return wrapper(*args, **kwargs)
+                stack.callback(setattr, self, "_phase", self._phase)
+                self._phase = _SKIPPING
+                if _modes() and _mode_at(_modes() - 1) is self:
+                    stack.callback(_push_mode, _pop_mode())
+                stack.enter_context(thinning.unwatched())
+                return plain(*args, **kwargs)
+
+        return thinned
 
     def _recomputed(self, site: Site, inner: Forward, args: Any, kwargs: Any) -> Any:
         """A call outside the forward phase: in the backward pass, activation checkpointing."""

@@ -71,7 +71,7 @@ def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]
     return [
         ("Speed-up (95% interval)", text.ratio(row.speedup if row else None)),
         ("Samples a second", change(speeds)),
-        ("Real tokens a second", change(tokens)),
+        (f"{'New' if record.job.generates else 'Real'} tokens a second", change(tokens)),
         ("Peak memory", change([text.memory(each.peak_bytes) for each in both])),
         (
             f"Held-out {record.metric_name}",

@@ -8,6 +8,7 @@ from hotlap.report import charts, layer_tables, text
 from hotlap.report.charts.limits import on_roofline
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
 from hotlap.report.framing import findings_section, framed, promise
+from hotlap.report.generation import generation_figures, generation_sections
 from hotlap.report.layer_tables import hot_paths, share_cell
 from hotlap.report.models import node_sections
 from hotlap.report.operators import operator_sections
@@ -25,6 +26,7 @@ def profile_document(profile: Profile) -> Document:
     findings = profile.findings
     sections = [
         *([findings_section(findings, only="html")] if findings else []),
+        *generation_sections(profile),
         Section("Phases", _phases(profile)),
         *_line_sections(profile),
         *ranks_sections(profile.ranks),
@@ -40,6 +42,7 @@ def profile_document(profile: Profile) -> Document:
         ("Step", text.duration(profile.step.seconds)),
         ("Samples a second", text.significant(profile.step.samples / profile.step.seconds)),
         ("Real tokens a second", _tokens_a_second(profile)),
+        *generation_figures(profile),
         ("FLOPs a step", text.count(totals.forward_flops + totals.backward_flops)),
         ("Tensors at the peak", text.memory(totals.peak_bytes or None)),
         ("Parameters", text.count(totals.parameters)),

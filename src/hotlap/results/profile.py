@@ -155,6 +155,47 @@ class Memory(Struct, kw_only=True):
         return held + self.activations + self.temporaries
 
 
+class Batching(Struct, kw_only=True):
+    """How many times the tokens a second `generate` made on this many copies of a prompt."""
+
+    prompts: int
+    new_tokens: int
+    speedup: float
+
+
+class GenerationProfile(Struct, kw_only=True):
+    """Means over steps. None is what could not be seen, as inside an engine."""
+
+    by_hand: bool
+    # In a batch, and the tokens that each starts from. For an encoder-decoder, the decoder's.
+    texts: float
+    prompt_tokens: float
+    # In a step, over all its texts, without padding.
+    new_tokens: float
+    tokens_per_second: float
+    first_token_seconds: float | None
+    later_token_seconds: float | None
+    # These six add up to the step.
+    encoder_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    engine_seconds: float
+    between_seconds: float
+    around_seconds: float
+    # The part of decoding that a cache would have held.
+    recomputed_seconds: float
+    cache_bytes: int | None
+    # What the operators of one call of decoding read and write, and that rate over the machine's.
+    decode_bytes: int | None
+    bandwidth_share: float | None
+    batching: Batching | None = None
+
+    @property
+    def seconds(self) -> float:
+        in_models = self.encoder_seconds + self.prefill_seconds + self.decode_seconds
+        return in_models + self.engine_seconds + self.between_seconds + self.around_seconds
+
+
 class Finding(Struct, kw_only=True):
     code: str
     message: str

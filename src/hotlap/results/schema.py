@@ -14,6 +14,7 @@ from hotlap.results.models import Artifact, Footprint, Inference, Node, SavedMod
 from hotlap.results.profile import (
     CallRow,
     Finding,
+    GenerationProfile,
     Layer,
     Memory,
     Operator,
@@ -58,6 +59,8 @@ class Job(Struct, kw_only=True):
     seed: int
     # The user's own script, which hotlap attached to.
     script: bool = False
+    # A step is a whole generation, and the tokens that are counted are its new ones.
+    generates: bool = False
 
 
 class Latency(Struct):
@@ -98,7 +101,7 @@ class Measured(Struct, kw_only=True):
     seconds: float | None = None
     samples: float | None = None
     samples_per_second: float | None = None
-    # Of text, without the padding.
+    # Of text, without the padding. In a job that generates, the new tokens.
     tokens_per_second: float | None = None
     latency: Latency | None = None
     phases: Phases | None = None
@@ -227,6 +230,7 @@ class Profile(Record, kw_only=True, tag="profile"):
     # Of a script: its validation, spread over the steps. It is no part of `step`.
     validation_seconds: float = 0.0
     lines: list[ScriptLine] = []
+    generation: GenerationProfile | None = None
 
     def made_files(self) -> list[str]:
         return self.files

@@ -15,6 +15,7 @@ from hotlap.basics.defaults import TOLERANCE
 from hotlap.data import batches, sources
 from hotlap.data.tokens import possible_text
 from hotlap.errors import BadInput, Unavailable
+from hotlap.generation.tally import Tally
 from hotlap.knobs import registry
 from hotlap.knobs.base import Context
 from hotlap.knobs.settings import Settings
@@ -122,9 +123,11 @@ class Runner(WorkloadCalls):
     def ready_to_count(self) -> None:
         self._counted = max(self.next_batch(), self.next_batch(), key=self.count_samples)
 
-    def counted_step(self, counting: AbstractContextManager[Any]) -> None:
-        with counting:
+    def counted_step(self, counting: AbstractContextManager[Any]) -> float:
+        tally = Tally()
+        with counting, tally.counting():
             self.step(self._counted)
+        return tally.rounds or self._own_loop.rounds
 
     def _take_step(self, steps: Steps) -> bool:
         asked = time.perf_counter()

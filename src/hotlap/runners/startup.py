@@ -41,6 +41,7 @@ def describe(
         parameters=sum(parameter.numel() for parameter in runner.model.parameters()),
         seed=seed,
         script=runner.situation.is_script,
+        generates=runner.generates,
     )
     situation = replace(
         runner.situation, batch_size=batch_size, advice_for_workers=advice_for(runner.given_data())

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hotlap.data import sources
+from hotlap.generation.tally import Tally
 from hotlap.knobs.settings import Settings
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices, memory
@@ -52,6 +53,9 @@ class Steps:
     # Of text: the real tokens, and all positions with the padding.
     tokens: int = 0
     positions: int = 0
+    # Of a generation: its new tokens, and how many rounds it took to make them.
+    new_tokens: float = 0
+    rounds: float = 0
     # Where these steps stand for the mean of a job that fills a cache: what they would take in its
     # first epoch and in a later one, and how many of their samples the cache would have room for.
     first_epoch_seconds: float = 0.0
@@ -83,11 +87,17 @@ class Stepper:
     length: int | None = None
     # What applying the recipe took before the first step.
     setup_seconds = 0.0
+    # Whether a step has been seen to be a generation.
+    generates = False
 
     def __init__(self) -> None:
         self._on_phase: Callable[[str], None] = _unobserved
         self._on_loss: Callable[[torch.Tensor], None] = _unobserved
         self._token_counts = TokenCounts()
+        self._before_step: Callable[[], None] = lambda: None
+        self._tally = Tally()
+        # Of a workload whose step is a loop: the new tokens of a sample, and the rounds of a step.
+        self._own_loop = Tally()
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -113,13 +123,31 @@ class Stepper:
         finally:
             self._on_phase = self._on_loss = _unobserved
 
+    @contextmanager
+    def before_steps(self, call: Callable[[], None]) -> Iterator[None]:
+        before, self._before_step = self._before_step, call
+        try:
+            yield
+        finally:
+            self._before_step = before
+
+    def note_own_loop(self, tokens: float, rounds: int) -> None:
+        """Following a workload's calls takes time, so one step's counts stand for every step's."""
+        self._own_loop, self.generates = Tally(tokens, rounds), True
+
     def advance(self, count: int, phases: bool | None = None) -> Steps:
         """Run whole steps, and stop at a step boundary.
 
         By default the phases are timed only where that can't change the step's time.
         """
-        steps = self._advance_in_phases(count, phases)
-        if not self.is_observed:  # an observer would take the counting for the job's own work
+        tally = self._tally = Tally()
+        with tally.counting() if self.mode == "infer" else nullcontext():
+            steps = self._advance_in_phases(count, phases)
+        steps.new_tokens = tally.tokens or self._own_loop.tokens * steps.samples
+        steps.rounds = tally.rounds or self._own_loop.rounds * len(steps.each)
+        self.generates |= steps.new_tokens > 0
+        # An observer would take the counting for the job's own work.
+        if not (self.is_observed or self.generates):
             steps.tokens, steps.positions = self._token_counts.totals(steps.samples)
         self._token_counts = TokenCounts()
         return steps
@@ -146,9 +174,17 @@ class Stepper:
                 steps.phases[phase] = steps.phases.get(phase, 0.0) + end - start
         return steps
 
-    def counted_step(self, counting: AbstractContextManager[Any]) -> None:
-        """One step with `counting` around its work."""
+    def counted_step(self, counting: AbstractContextManager[Any]) -> float:
+        """One step with `counting` around its work. Returns its rounds, if it generates."""
         raise NotImplementedError
+
+    def counted_steps(self) -> int:
+        """How many steps that takes, where some of the models are not called in every one."""
+        return 1
+
+    def is_settled(self) -> bool:
+        """False while `cycle` may still turn out to be longer."""
+        return True
 
     def ready_to_count(self) -> None:
         """Make sure that `counted_step` gets a usual batch, not an epoch's short last one."""
@@ -201,6 +237,7 @@ class Stepper:
         faults, kernel_seconds = memory.kernel_costs()
         start = last = clock()
         for _ in range(count):
+            self._before_step()
             self._on_phase(STEP_START)
             if not self._take_step(steps):
                 break

@@ -71,15 +71,17 @@ class HeldLoop(Stepper):
         if epoch and epoch > 1 and (self.finder.steps + 1) % epoch == 0:
             self.advance(1)
 
-    def counted_step(self, counting: AbstractContextManager[Any]) -> None:
+    def counted_steps(self) -> int:
+        return 1 if self.mode == "train" else min(self.cycle(), self.length or self.cycle())
+
+    def counted_step(self, counting: AbstractContextManager[Any]) -> float:
         if self.mode == "train":
             with counting:
-                self.advance(1)
-            return
+                return self.advance(1).rounds
         # The loop may be held inside inference mode, whose end would undo an outer mode.
         self.finder.around_models = counting
         try:
-            self.advance(1)
+            return self.advance(self.counted_steps()).rounds / self.counted_steps()
         finally:
             self.finder.around_models = nullcontext()
 
@@ -100,7 +102,10 @@ class HeldLoop(Stepper):
         return len(source.sizes) if (source := self.finder.feed.training) else 0
 
     def cycle(self) -> int:
-        return self.finder.updates.cycle
+        return self.finder.updates.cycle if self.mode == "train" else self.finder.rhythm.cycle
+
+    def is_settled(self) -> bool:
+        return not self.finder.rhythm.awaits_a_return(self.finder.steps)
 
     def _take_step(self, steps: Steps) -> bool:
         self._on_phase(self.finder.phase)
@@ -109,6 +114,8 @@ class HeldLoop(Stepper):
             raise OutOfSteps
         steps.samples += step.samples
         steps.values += step.values
+        self._tally.tokens += step.made.rows * step.made.rounds
+        self._tally.rounds += step.made.rounds
         self._token_counts.note(step.texts, step.samples)
         steps.waited += step.waited
         steps.validation_seconds += step.validation_seconds

@@ -22,17 +22,25 @@ class _Unknown(Exception):
     pass
 
 
-def planned_steps(frame: FrameType | None, epoch_steps: int | None) -> int | None:
-    """None unless each loop around the step has a known length, and no later loop takes steps."""
+def planned_steps(
+    frame: FrameType | None, epoch_steps: int | None, is_over_tokens: bool = False
+) -> int | None:
+    """None unless each loop around the step has a known length, and no later loop takes steps.
+
+    With `is_over_tokens` the innermost loop is a generation, and so all of it is one step.
+    """
     lengths: list[int] = []
     is_unknown, framework = False, None
+    with_loops = (each for each in callers(frame) if _scope_and_loops(each)[1])
+    over_tokens = next(with_loops, None) if is_over_tokens else None
     for each in callers(frame):
         package = each.f_globals.get("__name__", "").partition(".")[0]
         if steps := _planned_by_framework(each.f_locals.get("self")):
             lengths, is_unknown, framework = [steps], False, package
         elif package != framework:
             try:
-                lengths += [_length(loop, each, epoch_steps) for loop in _loops_around(each)]
+                loops = _loops_around(each, each is over_tokens)
+                lengths += [_length(loop, each, epoch_steps) for loop in loops]
             except _Unknown:
                 is_unknown = True
     return math.prod(lengths) if lengths and not is_unknown else None
@@ -45,21 +53,28 @@ def _planned_by_framework(owner: Any) -> int | None:
     return steps if isinstance(steps, int) and steps > 0 else None
 
 
-def _loops_around(frame: FrameType) -> Iterator[ast.expr]:
-    """What they iterate over."""
-    code, at = frame.f_code, inspect.getframeinfo(frame, context=0).positions
+def _scope_and_loops(frame: FrameType) -> tuple[ast.AST | None, list[ast.AST]]:
+    code = frame.f_code
     source = "".join(linecache.getlines(code.co_filename))
-    if not (source and at) or code.co_name.endswith(("comp>", "expr>", "lambda>")):
-        return
+    if not source or code.co_name.endswith(("comp>", "expr>", "lambda>")):
+        return None, []
     around: list[ast.AST] = [ast.parse(source)]
     inner = around[:]
     while inner:
         inner = [node for node in ast.iter_child_nodes(inner[0]) if _holds(node, frame.f_lineno)]
         around = inner[:1] if inner and isinstance(inner[0], ast.FunctionDef) else around + inner
-    loops = [node for node in around if isinstance(node, (ast.For, ast.While, *_COMPREHENSIONS))]
-    if _is_called_again(around[0], loops[0] if loops else None, at):
+    kinds = ast.For, ast.While, *_COMPREHENSIONS
+    return around[0], [node for node in around if isinstance(node, kinds)]
+
+
+def _loops_around(frame: FrameType, without_innermost: bool) -> Iterator[ast.expr]:
+    """What they iterate over."""
+    (scope, loops), at = _scope_and_loops(frame), inspect.getframeinfo(frame, context=0).positions
+    if not (scope and at):
+        return
+    if _is_called_again(scope, loops[0] if loops else None, at):
         raise _Unknown
-    for loop in loops:
+    for loop in loops[:-1] if without_innermost else loops:
         if isinstance(loop, _COMPREHENSIONS):
             yield from (generator.iter for generator in loop.generators)
         elif isinstance(loop, ast.For) and not _may_end_early(loop):

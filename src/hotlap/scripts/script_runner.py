@@ -21,6 +21,7 @@ from hotlap.runners.stepper import OutOfSteps, Steps
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.as_python import python_words, run_as_main
 from hotlap.scripts.containment import contain
+from hotlap.scripts.hand_loops import Loop
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.patches import replace
 from hotlap.scripts.step_finder import StepFinder
@@ -58,6 +59,7 @@ class ScriptRunner(HeldLoop):
         self.confines = False
         self._flags: TorchFlags | None = None
         self._is_unbroken = False
+        self._token_loop = Loop()
 
     def start(self) -> None:
         """Run it until a model is about to be called for its first step."""
@@ -70,6 +72,7 @@ class ScriptRunner(HeldLoop):
         os.chdir(self._folder)
         seed_everything(self._spec.seed)
         self.finder = StepFinder(self.applier, self)
+        self.finder.loops.loop = self._token_loop
         if self.confines:
             self.finder.confine = lambda source: source.confinement.of(source.loader)
         self._loop = greenlet(self._run_script)
@@ -132,13 +135,17 @@ class ScriptRunner(HeldLoop):
             while not self._loop.dead:
                 self._resume()
             self.start()
-            for _ in range(min(_WARM_STEPS, self.length - count)):
+            for _ in range(min(self._warm_steps, self.length - count)):
                 self._resume()
             self.refresh()
         return count
 
     def longest_block(self) -> float:
-        return max(1, self.length - _WARM_STEPS) if self.length else math.inf
+        return max(1, self.length - self._warm_steps) if self.length else math.inf
+
+    @property
+    def _warm_steps(self) -> int:
+        return 1 if self.generates else _WARM_STEPS  # a generation is many calls
 
     def follow(self) -> None:
         """As a rank other than the first: take the steps that the first takes, until it is done."""

@@ -2,7 +2,7 @@
 
 A training step ends when each optimizer has stepped, or else, once the first of them has, at the
 next batch. With no optimizer it ends when backward returns. An inference step ends when the
-first model returns, from a call or from a whole `generate`.
+first model returns, from a call or from a whole `generate`, or after a whole loop over tokens.
 """
 
 import time
@@ -30,7 +30,9 @@ from hotlap.runners.stepper import LOADING, VALIDATION
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.feed import Feed, Source
+from hotlap.scripts.hand_loops import HandLoops, Made
 from hotlap.scripts.patches import patch
+from hotlap.scripts.rhythm import Rhythm
 from hotlap.scripts.updates import Updates, innermost
 
 # An optimizer may have its turn only every few steps.
@@ -44,6 +46,7 @@ class Ended(NamedTuple):
     values: int
     # What may be text in the arguments of each pass's first call.
     texts: list[Any]
+    made: Made
 
 
 class Listener(Protocol):
@@ -72,7 +75,8 @@ class StepFinder(Attachment):
         self.listener = listener
         self.steps = 0
         self.phase = "other"
-        self.feed, self.updates = Feed(), Updates()
+        self.feed, self.updates, self.loops = Feed(), Updates(), HandLoops()
+        self.rhythm = Rhythm()
         self.scaler: torch.amp.GradScaler | None = None
         self.around_models: AbstractContextManager[Any] = nullcontext()
         # Gives the loader that is really read.
@@ -111,7 +115,7 @@ class StepFinder(Attachment):
 
     def finish(self) -> None:
         """At the end of the loop: a step that was only waiting for its next batch is whole."""
-        if self._first_has_stepped():
+        if self._first_has_stepped() or self.loops.is_open:
             self._end_step()
         self._enter("other")
 
@@ -131,8 +135,9 @@ class StepFinder(Attachment):
         return batch
 
     def _loading(self, source: Source, iterator: object | None, load: Callable[[], Any]) -> Any:
-        if self._first_has_stepped():
+        if self._first_has_stepped() or self.loops.is_open:
             self._end_step()
+        self.loops.forget()
         trains = self.feed.asked(source, iterator)
         if self.is_training and self.steps:
             self._set_validating(not trains)
@@ -161,6 +166,8 @@ class StepFinder(Attachment):
         if is_validation:
             self._set_validating(True)
             return self.busy(call, module, *args, **kwargs)
+        if not self.is_training:
+            self.loops.before(module, args, kwargs, self._end_step)
         self._begin_call(module, root, args, kwargs)
 
         def run() -> Any:
@@ -168,10 +175,16 @@ class StepFinder(Attachment):
                 return self.busy(call, module, *args, **kwargs)
 
         output = self.listener.called(module, args, kwargs, run)
-        self._end_call(module)
+        if not self.is_training and self.loops.keeps_step_open(module, output):
+            self.feed.trained()
+            self._enter("other")
+        else:
+            self._end_call(module)
         return output
 
     def generate(self, generation: Generation, root: nn.Module, run: Callable[[], Any]) -> Any:
+        if self.loops.is_open:
+            self._end_step()
         self.feed.used(False)
         self._begin_call(generation.model, root, (prompt_of(generation),), {})
         with self.around_models:
@@ -189,6 +202,8 @@ class StepFinder(Attachment):
         if self.steps <= 1 and module is root:
             self.places.setdefault(f"call {self._name(root)}", calling_place())
         self._set_validating(False)
+        if not self.is_training:
+            self.rhythm.note(module, self.steps)
         if len(self._input_sizes) <= self._passes:
             self._input_sizes.append(count_samples([*args, kwargs, None, None]))
             self._values += count_values((args, kwargs))
@@ -322,9 +337,10 @@ class StepFinder(Attachment):
         # Only with accumulation does each pass have samples of its own.
         repeats = self._has_closure or len(self.updates.last_step) > 1
         own = slice(1 if repeats else max(self._passes, 1))
-        samples = max(samples or sum(self._input_sizes[own]), 1)
+        made = self.loops.take()
+        samples = max(made.rows or samples or sum(self._input_sizes[own]), 1)
         waited, validation = self._waited, self._validation_seconds
-        step = Ended(samples, waited, validation, self._values, self._texts[own])
+        step = Ended(samples, waited, validation, made.work or self._values, self._texts[own], made)
         self.steps += 1
         self._enter("other")
         self._begin_step()

@@ -124,7 +124,8 @@ def _tokens_a_sample(baseline: Entry, replicates: Sequence[Replicate]) -> float:
     """The baseline's serve every row, so that rows don't differ by the texts that they met."""
     blocks = [block for replicate in replicates for block in replicate.blocks.get(baseline, [])]
     blocks = blocks or baseline.lone_blocks
-    return sum(block.tokens for block in blocks) / max(sum(block.samples for block in blocks), 1)
+    tokens = sum(block.new_tokens or block.tokens for block in blocks)
+    return tokens / max(sum(block.samples for block in blocks), 1)
 
 
 def _pair(entry: Entry, baseline: Entry, replicate: Replicate) -> Pair:

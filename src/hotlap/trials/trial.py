@@ -14,6 +14,7 @@ from hotlap.machine import devices, memory
 from hotlap.machine.chores import timing_chores
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.counting import count_step
+from hotlap.profiling.generation_times import may_hide_a_loop, survey
 from hotlap.profiling.sites import find_sites
 from hotlap.recipe import Value
 from hotlap.results.models import Footprint
@@ -91,7 +92,11 @@ class Trial:
         decodings: list[Generating] = []
         with blaming_shape_option(self.runner.origin):
             with noting(decodings):
-                samples = self.advance().samples
+                if may_hide_a_loop(self.runner):
+                    survey(self.runner, find_sites(self.runner), self.advance)
+                else:
+                    self.advance()
+            samples = self.first_steps[-1][1]
             self.generates = bool(decodings) and self.runner.mode == "infer"
             return describe(self.runner, samples, self.seed, decodings)
 
@@ -113,7 +118,7 @@ class Trial:
 
     def time_operators(self) -> OperatorTimes:
         runner = self.runner
-        runner.make_room(2)
+        runner.make_room(1 + runner.counted_steps())
         runner.ready_to_count()
         return count_step(runner, find_sites(runner), CallTree(runner.mode)).operators
 
@@ -121,7 +126,8 @@ class Trial:
         runner = self.runner
         if not isinstance(runner, ScriptRunner):
             return None
-        return runner.length or planned_steps(runner._loop.gr_frame, runner.epoch_steps())
+        frame, is_over_tokens = runner._loop.gr_frame, runner.finder.loops.is_inside_loop
+        return runner.length or planned_steps(frame, runner.epoch_steps(), is_over_tokens)
 
     def epoch_steps(self) -> int | None:
         return self.runner.epoch_steps()
