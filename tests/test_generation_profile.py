@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import hotlap
-from hotlap.api import watching
 from hotlap.generation.loops import CACHED, GROWN, SLID, Follower
 from hotlap.generation.tally import Tally
 from hotlap.profiling import profiler
 from hotlap.runners.runner import Runner
+from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts.length import planned_steps
 from hotlap.scripts.watching import WatchedLoop
 
@@ -22,10 +22,8 @@ PROMPT = torch.arange(3, 9)[None]
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch):
+def one_thread():
     torch.set_num_threads(1)
-    monkeypatch.setattr(watching, "_TIMING_SECONDS", 0.0)
-    monkeypatch.setattr(profiler, "_SETTLING_SECONDS", 60.0)
 
 
 def profiled(model, step, data=(PROMPT,), steps=2):
@@ -69,7 +67,7 @@ def steps_of(job):
             found.append((steps.samples, steps.new_tokens, planned_steps(frame, None, over_tokens)))
 
     def drive_to_the_end():
-        with pytest.raises(hotlap.runners.stepper.OutOfSteps):
+        with pytest.raises(OutOfSteps):
             drive()
 
     loop = WatchedLoop("infer", Path(), drive_to_the_end)
@@ -221,14 +219,20 @@ def test_scoring_texts_is_no_generation():
     assert [step[:2] for step in found] == [(1, 0)] * 4
 
 
+_IN_PARTS = """
+model = nn.ModuleDict({"encoder": nn.Linear(4, 100), "decoder": nn.Linear(100, 100)})
+encoder, decoder = model.values()
+with torch.no_grad():
+    while True:
+        hidden = encoder(torch.ones(12, 4))
+        for _ in range(12):
+            hidden = decoder(hidden)
+"""
+
+
 def test_a_part_that_runs_in_one_step_of_twelve_has_its_share():
-    encoder, decoder = nn.Linear(4, 100), nn.Linear(100, 100)
-    with hotlap.watch() as watch, torch.no_grad():
-        for _ in range(1000):
-            hidden = encoder(torch.ones(12, 4))
-            for _ in range(12):
-                hidden = decoder(hidden)
-    layers = {layer["path"]: layer for layer in watch.to_dict()["layers"]}
+    result = hotlap.profile(script(_IN_PARTS), mode="infer", steps=24, progress=False)
+    layers = {layer["path"]: layer for layer in result.to_dict()["layers"]}
     assert layers["encoder"]["forward_flops"] == pytest.approx(2 * 4 * 100, abs=1)
     assert layers["decoder"]["forward_flops"] == pytest.approx(12 * 2 * 100 * 100, abs=1)
     assert layers["encoder"]["calls"] == pytest.approx(1 / 12)
