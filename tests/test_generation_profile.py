@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from greenlet import greenlet
 from script_texts import script
 from tiny_transformers import VOCABULARY, SmallGpt, hugging_face
 from torch import nn
@@ -74,7 +75,7 @@ def steps_of(job):
     loop.attach()
     try:
         with torch.no_grad():
-            job()
+            greenlet(job).switch()  # so that no loop of pytest's is around it
     finally:
         loop.detach()
     return found
@@ -109,6 +110,7 @@ def test_a_long_generation_is_counted_from_a_few_of_its_calls():
     assert next(each.calls for each in profile.operators if each.name == "aten::addmm") == 80 * 8
     assert Path("trace.json").read_text().count('"lm_head"') < 40
     assert not {"hot-layer", "host-sync", "no-cache"} & {each.code for each in profile.findings}
+    assert not any("engine" in each.knobs for each in profile.findings)
 
 
 def test_both_halves_of_an_encoder_decoder_are_counted():
@@ -184,8 +186,7 @@ def test_a_scripts_step_is_its_whole_loop():
         for start in range(3):
             by_hand(model, PROMPT.repeat(2, 1) + start, window=8)
 
-    found = steps_of(job)
-    assert [step[:2] for step in found] == [(2, 12)] * 3
+    assert steps_of(job) == [(2, 12, 3), (2, 12, 3), (2, 12, None)]
 
 
 def test_a_loop_that_carries_its_state_and_a_prefill_outside_it():
@@ -197,7 +198,7 @@ def test_a_loop_that_carries_its_state_and_a_prefill_outside_it():
             for _ in range(4):
                 logits, state = model(logits[:, -1:].argmax(2), state)
 
-    assert [step[:2] for step in steps_of(job)] == [(1, 5)] * 2
+    assert steps_of(job) == [(1, 5, 2), (1, 5, None)]
 
 
 def test_a_loop_over_parts_of_a_model_has_its_encoder_in_the_step():
@@ -254,3 +255,13 @@ def test_a_scripts_loop_in_the_report():
     for report in (str(result), result._repr_html_()):
         assert "20 new tokens in 2 texts" in report
         assert "no-cache" in report
+
+
+def test_compare_counts_new_tokens_and_checks_a_loops_calls():
+    variant = "torchscript=on"
+    result = hotlap.compare(script(_SAMPLING), [variant], mode="infer", pairs=1, progress=False)
+    record = result.to_dict()
+    assert record["job"]["generates"]
+    for row in (record["baseline"], *record["variants"]):
+        assert row["tokens_per_second"] == pytest.approx(10 * row["samples_per_second"])
+    assert "outputs" in record["variants"][0]["check"]

@@ -15,7 +15,8 @@ from hotlap.pytorch.tensors import map_tensors
 from hotlap.results.profile import Batching
 
 _SIZES = (8, 4, 2)
-_MOST_TOKENS, _SECONDS = 16, 5.0
+_FEWEST_TOKENS, _MOST_TOKENS = 4, 16
+_SECONDS_ALONE, _SECONDS = 0.7, 5.0
 # These have effects or state of their own, or would change the length.
 _LEFT_OUT = {"streamer", "stopping_criteria", "logits_processor", "max_length", "min_length"}
 _CACHES = ("cache", "past_key_values")
@@ -39,9 +40,13 @@ def sample_of(generation: Generation) -> Sample | None:
     return Sample(Generation(generation.model, generation.args, kept), autocast)
 
 
-def measure_batching(sample: Sample, new_tokens: float) -> Batching | None:
-    """None if it would take more than a few seconds, or the model takes no batch."""
-    tokens = max(1, min(_MOST_TOKENS, round(new_tokens)))
+def measure_batching(sample: Sample, rounds: int, seconds: float) -> Batching | None:
+    """For a job whose step has so many rounds, and takes so long.
+
+    None if it would take more than a few seconds, or the model takes no batch.
+    """
+    fitting = max(_FEWEST_TOKENS, int(_SECONDS_ALONE * rounds / seconds))
+    tokens = max(1, min(_MOST_TOKENS, rounds, fitting))
     try:
         first, alone = _seconds(sample, 1, 1), _seconds(sample, 1, tokens)
         # A prefill grows with the batch, and the later tokens much less.

@@ -143,9 +143,12 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
 
 
 def opportunities(knob: type[Knob], situation: Situation) -> list[Opportunity]:
-    # A model that is called with a growing cache can't be exported or compiled as it is.
-    is_unfit = situation.generating and knob.role is not Role.SETTING and not knob.suits_generation
-    return knob.opportunities(situation) if situation.mode in knob.modes and not is_unfit else []
+    def is_fit(each: type[Knob]) -> bool:
+        # A model that is called with a growing cache can't be exported or compiled as it is.
+        return not situation.generating or each.role is Role.SETTING or each.suits_generation
+
+    found = knob.opportunities(situation) if situation.mode in knob.modes and is_fit(knob) else []
+    return [each for each in found if all(is_fit(find_knob(name)) for name in each.settings)]
 
 
 def risks(recipe: Mapping[str, Value], base: Mapping[str, Value], mode: Mode) -> set[Risk]:

@@ -115,7 +115,7 @@ class Profiler:
                 break
         while not runner.is_settled() and time.monotonic() - began < _SETTLING_SECONDS:
             runner.advance(1)
-        self._sites = find_sites(runner)
+        self._sites, self._warm = find_sites(runner), last
         if runner.generates or may_hide_a_loop(runner):
             self._survey()
         self._description = describe(runner, first.samples, self._seed, decodings)
@@ -133,12 +133,14 @@ class Profiler:
         log = self._unbroken(1, lambda _: survey(runner, sites, partial(runner.advance, 1)))
         if runner.generates:
             self._generations, self._tree.generates = GenerationTimes(runner, sites, log), True
-            self._sample, self._surveyed_calls = log.sample, len(log.steps[-1].calls)
+            self._sample = log.sample
 
     def try_batching(self) -> None:
         """Under a recipe, another batch size might compile or convert the model again."""
         if self._sample and not self._recipe:
-            self._batching = measure_batching(self._sample, self._surveyed_calls)
+            self._batching = measure_batching(
+                self._sample, int(self._warm.rounds), self._warm.seconds
+            )
         self._sample = None  # it holds the model, which a script makes anew when run again
 
     def count(self) -> None:

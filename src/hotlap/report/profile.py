@@ -59,6 +59,8 @@ def _bound(profile: Profile) -> str:
     step, limit = profile.step, profile.roofline.step
     phase, share = text.largest_phase(profile.phases)
     tokens = f" and {rate} real tokens" if (rate := _tokens_a_second(profile)) else ""
+    if profile.generation:
+        tokens = f" and {text.significant(profile.generation.tokens_per_second)} new tokens"
     takes = (
         f"A step takes {text.duration(step.seconds)} "
         f"({text.significant(step.samples / step.seconds)} samples{tokens} a second), "
