@@ -1,5 +1,6 @@
 """Profiling jobs that generate: through `generate`, or in a loop written by hand."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import hotlap
+from hotlap.generation import batching
 from hotlap.generation.loops import CACHED, GROWN, SLID, Follower
 from hotlap.generation.tally import Tally
 from hotlap.profiling import profiler
@@ -23,7 +25,8 @@ PROMPT = torch.arange(3, 9)[None]
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
+def unhurried(monkeypatch):
+    monkeypatch.setattr(batching, "_SECONDS", math.inf)
     torch.set_num_threads(1)
 
 
@@ -258,8 +261,8 @@ def test_a_scripts_loop_in_the_report():
 
 
 def test_compare_counts_new_tokens_and_checks_a_loops_calls():
-    variant = "torchscript=on"
-    result = hotlap.compare(script(_SAMPLING), [variant], mode="infer", pairs=1, progress=False)
+    options = {"mode": "infer", "pairs": 1, "progress": False}
+    result = hotlap.compare(script(_SAMPLING), ["torchscript=script"], **options)
     record = result.to_dict()
     assert record["job"]["generates"]
     for row in (record["baseline"], *record["variants"]):

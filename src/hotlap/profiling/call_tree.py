@@ -1,7 +1,7 @@
 """Turning the recorder's log into a tree of calls, and saying whose each stretch of the log is."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,8 +51,9 @@ class CallTree:
         name = "loss" if mode == "train" else "step"
         self.top = Call(0, name, None, f"({name})")
         self.calls = [self.top]
-        # Whether steps are generations, in which every later token's calls are the second's.
-        self.generates = False
+        # Of a generation: how often each model is called before its second token. The calls
+        # after those are all taken for one.
+        self.early_calls: Mapping[Site, int] | None = None
         self._first_call_of: dict[Site | str, Call] = {}
 
     def read(self, events: Sequence[Event]) -> Reading:
@@ -76,7 +77,7 @@ class CallTree:
             elif kind == ENTER and phase == "forward":
                 caller, _, counts = stack[-1]
                 counts[who] += 1
-                nth = min(counts[who], 2) if self._is_folded(caller, who) else counts[who]
+                nth = min(counts[who], self._folded_at(caller, who) or counts[who])
                 call = caller.callees.get((who, nth)) or self._add(caller, who, nth)
                 stack.append((call, position, Counter()))
             elif kind == ENTER:
@@ -107,10 +108,12 @@ class CallTree:
         repeats = [call.repeats or call is self.top for call in self.calls]
         return np.where(np.repeat(repeats, 2), factor, 1.0)
 
-    def _is_folded(self, caller: Call, who: Site | str) -> bool:
-        if not self.generates:
-            return False
-        return caller is self.top or (isinstance(who, Site) and hasattr(who.module, "generate"))
+    def _folded_at(self, caller: Call, who: Site | str) -> int | None:
+        if self.early_calls is None:
+            return None
+        if isinstance(who, Site) and who in self.early_calls:
+            return self.early_calls[who] + 1
+        return 2 if caller is self.top else None
 
     def _add(self, caller: Call, who: Site | str, nth: int) -> Call:
         if isinstance(who, Site):
@@ -118,7 +121,7 @@ class CallTree:
         else:
             path = f"{caller.path}.{who}()" if caller.path else f"{who}()"
         call = caller.callees[who, nth] = Call(len(self.calls), who, caller, path)
-        call.repeats = caller.repeats or (nth > 1 and self._is_folded(caller, who))
+        call.repeats = caller.repeats or nth == self._folded_at(caller, who)
         self.calls.append(call)
         self._first_call_of.setdefault(who, call)
         return call

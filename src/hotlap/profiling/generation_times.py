@@ -1,6 +1,6 @@
 """Where a generation's time goes: before its first token, in the later ones, and between them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hotlap.generation.loops import GROWN
@@ -36,6 +36,13 @@ class GenerationTimes:
         self._sums: defaultdict[str, float] = defaultdict(float)
         # The models that are called for each token.
         self._looping: set[Site | None] = set()
+
+    def early_calls(self) -> Counter[Site]:
+        """Right after the survey: each model's calls that were not for a later token."""
+        calls = self._log.steps[-1].calls
+        self._looping.update(_looping(calls))
+        parts = zip(calls, self._parts(calls), strict=True)
+        return Counter(call.site for call, part in parts if call.site and part != "decode")
 
     def run(self, count: int) -> Steps:
         """Time some steps. They count only if `keep` is called next."""

@@ -132,8 +132,8 @@ class Profiler:
         runner, sites = self._runner, self._sites
         log = self._unbroken(1, lambda _: survey(runner, sites, partial(runner.advance, 1)))
         if runner.generates:
-            self._generations, self._tree.generates = GenerationTimes(runner, sites, log), True
-            self._sample = log.sample
+            self._generations, self._sample = GenerationTimes(runner, sites, log), log.sample
+            self._tree.early_calls = self._generations.early_calls()
 
     def try_batching(self) -> None:
         """Under a recipe, another batch size might compile or convert the model again."""

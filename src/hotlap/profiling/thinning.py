@@ -14,8 +14,9 @@ from hotlap.generation.loops import tokens_in
 from hotlap.profiling.sites import Site
 from hotlap.pytorch.tensors import tensors_in
 
-# The prefill and one call of decoding are always recorded, and more while the log is short.
-_FEWEST_CALLS, _MOST_CALLS, _MOST_EVENTS = 2, 32, 5000
+# The fewest have a later token's call among them, even if the model is first asked for the
+# language. More are recorded while the log is short.
+_FEWEST_CALLS, _MOST_CALLS, _MOST_EVENTS = 3, 32, 5000
 # Later calls have longer caches, so these are recorded too.
 _LATER_CALLS = frozenset(4**power for power in range(1, 8))
 

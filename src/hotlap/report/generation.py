@@ -21,7 +21,7 @@ def generation_sections(profile: Profile) -> list[Section]:
         return []
     parts = [
         ("encoder", "models that run once, before decoding", found.encoder_seconds),
-        ("prefill", "the model, on the prompt", found.prefill_seconds),
+        ("prefill", "the model, before the first token", found.prefill_seconds),
         ("decode", "the model, for each later token", found.decode_seconds),
         ("engine", "all the tokens, out of PyTorch's sight", found.engine_seconds),
         ("between calls", "sampling, masks and cache handling", found.between_seconds),
