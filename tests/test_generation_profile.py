@@ -178,6 +178,7 @@ def test_which_calls_continue_each_other():
     assert links(at) == [CACHED, CACHED]
     # A benchmark's constant input, single ids, and the mask or positions of a longer text.
     assert given([[1, 1, 1]], [[1, 1, 1]]) == given([[3]], [[4]]) == [""]
+    assert given([[1, 2], [2, 1]], [[2, 2], [1, 1]]) == [""]  # a table of categories
     assert links([(([[5, 7]], [[1, 1]]), {}), (([[8, 6, 2]], [[1, 1, 1]]), {})]) == [""]
     assert given([[0, 1]], [[0, 1, 2]], module=nn.Embedding(3, 1)) == [""]
 

@@ -19,6 +19,8 @@ CACHED, GROWN, SLID = "cached", "grown", "slid"
 
 _NOT_TOKENS = re.compile(r"mask|pos|type|label|target|len")
 _MOST_TOKENS = 2**16
+# Shorter windows overlap by chance.
+_SHORTEST_WINDOW = 6
 # A model whose calls didn't continue each other this often is no longer looked at.
 _MOST_MISSES = 16
 
@@ -130,17 +132,20 @@ def _by_tokens(last: _Call, call: _Call) -> Link | None:
     """Tokens before those that grow, such as a translator's source, must stay the same."""
     for old, new in zip(last.tokens, call.tokens, strict=False):
         # Only a loop that is under way can have a window in which all tokens are the same.
-        if new != old or last.kind in (GROWN, SLID):
-            link = _extension(old, new) or _extension(_columns(old), _columns(new))
+        if (is_under_way := last.kind in (GROWN, SLID)) or new != old:
+            link = _extension(old, new, is_under_way)
+            if not link and len(old[0]) == len(new[0]):  # time may come first
+                link = _extension(_columns(old), _columns(new), is_under_way)
             if link or new != old:
                 return link
     return None
 
 
-def _extension(old: Rows, new: Rows) -> Link | None:
+def _extension(old: Rows, new: Rows, is_under_way: bool) -> Link | None:
     """Beams may change places."""
     length, growth = len(new[0]), len(new[0]) - len(old[0])
-    if length < 2 or growth not in (0, 1):
+    may_slide = len(new) == len(old) and length >= (2 if is_under_way else _SHORTEST_WINDOW)
+    if not (growth == 1 or (growth == 0 and may_slide)):
         return None
     kept = {row[1 - growth :] for row in old}
     if all(row[:-1] in kept for row in new):
