@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from hotlap.generation import hooks
@@ -55,7 +56,8 @@ class GenerationLog:
     def logging(self) -> Iterator[None]:
         with ExitStack() as stack:
             for site in self._sites:
-                stack.enter_context(calling(site.module, self._logged(site, get_call(site.module))))
+                for module in (site.module, *_hidden_encoders(site)):
+                    stack.enter_context(calling(module, self._logged(site, get_call(module))))
             stack.enter_context(hooks.observing(self._generate))
             stack.enter_context(self._runner.before_steps(lambda: self.steps.append(LoggedStep())))
             yield
@@ -121,6 +123,12 @@ class GenerationLog:
             if not self._rounds:
                 whole = LoggedCall(None, _first_link(decoding), start, self._stamp())
                 self.steps[-1].calls.append(whole)
+
+
+def _hidden_encoders(site: Site) -> list[nn.Module]:
+    """A recipe may make the model one block, whose encoder `generate` still calls by itself."""
+    models: list[Any] = list(hooks.generators_in(site.module).values()) if site.by_recipe else []
+    return [model.get_encoder() for model in models if model.config.is_encoder_decoder]
 
 
 def _first_link(decoding: Decoding) -> Link:
