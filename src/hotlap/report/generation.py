@@ -45,7 +45,7 @@ def _facts(found: GenerationProfile, profile: Profile) -> list[tuple[str, str]]:
     bandwidth = ""
     if found.bandwidth_share:
         bandwidth = (
-            f"{text.memory(found.decode_bytes)} a token, at {found.bandwidth_share:.0%} of this "
+            f"{text.memory(found.decode_bytes)} a token, at {found.bandwidth_share:.1%} of this "
             f"machine's {text.count(profile.roofline.peaks.bytes_per_second)}B/s"
         )
     return [

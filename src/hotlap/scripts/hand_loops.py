@@ -51,9 +51,13 @@ class HandLoops:
         self._loop_lines: list[object] = []
 
     @property
+    def rounds(self) -> int:
+        return self._made.rounds
+
+    @property
     def is_open(self) -> bool:
         """Whether the step is whole, unless the next call continues it."""
-        return self._made.rounds > 0
+        return self.rounds > 0
 
     def forget(self) -> None:
         """Windows that come from a loader are data, however they overlap."""
@@ -76,7 +80,7 @@ class HandLoops:
         self._calls += 1
         self._latest_call[number] = self._calls
         is_part = continues or (number in loop.members and number != loop.driver)
-        if self.is_open and (not is_part or self._made.rounds >= _MOST_ROUNDS):
+        if self.is_open and (not is_part or self.rounds >= _MOST_ROUNDS):
             self.is_inside_loop = _running_lines() == self._loop_lines
             end_step()
             self.is_inside_loop = False

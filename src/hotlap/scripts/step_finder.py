@@ -189,7 +189,8 @@ class StepFinder(Attachment):
         self._begin_call(generation.model, root, (prompt_of(generation),), {})
         with self.around_models:
             output = self.busy(run)
-        self._values, self._texts = work_of(generation, output), []
+        self._values = work_of(generation, output)
+        self._texts.clear()
         self._end_call(generation.model)
         return output
 
@@ -199,7 +200,7 @@ class StepFinder(Attachment):
             self.listener.began()
             self._begin_step()
             self._validating_since = None
-        if self.steps <= 1 and module is root:
+        if self.steps <= 1 and module is root and self.loops.rounds <= 1:
             self.places.setdefault(f"call {self._name(root)}", calling_place())
         self._set_validating(False)
         if not self.is_training:
