@@ -1,9 +1,12 @@
 """Turning the recorder's log into a tree of calls, and saying whose each stretch of the log is."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hotlap.profiling.recorder import ENTER, EXIT, NODE, PAUSE, PHASE, Event
 from hotlap.profiling.sites import Site
@@ -20,6 +23,8 @@ class Call:
     caller: "Call | None"
     path: str
     callees: dict[tuple[Site | str, int], "Call"] = field(default_factory=dict)
+    # In a generation: it stands for the calls of all the tokens after the first.
+    repeats: bool = False
 
     @property
     def forward_slot(self) -> int:
@@ -46,6 +51,9 @@ class CallTree:
         name = "loss" if mode == "train" else "step"
         self.top = Call(0, name, None, f"({name})")
         self.calls = [self.top]
+        # Of a generation: how often each model is called before its second token. The calls
+        # after those are all taken for one.
+        self.early_calls: Mapping[Site, int] | None = None
         self._first_call_of: dict[Site | str, Call] = {}
 
     def read(self, events: Sequence[Event]) -> Reading:
@@ -69,7 +77,8 @@ class CallTree:
             elif kind == ENTER and phase == "forward":
                 caller, _, counts = stack[-1]
                 counts[who] += 1
-                call = caller.callees.get((who, counts[who])) or self._add(caller, who, counts[who])
+                nth = min(counts[who], self._folded_at(caller, who) or counts[who])
+                call = caller.callees.get((who, nth)) or self._add(caller, who, nth)
                 stack.append((call, position, Counter()))
             elif kind == ENTER:
                 stack.append((self._first_call_of.get(who, self.top), position, Counter()))
@@ -94,12 +103,25 @@ class CallTree:
             yield call
             pending += reversed(call.callees.values())
 
+    def stretch(self, factor: float) -> NDArray[np.float64]:
+        """By slot: what turns a generation into one with `factor` times the later tokens."""
+        repeats = [call.repeats or call is self.top for call in self.calls]
+        return np.where(np.repeat(repeats, 2), factor, 1.0)
+
+    def _folded_at(self, caller: Call, who: Site | str) -> int | None:
+        if self.early_calls is None:
+            return None
+        if isinstance(who, Site) and who in self.early_calls:
+            return self.early_calls[who] + 1
+        return 2 if caller is self.top else None
+
     def _add(self, caller: Call, who: Site | str, nth: int) -> Call:
         if isinstance(who, Site):
             path = who.path
         else:
             path = f"{caller.path}.{who}()" if caller.path else f"{who}()"
         call = caller.callees[who, nth] = Call(len(self.calls), who, caller, path)
+        call.repeats = caller.repeats or nth == self._folded_at(caller, who)
         self.calls.append(call)
         self._first_call_of.setdefault(who, call)
         return call
