@@ -34,6 +34,10 @@ class Rejected(HotlapError):
     """A setting changes the results by more than it may."""
 
 
+class Place(str):
+    """A note on an exception that says where it arose."""
+
+
 def unknown(what: str, given: object, valid: Iterable[object]) -> BadInput:
     """An error for a name that isn't among `valid`, pointing to the nearest one that is."""
     names = [str(name) for name in valid]
@@ -77,26 +81,30 @@ def one_line(error: BaseException) -> str:
     gist = " ".join(lines[:2])
     if len(gist) > 300:
         gist = gist[:300] + "..."
-    return f"{type(error).__name__}: {gist}" if gist else type(error).__name__
+    line = f"{type(error).__name__}: {gist}" if gist else type(error).__name__
+    return line + "".join(f" ({place})" for place in places_of(error))
+
+
+def places_of(error: BaseException) -> list[str]:
+    return [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place)]
 
 
 def user_traceback(error: BaseException) -> str:
     """The traceback without the frames of hotlap, torch and Python; empty if none is left."""
     if os.environ.get("HOTLAP_TRACEBACK"):
         return "".join(traceback.format_exception(error)).rstrip()
-    own = Path(__file__).parent
-    packages, stdlib = (Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib"))
-
-    def is_users(filename: str) -> bool:
-        path = Path(filename)
-        if filename.startswith("<frozen") or path.is_relative_to(own):
-            return False
-        if path.is_relative_to(packages):
-            return not path.is_relative_to(packages / "torch")
-        return not path.is_relative_to(stdlib)
-
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
     if not frames and not isinstance(error, SyntaxError) and "Original Traceback" not in str(error):
         return ""
     lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
     return "".join(lines).rstrip()
+
+
+def is_users_file(filename: str) -> bool:
+    """Any code but that of hotlap, torch and Python."""
+    path, packages = Path(filename), Path(sysconfig.get_path("purelib"))
+    if filename.startswith("<frozen") or path.is_relative_to(Path(__file__).parent):
+        return False
+    if path.is_relative_to(packages):
+        return not path.is_relative_to(packages / "torch")
+    return not path.is_relative_to(sysconfig.get_path("stdlib"))

@@ -1,5 +1,6 @@
 """What the user runs: a model and its data."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from hotlap.data.sources import Replayable, is_dataset
-from hotlap.errors import BadInput
+from hotlap.errors import BadInput, is_users_file
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,12 @@ class Workload:
     metric: Callable[[Any, Any], Any] | None = None
     step: Callable[[Any, Any], torch.Tensor] | None = None
     _origin: Origin = field(init=False)
+    # The user's line that made it, for errors whose traceback has none of theirs.
+    _made_at: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
+        for name in ("model", "data", "loss", "val_data", "metric", "step"):
+            _refuse_class(name, getattr(self, name))
         if not isinstance(self.model, nn.Module):
             raise BadInput(f"model must be a torch.nn.Module, not {type(self.model).__name__}")
         for name in ("loss", "optimizer", "metric", "step"):
@@ -59,10 +64,28 @@ class Workload:
         self.data = _checked("data", self.data)
         if self.val_data is not None:
             self.val_data = _checked("val_data", self.val_data)
-        self._origin = Origin(type(self.model).__name__)
+        self._origin, self._made_at = Origin(type(self.model).__name__), _callers_line()
 
     def __repr__(self) -> str:
         return f"Workload({self._origin.target})"
+
+
+def _refuse_class(name: str, given: Any) -> None:
+    if not isinstance(given, type):
+        return
+    if name.endswith("data") or any("__call__" in vars(each) for each in given.__mro__):
+        kind = given.__name__
+        raise BadInput(f"{name} is the class {kind}. Give an instance of it: {name}={kind}(...)")
+
+
+def _callers_line() -> str:
+    """Of whoever called `Workload(...)`, unless that was hotlap."""
+    frame = inspect.currentframe()
+    for _ in ("_callers_line", "__post_init__", "__init__"):
+        frame = frame and frame.f_back
+    if frame and is_users_file(frame.f_code.co_filename):
+        return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+    return ""
 
 
 def _checked(name: str, data: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +13,7 @@ from hotlap.api.training import check_plan
 from hotlap.basics import size_limits
 from hotlap.errors import BadInput, HotlapError
 from hotlap.knobs import registry
+from hotlap.processes.hangs import FIRST_CALL_SECONDS, patience
 from hotlap.processes.workers import OutOfTime
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.profiler import Profiler, start_profiler
@@ -30,11 +32,12 @@ from hotlap.trials.session import Session, opening_fields
 # A profile times for this long, or saves this often on its way to a given number of steps.
 _TIMING_SECONDS = 6.0
 _FEWEST_STEPS = 5
+_SEEMS_HUNG_SECONDS = 3.0
 
 
 def run_profile(request: Request, steps: int | None, profiler: str | None) -> Result | None:
     """Under torchrun, only rank 0 gets a result."""
-    recipe, say, limit = request.base_recipe(), request.progress, request.timeout or math.inf
+    recipe, say = request.base_recipe(), request.progress
     _check_steps(steps)
     size_limits.STEPS.check(steps or 0)
     if request.workload:  # the worker would refuse it too, but only after a slow copy
@@ -45,12 +48,18 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         raise BadInput("several ranks can only profile training")
     with running(request) as run:
         say("Starting and warming up")
+        # Ranks wait for each other, within a limit of their own.
+        limit = request.timeout or (FIRST_CALL_SECONDS if team.size == 1 else math.inf)
+        began = time.monotonic()
         worker = run.workers.start(limit, start_profiler, run.packed, recipe, run.workers.scratch)
         if not team.leads:
             worker.call(limit, Profiler.time_with_ranks, request.timeout)
             return None
         worker.call(limit, Profiler.warm_up)
         worker.call(limit, Profiler.try_batching)
+        if team.size == 1:  # no pass takes much longer than warming up did
+            expected = time.monotonic() - began + _TIMING_SECONDS
+            limit = request.timeout or patience(expected, request.spec.is_script)
         say("Counting FLOPs and bytes")
         worker.call(limit, Profiler.count)
         say("Capturing operators and memory")
@@ -157,11 +166,8 @@ def run_tune(
         try:
             run = stack.enter_context(running(request, budget))
             bench = _begin(run, request, base, tolerance, approximate, budget / 8, budget)
-        except OutOfTime:
-            raise HotlapError(
-                f"the budget of {budget:g} s ran out before the baseline was measured: "
-                "give tune a larger --budget"
-            ) from None
+        except OutOfTime as late:
+            raise HotlapError(_why_unmeasured(budget, late)) from None
         findings = Advisor(request.as_typed(), base, bench.description.situation).of_recording()
         record = Tuning(**opening_fields(bench), budget_seconds=budget, findings=findings)
         record.job_steps = steps or bench.job_steps
@@ -170,6 +176,16 @@ def run_tune(
         session.save()
         tune(session, limits, run.staging)
         return run.finish(record)
+
+
+def _why_unmeasured(budget: float, late: OutOfTime) -> str:
+    start = f"the budget of {budget:g} s ran out before the baseline was measured"
+    place = f"\n\n{late.frames}" if late.frames else ""
+    if late.still_seconds >= _SEEMS_HUNG_SECONDS:
+        return f"{start}. It seems hung: it did nothing for {late.still_seconds:.0f} s{place}"
+    if place:
+        return f"{start}. It was at the line below. Unless it hangs there, raise --budget{place}"
+    return f"{start}: give tune a larger --budget"
 
 
 def _begin(

@@ -1,6 +1,5 @@
 """`export`, for the command line and for Python."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,9 +7,11 @@ from typing import cast, get_args
 
 from hotlap.api.result import Result
 from hotlap.api.run import Request, check_tolerance, running
+from hotlap.data import sources
 from hotlap.engines.runtimes import BY_KIND, FILE_NAMES, RUNTIMES
 from hotlap.errors import BadInput, HotlapError, unknown
 from hotlap.knobs import registry
+from hotlap.processes.hangs import FIRST_CALL_SECONDS, patience
 from hotlap.processes.workers import WorkerFailed
 from hotlap.recipe import Value
 from hotlap.results.models import FileKind, SavedModel
@@ -23,11 +24,12 @@ from hotlap.targets.packing import PackedJob
 
 _KINDS: tuple[FileKind, ...] = get_args(FileKind)
 _SPELLINGS = {"onnxruntime": "onnx", "jit": "torchscript", "xml": "openvino", "ir": "openvino"}
+_CHECKING_STEPS, _STEPS_OF_A_STREAM = 100, 10_000
 
 
 def run_export(request: Request, formats: Sequence[str], unfused: bool, tolerance: float) -> Result:
     """A format that fails costs its own row. It is an error if none is left."""
-    recipe, limit = request.base_recipe(), request.timeout or math.inf
+    recipe, limit = request.base_recipe(), request.timeout or FIRST_CALL_SECONDS
     refuse_script(request.spec)
     request.spec.refuse("max_new_tokens", reason="a file holds one pass. tune saves a generator")
     check_tolerance(tolerance)
@@ -39,7 +41,8 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
     if request.out and Path(request.out).suffix in {Path(n).suffix for n in FILE_NAMES.values()}:
         raise BadInput(f"--out is the folder that will hold {FILE_NAMES[kinds[0]]}, not a file")
     with running(replace(request, spec=replace(request.spec, mode="infer"))) as run:
-        about = run.workers.once(limit, _described, run.packed, run.workers.scratch)
+        about, seconds = run.workers.once(limit, _described, run.packed, run.workers.scratch)
+        limit = request.timeout or FIRST_CALL_SECONDS + patience(seconds)
         record = Export(
             started=timestamp(),
             environment=about.environment,
@@ -58,7 +61,7 @@ def run_export(request: Request, formats: Sequence[str], unfused: bool, toleranc
             except HotlapError as error:
                 if isinstance(error, BadInput) and len(kinds) == 1:
                     raise
-                reason = error.reason if isinstance(error, WorkerFailed) else str(error)
+                reason = error.placed_reason if isinstance(error, WorkerFailed) else str(error)
                 record.models.append(SavedModel(name=kind, reason=reason))
         if not record.made_files():
             reasons = "; ".join(f"{model.name}: {model.reason}" for model in record.models)
@@ -76,10 +79,14 @@ def _kinds(formats: Sequence[str], recipe: Mapping[str, Value]) -> list[FileKind
     return cast(list[FileKind], list(dict.fromkeys(names))) or [runtime.kind]
 
 
-def _described(packed: PackedJob, scratch: Path) -> Description:
+def _described(packed: PackedJob, scratch: Path) -> tuple[Description, float]:
+    """And a guess at the seconds of all the steps that checking a file takes."""
     runner = Runner(packed.open(), {}, "infer", scratch)
     with blaming_shape_option(runner.origin):
-        return describe(runner, runner.advance(1).samples, packed.spec.seed)
+        first, batches = runner.advance(1), _CHECKING_STEPS
+        if (held_out := runner.workload.val_data) is not None:
+            batches += sources.epoch_length(held_out) or _STEPS_OF_A_STREAM
+        return describe(runner, first.samples, packed.spec.seed), batches * first.seconds
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Keeping what a run has measured in its folder, however the run ends."""
 
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from hotlap.api import neighbours
 from hotlap.api.result import Result
 from hotlap.basics.pacing import Pacer
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import HotlapError
 from hotlap.processes.signals import interrupts_held
@@ -40,7 +40,7 @@ class Keeper:
     @property
     def folder(self) -> Path:
         """Where models and traces go: the run folder, or else one that the result owns."""
-        return self._home if isinstance(self._home, Path) else Path(self._home.name)
+        return self._home if isinstance(self._home, Path) else self._home.path
 
     def warn(self, note: str) -> None:
         """Once on the screen, and in the record when there is one."""
@@ -62,8 +62,8 @@ class Keeper:
                 self._end(self._record, "complete" if self._is_complete else status)
 
     @cached_property
-    def _home(self) -> Path | tempfile.TemporaryDirectory[str]:
-        return self._out or tempfile.TemporaryDirectory(prefix="hotlap-result-")
+    def _home(self) -> Path | TemporaryFolder:
+        return self._out or TemporaryFolder("result")
 
     def _end(self, record: AnyRecord, status: Status) -> None:
         # Another Ctrl-C may cost the reports, which can be drawn again, but never the record.

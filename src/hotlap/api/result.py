@@ -4,11 +4,11 @@ import html
 import json
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hotlap.basics.files import expanded, replacing
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.recipe import Recipe
 from hotlap.report import outputs, terminal
 from hotlap.report.html import to_html
@@ -23,7 +23,7 @@ R = TypeVar("R")
 class Result:
     """What a command found. Printing it gives the tables; a notebook shows the report."""
 
-    def __init__(self, record: AnyRecord, home: Path | tempfile.TemporaryDirectory[str]) -> None:
+    def __init__(self, record: AnyRecord, home: Path | TemporaryFolder) -> None:
         self._record, self._home = record, home
         #: The run folder, once there is one.
         self.folder = home if isinstance(home, Path) else None
@@ -63,7 +63,7 @@ class Result:
             return path
         made = self._record.made_files()
         with folders.claimed(path, [*outputs.FILE_NAMES, *made]):
-            home = self._home if isinstance(self._home, Path) else Path(self._home.name)
+            home = self._home if isinstance(self._home, Path) else self._home.path
             for name in made:
                 with replacing(path / name) as partial:
                     shutil.copyfile(home / name, partial)

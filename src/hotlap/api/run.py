@@ -14,6 +14,7 @@ from hotlap.api.result import Result
 from hotlap.basics.files import expanded, replacing
 from hotlap.errors import BadInput, flag, unknown
 from hotlap.knobs.registry import resolve
+from hotlap.processes.hangs import FIRST_CALL_SECONDS
 from hotlap.processes.preloading import in_libraries
 from hotlap.processes.workers import WORKER_MODULES, Workers
 from hotlap.recipe import Recipe, RecipeLike, label
@@ -28,7 +29,6 @@ from hotlap.targets.packing import PackedJob, pack
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
 
-_FIRST_STEP_SECONDS = 900.0
 _PROFILERS = ("torch", "cprofile")
 
 
@@ -79,7 +79,7 @@ class Run:
 
     def packed_job_of(self, request: Request, finding_mode: bool = True) -> PackedJob:
         """For a script, this finds out how it can be contained, and whether it trains."""
-        scratch, limit = self.workers.scratch, request.timeout or _FIRST_STEP_SECONDS
+        scratch, limit = self.workers.scratch, request.timeout or FIRST_CALL_SECONDS
         packed = pack(request.spec, request.workload, scratch)
         if request.workload or not request.spec.is_script:
             return packed
@@ -140,5 +140,6 @@ def running(request: Request, budget: float = math.inf) -> Iterator[Run]:
         keeping(out, request.began, request.progress) as keeper,
         request.workers or Workers(request.preloaded(), request.max_memory) as workers,
     ):
-        workers.deadline = request.began + budget
+        workers.deadline, workers.warn = request.began + budget, request.progress.warn
+        workers.stillness_is_a_hang = not request.timeout and Team.of_this_process().size == 1
         yield Run(workers, request, keeper)

@@ -1,8 +1,6 @@
 """The public functions that hand a result back for real use."""
 
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +10,7 @@ import torch
 from torch import nn
 
 from hotlap.basics.files import expanded
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.engines.runtimes import FILE_NAMES
 from hotlap.errors import BadInput, unknown
 from hotlap.knobs import registry
@@ -59,10 +58,10 @@ def apply(recipe: RecipeLike, workload: Workload, *, mode: Mode | None = None) -
     mode = mode or resolved.mode or mode_for(resolved)
     if mode not in MODES:
         raise unknown("mode", mode, MODES)
-    exports = Path(tempfile.mkdtemp(prefix="hotlap-export-"))
+    exports = TemporaryFolder("export")
     # It lasts as long as the model, which may export again at any call.
-    weakref.finalize(workload.model, shutil.rmtree, exports, ignore_errors=True)
-    return Applied(Runner(workload, resolved, mode, exports, is_real=True))
+    weakref.finalize(workload.model, exports.remove)
+    return Applied(Runner(workload, resolved, mode, exports.path, is_real=True))
 
 
 def load(run: str | os.PathLike[str]) -> Any:

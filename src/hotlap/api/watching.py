@@ -1,12 +1,12 @@
 """`hotlap.watch`: a profile of the caller's own loop."""
 
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from hotlap.api.result import Result
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.errors import HotlapError, one_line, unknown
 from hotlap.profiling.profiler import Profiler
 from hotlap.recipe import MODES, Mode
@@ -27,10 +27,10 @@ class Watch:
         self._problem = "the `with` block has not ended yet"
 
     def __enter__(self) -> Self:
-        self._home = tempfile.TemporaryDirectory(prefix="hotlap-result-")
+        self._home = TemporaryFolder("result")
         self._began = time.monotonic()
         self._profiler: Profiler | None = None
-        self._loop = WatchedLoop(self._mode, Path(self._home.name), self._drive)
+        self._loop = WatchedLoop(self._mode, self._home.path, self._drive)
         self._problem = "the loop never called a model (a torch.nn.Module that has parameters)"
         self._loop.attach()
         return self
@@ -67,7 +67,7 @@ class Watch:
 
     def _drive(self) -> None:
         """A failure here must cost the profile, and never the user's loop."""
-        folder = Path(self._home.name)
+        folder = self._home.path
         profiler = self._profiler = Profiler(self._loop, {}, 0, folder)
         self._problem = f"the loop ended too soon; a profile takes about {_STEPS_NEEDED} steps"
         try:

@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from hotlap.errors import BadInput, HotlapError
 from hotlap.machine.limits import usable_cores
 
+# Elsewhere gloo finds an interface by the host's name.
+_LOOPBACKS = {"linux": "lo", "darwin": "lo0"}
+
 
 def run_ranks(count: int, argv: Sequence[str]) -> None:
     from torch.distributed import run
@@ -18,7 +21,8 @@ def run_ranks(count: int, argv: Sequence[str]) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if loopback := _LOOPBACKS.get(sys.platform):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     logging.disable(logging.ERROR)  # the ranks report their own errors
     options = [f"--nproc-per-node={count}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     arguments = run.parse_args([*options, "--module", "hotlap"])

@@ -10,13 +10,16 @@ from pathlib import Path
 from statistics import median_low
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hotlap.basics.files import cache_folder, replacing
 from hotlap.errors import BadInput, one_line
 
 _SAMPLED = 16
+# Raised when a file comes to be decoded differently, so that older caches aren't used.
+_DECODING_VERSION = 2
 
 
 class ImageFiles:
@@ -69,7 +72,7 @@ class ImageFiles:
 
     @cached_property
     def _cache_file(self) -> Path:
-        digest = hashlib.sha256(str(self.side).encode())
+        digest = hashlib.sha256(f"{_DECODING_VERSION} {self.side}".encode())
         for path in self.paths:
             status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
             digest.update(os.fsencode(f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0"))
@@ -87,9 +90,31 @@ def _decode(path: str, side: int | None = None) -> Image.Image:
             if side:
                 file.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a smaller scale
             image = ImageOps.exif_transpose(file)
-        is_16_bit = image.mode.startswith("I;16") or (file.format, image.mode) == ("PPM", "I")
-        if is_16_bit:  # converting would clip it to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = _in_8_bits(image, file.format, path)
         return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+    except BadInput:
+        raise
+    except UnidentifiedImageError:
+        raise BadInput(
+            f"the image {path} is broken, or of a kind that Pillow {PIL.__version__} can't read, "
+            "such as a colour TIFF of floats, or AVIF before Pillow 11.3"
+        ) from None
     except Exception as error:
         raise BadInput(f"the image {path} is broken ({one_line(error)})") from None
+
+
+def _in_8_bits(image: Image.Image, file_format: str | None, path: str) -> Image.Image:
+    """Pillow would clip deeper pixels to black or white. Their scale is never guessed."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PPM", "PNG")):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode not in ("I", "F"):
+        return image
+    pixels = np.asarray(image)
+    low, high = pixels.min(), pixels.max()
+    if image.mode == "F" and low >= 0 and high <= 1:
+        return Image.fromarray(np.rint(pixels * 255).astype(np.uint8))
+    kind = "floats" if image.mode == "F" else "signed or 32-bit whole numbers"
+    raise BadInput(
+        f"the image {path} holds {kind} from {low:g} to {high:g}, so which value is white is "
+        "unknown. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1"
+    )

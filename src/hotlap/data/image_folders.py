@@ -23,6 +23,11 @@ _EXTENSIONS = (
     ".tif",
     ".tiff",
     ".webp",
+    ".avif",
+    ".jp2",
+    ".pbm",
+    ".pnm",
+    ".tga",
 )
 _TRAIN = ("train", "training")
 _HELD_OUT = ("val", "valid", "validation", "test", "testing")

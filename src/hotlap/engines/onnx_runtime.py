@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.engines import onnx_files
 from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup, as_array
 from hotlap.engines.shapes import Tensors
@@ -108,7 +108,7 @@ class OnnxRuntime(Session):
         return f"{self._provider}, threads: {self.threads}"
 
     def kernels(self, tensors: Tensors, runs: int) -> list[Kernel]:
-        with tempfile.TemporaryDirectory(prefix="hotlap-") as folder:
+        with TemporaryFolder() as folder:
             session = self._open(profile_to=Path(folder, "profile"))
             for _ in range(runs + 1):
                 self._run_in(session, tensors)

@@ -1,5 +1,6 @@
 """OpenVINO, on the CPU."""
 
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,28 +14,41 @@ import torch
 from hotlap.engines.session import ON_THE_CPU, Kernel, Session, Setup, as_array
 from hotlap.engines.shapes import Tensors, require_fit
 
+_TELEMETRY = "openvino_telemetry"
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
 # Up to this size, copying inputs into a request costs less than pointing it to new ones.
 _MOST_COPIED_BYTES = 2**19
 
 
 @cache
+def _openvino() -> Any:
+    """Importing it sends an event, and its telemetry package has no opt-out before 2026.5.
+
+    Where it can't import that package, it uses a stub.
+    """
+    hidden = sys.modules.pop(_TELEMETRY, None)
+    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        del sys.modules[_TELEMETRY]
+        sys.modules.update({_TELEMETRY: hidden} if hidden else {})
+    return openvino
+
+
+@cache
 def _core() -> Any:
     """One that is never freed. Each Core swaps in a signal stack of its own, and freeing them out
     of order, or on another thread, leaves an unmapped one: the next signal is then a segfault."""
-    import openvino
-
-    return openvino.Core()
+    return _openvino().Core()
 
 
 class _Request:
     """One inference at a time, on torch tensors."""
 
     def __init__(self, compiled: Any) -> None:
-        import openvino
-
         self.inner = compiled.create_infer_request()
-        self._share = partial(openvino.Tensor, shared_memory=True)
+        self._share = partial(_openvino().Tensor, shared_memory=True)
         self._types = [given.element_type.to_dtype() for given in compiled.inputs]
         self._buffers = self._results = None
         if all(port.partial_shape.is_static for port in (*compiled.inputs, *compiled.outputs)):
@@ -136,10 +150,8 @@ class OpenVino(Session):
         return kernels
 
     def save(self, path: Path) -> list[Path]:
-        import openvino
-
         # By default it would round the weights to fp16, which is not the model that was checked.
-        openvino.save_model(self._model, path, compress_to_fp16=False)
+        _openvino().save_model(self._model, path, compress_to_fp16=False)
         return [path.with_suffix(".bin")]
 
     def _request(self, tensors: Tensors, number: int) -> _Request:

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from hotlap.basics.files import cache_folder
+from hotlap.basics.temporary import TemporaryFolder
 
 _SOURCE = Path(__file__).with_name("kernel.c")
 _FLAGS = ("-O3", "-shared", "-fPIC", "-fopenmp-simd", "-fno-trapping-math")
@@ -34,7 +35,7 @@ def load_library() -> ctypes.CDLL:
             # Loading a truncated library would kill the process, so its name has its checksum.
             if cached.stem == f"{name}-{_digest(cached.read_bytes())}":
                 return ctypes.CDLL(str(cached))
-    with tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True) as scratch:
+    with TemporaryFolder() as scratch:
         built = Path(scratch, "kernel.so")
         _compile(flags, built)
         try:

@@ -1,11 +1,9 @@
 """Inside a worker: run the functions that the coordinator sends, and report how they ended."""
 
 import ctypes
-import multiprocessing.util
 import os
 import signal
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -15,10 +13,10 @@ from typing import Any, NoReturn
 from hotlap.errors import HotlapError, one_line, user_traceback
 from hotlap.machine.memory import is_out_of_memory, shuffle_heap
 from hotlap.processes.compile_cache import cache_only_finished_builds
+from hotlap.processes.hangs import show_stacks_when_asked
+from hotlap.processes.leftovers import leave_things_in
 
 _PR_SET_PDEATHSIG = 1
-# A socket's whole path must fit in about 104 bytes.
-_LONGEST_SOCKET_FOLDER = 64
 _own_log: list[Path] = []
 
 
@@ -96,8 +94,5 @@ def _settle_in(surroundings: Surroundings) -> None:
     log = os.open(surroundings.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
-    # A worker ends by SIGKILL, so multiprocessing's sockets must go where the run cleans up.
-    if len(os.fsencode(surroundings.scratch)) <= _LONGEST_SOCKET_FOLDER:
-        tempfile.tempdir = str(surroundings.scratch)
-        multiprocessing.util.get_temp_dir()
-        tempfile.tempdir = None
+    show_stacks_when_asked(log)
+    leave_things_in(surroundings.scratch)

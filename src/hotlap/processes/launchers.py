@@ -136,10 +136,15 @@ def family(pid: int) -> list[psutil.Process]:
 
 def _python(call: str, **options: Any) -> "subprocess.Popen[bytes]":
     """A new interpreter, outside this process group so that Ctrl-C reaches only the coordinator."""
+    python = sys.executable
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+        # A venv's python.exe only starts the real one, with another id. multiprocessing does this.
+        if (real := getattr(sys, "_base_executable", python)) != python:
+            options["env"] = {**os.environ, "__PYVENV_LAUNCHER__": python}
+            python = real
     else:
         options["process_group"] = 0
     path = [str(entry) for entry in sys.path]
     code = f"import sys; sys.path[:] = {path!r}; from hotlap.processes import server; server.{call}"
-    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.DEVNULL, **options)
+    return subprocess.Popen([python, "-c", code], stdout=subprocess.DEVNULL, **options)

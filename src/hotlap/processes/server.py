@@ -21,6 +21,7 @@ from multiprocessing.reduction import recv_handle
 
 import psutil
 
+from hotlap.processes.leftovers import remove_semaphores
 from hotlap.processes.preloading import in_libraries, own_import_seconds
 
 _PRELOADED = ("torch", "torch._dynamo", "torchvision", "hotlap.processes.child")
@@ -108,4 +109,5 @@ def _end(pid: int) -> int:
     with suppress(ChildProcessError):
         while True:
             os.waitpid(-pid, 0)
+    remove_semaphores(pid)
     return os.waitstatus_to_exitcode(status)

@@ -3,11 +3,9 @@
 import itertools
 import math
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,10 +15,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import psutil
 
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.errors import HotlapError
 from hotlap.machine import limits
 from hotlap.machine.disk import full_scratch
-from hotlap.processes import launchers
+from hotlap.processes import hangs, launchers
 from hotlap.processes.child import Raised, Surroundings, last_words
 
 T = TypeVar("T")
@@ -35,6 +34,10 @@ WORKER_MODULES = [
     "hotlap.scripts.probe",
 ]
 _POLL_SECONDS = 0.05
+# A worker that does nothing at all is first reported, and then taken for hung.
+_STILL_REPORTED_SECONDS, _STILL_HUNG_SECONDS = 15.0, 120.0
+# When the run ends in a call that has lasted this long, it says where the worker was.
+_LONG_CALL_SECONDS = 3.0
 # Left free for the rest of the machine, and for what a worker allocates between two polls.
 _MEMORY_RESERVE = 512 * 2**20
 
@@ -46,9 +49,18 @@ class WorkerFailed(HotlapError):
         super().__init__(f"{reason}\n\n{frames}" if frames else reason)
         self.reason, self.frames, self.out_of_memory = reason, frames, out_of_memory
 
+    @property
+    def placed_reason(self) -> str:
+        """In one line, with the innermost of the user's frames."""
+        places = [line.strip() for line in self.frames.splitlines() if line.startswith('  File "')]
+        return self.reason + (f" ({places[-1]})" if places and not self.out_of_memory else "")
+
 
 class OutOfTime(Exception):
     """The run's deadline passed. The worker that was running has been ended."""
+
+    # Where it was in the user's code, and for how long it had done nothing.
+    frames, still_seconds = "", 0.0
 
 
 class Workers:
@@ -56,11 +68,15 @@ class Workers:
 
     def __init__(self, preloaded: Sequence[str] = (), max_memory: int | None = None) -> None:
         self.deadline = math.inf
+        self.warn: Callable[[str], None] = lambda _: None
+        # Not where the user has set a limit, nor where ranks wait for each other.
+        self.stillness_is_a_hang = False
         self.live: list[Worker[Any]] = []
         self._max_memory = max_memory
         self._reserve = min(_MEMORY_RESERVE, limits.free_memory() // 8)
         self._numbers = itertools.count()
-        self.scratch = Path(tempfile.mkdtemp(prefix="hotlap-"))
+        self._folder = TemporaryFolder()
+        self.scratch = self._folder.path
         self.launcher = launchers.new_launcher(preloaded, self.scratch)
 
     def __enter__(self) -> Self:
@@ -70,7 +86,7 @@ class Workers:
         self.launcher.close()
         for worker in self.live:
             worker.connection.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._folder.remove()
 
     def start(
         self, timeout: float, build: Callable[P, T], *args: P.args, **kwargs: P.kwargs
@@ -180,20 +196,49 @@ class Worker(Generic[T]):
         return total
 
     def _wait(self, timeout: float) -> None:
-        give_up = time.monotonic() + timeout
+        began = time.monotonic()
+        try:
+            self._watch(began, timeout)
+        except KeyboardInterrupt:
+            if time.monotonic() - began > _LONG_CALL_SECONDS and (frames := self._users_frames()):
+                self._workers.warn(f"the job was at:\n{frames}")
+            raise
+
+    def _watch(self, began: float, timeout: float) -> None:
+        workers, still, reported = self._workers, hangs.Stillness(self.pid), False
         while not self.connection.poll(_POLL_SECONDS):
             # Loader workers inherit the connection, so a crash doesn't always close it.
             if not self.is_alive():
                 raise EOFError
-            if self._workers.spare_memory() < 0:
+            if workers.spare_memory() < 0:
                 self.close()
                 raise WorkerFailed("stopped before it took all the free memory", out_of_memory=True)
-            if time.monotonic() > self._workers.deadline:
+            still.look()
+            now, is_late = time.monotonic(), time.monotonic() > workers.deadline
+            is_stuck = workers.stillness_is_a_hang and still.seconds > _STILL_REPORTED_SECONDS
+            if is_stuck and (is_late or still.seconds > _STILL_HUNG_SECONDS):
+                raise self._hung(f"it did nothing for {still.seconds:.0f} s")
+            if is_late:
+                late = OutOfTime()
+                if now - began > _LONG_CALL_SECONDS:
+                    late.frames, late.still_seconds = self._users_frames(), still.seconds
                 self.close()
-                raise OutOfTime
-            if time.monotonic() > give_up:
-                self.close()
-                raise WorkerFailed(f"hung: no answer in {timeout:.0f} s (--timeout sets the limit)")
+                raise late
+            if now - began > timeout:
+                raise self._hung(f"no answer in {timeout:.0f} s")
+            if is_stuck and not reported:
+                reported, frames = True, self._users_frames()
+                still.overlook_writes()
+                place = f", at:\n{frames}" if frames else ""
+                workers.warn(f"the job has done nothing for {still.seconds:.0f} s{place}")
+
+    def _hung(self, why: str) -> WorkerFailed:
+        frames = self._users_frames()
+        self.close()
+        return WorkerFailed(f"hung: {why} (--timeout sets the limit)", frames)
+
+    def _users_frames(self) -> str:
+        return hangs.users_frames(self.pid, self._log)
 
     def _set_running(self, running: bool) -> None:
         self._is_suspended, self._held_while_suspended = not running, None

@@ -25,6 +25,7 @@ from hotlap.machine.timers import timer_for
 from hotlap.pytorch.calls import evaluating
 from hotlap.pytorch.tensors import count_values, holds_any
 from hotlap.recipe import Mode, Value
+from hotlap.runners.blame import note_place
 from hotlap.runners.calibration import training_samples
 from hotlap.runners.confinement import Confinement
 from hotlap.runners.stepper import Steps
@@ -148,14 +149,18 @@ class Runner(WorkloadCalls):
         """One update, giving the loss; or one inference, giving the output."""
         self._on_phase("transfer")
         batch = self.transfer(batch)
-        if self.optimizer:
-            result = (
-                self._train(batch, self.optimizer) if self.is_observed else self._tuned_step(batch)
-            )
-        else:
-            self._on_phase("forward")
-            with torch.inference_mode():
-                result = self.infer(batch)
+        try:
+            if not self.optimizer:
+                self._on_phase("forward")
+                with torch.inference_mode():
+                    result = self.infer(batch)
+            elif self.is_observed:
+                result = self._train(batch, self.optimizer)
+            else:
+                result = self._tuned_step(batch)
+        except Exception as error:
+            note_place(error, self.workload)
+            raise
         self._on_phase("other")
         return result
 

@@ -10,6 +10,7 @@ from hotlap.data import batches
 from hotlap.knobs.base import Context
 from hotlap.machine import devices
 from hotlap.recipe import Mode
+from hotlap.runners.blame import note_place
 from hotlap.runners.objective import default_loss
 from hotlap.runners.stepper import Stepper
 from hotlap.workload import Workload
@@ -37,7 +38,11 @@ class WorkloadCalls(Stepper):
         call, target = batches.split(batch)
         if self._skips_labels:
             call.kwargs.pop(batches.LABELS, None)
-        return self.model(*call.args, **call.kwargs), target
+        try:
+            return self.model(*call.args, **call.kwargs), target
+        except Exception as error:
+            note_place(error, self.workload)
+            raise
 
     def infer(self, batch: Any) -> Any:
         step = self.workload.step
@@ -46,7 +51,13 @@ class WorkloadCalls(Stepper):
     def loss(self, batch: Any) -> torch.Tensor:
         if self.workload.step:
             return self.workload.step(self.model, batch)
-        return (self.workload.loss or default_loss)(*self.forward(batch))
+        output, target = self.forward(batch)
+        try:
+            return (self.workload.loss or default_loss)(output, target)
+        except Exception as error:
+            part = "the loss" if self.workload.loss else "the default loss, cross-entropy"
+            note_place(error, self.workload, part, (output, target))
+            raise
 
 
 def requires(function: Any, name: str) -> bool:

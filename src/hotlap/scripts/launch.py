@@ -7,7 +7,6 @@ variables it sets first count.
 import atexit
 import json
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from hotlap.basics.importing import when_imported
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.errors import HotlapError, unknown
 from hotlap.processes.torchrun import rank_and_size
 from hotlap.recipe import MODES, Mode, RecipeLike, Value, label, parse
@@ -158,14 +158,9 @@ def _scratch(is_needed: bool) -> Path:
     """Where exports go. A process that is killed can't remove it, so it is made only for those."""
     if not is_needed:
         return Path(tempfile.gettempdir())
-    folder, process = tempfile.mkdtemp(prefix="hotlap-export-"), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == process:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    return Path(folder)
+    folder = TemporaryFolder("export")
+    atexit.register(folder.remove)
+    return folder.path
 
 
 def say(message: str) -> None:

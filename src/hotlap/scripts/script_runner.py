@@ -50,7 +50,8 @@ class ScriptRunner(HeldLoop):
     ) -> None:
         self._spec, self._folder = packed.spec, Path.cwd()
         self._team = Team.of_this_process()
-        contain(packed.containment, scratch, Path(python_words(self._spec.target)[0]).parent)
+        project = Path(python_words(self._spec.target)[0]).parent
+        contain(packed.containment, scratch, project, self._spec.arguments)
         packed.flags.install()
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
         self.applier.context.tolerance = packed.tolerance

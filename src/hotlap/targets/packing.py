@@ -1,6 +1,7 @@
 """Handing a workload to worker processes: as a spec to build, or as a copy of the caller's."""
 
 import io
+import multiprocessing
 import pickle
 import types
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from hotlap.basics.defaults import TOLERANCE
 from hotlap.errors import BadInput, HotlapError, one_line
 from hotlap.machine.disk import full_scratch
 from hotlap.machine.flags import TorchFlags, seed_everything
+from hotlap.processes.main_definitions import send_by_value
 from hotlap.pytorch.calls import get_call, is_compiled
 from hotlap.targets.build import build_workload, with_options
 from hotlap.targets.spec import TargetSpec
@@ -28,6 +30,8 @@ class PackedJob:
     tolerance: float = TOLERANCE
     # For a script: how its writes are kept from the user's files.
     containment: str = ""
+    # How the caller's own loaders would start their workers, if it has chosen.
+    start_method: str | None = None
 
     def open(self) -> Workload:
         """In a worker: the workload, under the caller's torch settings."""
@@ -35,6 +39,8 @@ class PackedJob:
         if self.file is None:
             workload = build_workload(self.spec)
         else:
+            multiprocessing.set_start_method(self.start_method, force=True)
+            send_by_value()
             # This run wrote the file, in a folder that only this user can write to.
             workload = with_options(torch.load(self.file, weights_only=False), self.spec)
         seed_everything(self.spec.seed)
@@ -62,7 +68,8 @@ def pack(spec: TargetSpec, workload: Workload | None, scratch: Path) -> PackedJo
             f"the workload can't be copied to a worker process ({one_line(error)}). Build it in "
             "a function and pass 'file.py:function', so that each process makes its own."
         ) from None
-    return PackedJob(spec, TorchFlags.current(), file)
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    return PackedJob(spec, TorchFlags.current(), file, start_method=start_method)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -50,10 +50,11 @@ def _read(path: Path) -> Any:
             start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise BadInput(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
+        # Its length comes first, and may spell anything. A zip or a pickle has no brace there.
+        if start[8:9] == b"{":
+            return load_safetensors(path.read_bytes())
         if is_npz(path):
             return read_chainer(path)
-        if start[8:9] == b"{" and not start.startswith(b"PK"):
-            return load_safetensors(path.read_bytes())
         with (
             path.open("rb") as file,
             torch.serialization.safe_globals(_harmless_types()),

@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import msgspec
 
 from hotlap.basics.defaults import TOLERANCE
 from hotlap.basics.files import replacing
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.engines.int8 import Scheme
 from hotlap.engines.int8_search import Learned
 from hotlap.engines.onnx_export import PACKAGES
@@ -103,14 +103,14 @@ class Qat:
         workload.model, workload.loss = copy.deepcopy((workload.model, workload.loss))
         workload.optimizer = None
         recipe = {"int8": "static"} if recipe is None else recipe
-        with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
-            exporter = Exporter(workload, recipe, "onnx", Path(scratch), TOLERANCE)
+        with TemporaryFolder() as scratch:
+            exporter = Exporter(workload, recipe, "onnx", scratch, TOLERANCE)
             exporter.engine.learned = learned or Learned()
-            saved = exporter.save(Path(scratch), stem, self._score, judged=False)
+            saved = exporter.save(scratch, stem, self._score, judged=False)
             assert saved.artifact
             for file in saved.artifact.files:
                 with replacing(self._folder / file) as partial:
-                    shutil.move(Path(scratch, file), partial)
+                    shutil.move(scratch / file, partial)
         if choice := exporter.engine.choice:
             self.scheme = choice.scheme
         saved.name = name

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from hotlap.errors import HotlapError, Rejected, Unavailable
 from hotlap.knobs import registry
+from hotlap.processes.hangs import FIRST_CALL_SECONDS, patience
 from hotlap.processes.workers import Worker, WorkerFailed, Workers
 from hotlap.runners.blocks import BLOCK_SECONDS, BlockPlan
 from hotlap.runners.startup import Description
@@ -15,10 +16,7 @@ from hotlap.targets.packing import PackedJob
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.trial import Pace, TooSlow, Trial
 
-# Limits for calling a worker hung.
-BASELINE_SECONDS = 900.0
-_PATIENCE_SECONDS = 30.0
-_PATIENCE_FACTOR = 30
+BASELINE_SECONDS = FIRST_CALL_SECONDS
 _MOST_RECOMPILED_BLOCKS = 12
 
 
@@ -143,14 +141,10 @@ class Lanes:
 
     def _limit(self, entry: Entry, expected_seconds: float) -> float:
         situation = self.description.situation
-        if situation.is_script:  # any step may be followed by a long validation
-            expected_seconds += BASELINE_SECONDS / _PATIENCE_FACTOR
         preparing = sum(
             k.preparation_seconds(situation) for k in registry.switched_on(entry.recipe)
         )
-        return self._timeout or _PATIENCE_SECONDS + _PATIENCE_FACTOR * (
-            expected_seconds + preparing
-        )
+        return self._timeout or patience(expected_seconds + preparing, situation.is_script)
 
     @contextmanager
     def _costing_one_row(self, entry: Entry) -> Iterator[None]:
@@ -171,8 +165,5 @@ def _stopped_by(error: HotlapError, out_of_memory: bool) -> Stopped:
         return Stopped("rejected", str(error))
     if isinstance(error, TooSlow):
         return Stopped("slower", str(error))
-    reason = str(error)
-    if isinstance(error, WorkerFailed):
-        places = [line.strip() for line in error.frames.splitlines() if line.startswith('  File "')]
-        reason = error.reason + (f" ({places[-1]})" if places and not out_of_memory else "")
+    reason = error.placed_reason if isinstance(error, WorkerFailed) else str(error)
     return Stopped("failed", f"out of memory: {reason}" if out_of_memory else reason, out_of_memory)

@@ -3,10 +3,12 @@
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hotlap.basics.files import cache_folder
+from hotlap.basics.files import cache_folder, expanded
+from hotlap.processes.leftovers import leave_temporary_files_alone
 from hotlap.processes.workers import WorkerFailed, Workers
 from hotlap.scripts.containment import landlock, overlay, shadow
 
@@ -47,18 +49,30 @@ def best_level(workers: Workers, timeout: float) -> str:
     return PYTHON
 
 
-def contain(level: str, scratch: Path, project: Path) -> None:
+def contain(level: str, scratch: Path, project: Path, arguments: Sequence[str] = ()) -> None:
     """For the rest of this process, and its children. It must not have started a thread yet."""
+    leave_temporary_files_alone()  # they are contained like the rest
     own = Path(tempfile.mkdtemp(prefix="script-", dir=scratch))
     os.environ.update(_TRACKERS_OFF, MLFLOW_TRACKING_URI=f"sqlite:///{own / 'mlflow.db'}")
     writable = [scratch.resolve(), *_compiler_caches()]
     if level == OVERLAY:
-        overlay.enter(own, writable, [project.resolve(), Path.cwd(), Path.home()])
+        likely = [project.resolve(), Path.cwd(), Path.home().resolve(), *_folders_in(arguments)]
+        overlay.enter(own, writable, likely)
         return
     tempfile.tempdir = os.environ["TMPDIR"] = str(own)
     if level == LANDLOCK:
         landlock.allow_writes_only_in([*writable, Path("/dev"), Path("/proc")])
     shadow.redirect_writes(own / "shadow", [*writable, Path("/dev"), Path("/proc")])
+
+
+def _folders_in(arguments: Sequence[str]) -> list[Path]:
+    """For each path among them, the nearest folder that exists."""
+    found = []
+    for word in (each.rpartition("=")[2] for each in arguments if os.sep in each):
+        with suppress(OSError, RuntimeError):
+            path = expanded(word).resolve()
+            found.append(next(filter(Path.is_dir, (path, *path.parents))))
+    return found
 
 
 def _compiler_caches() -> list[Path]:

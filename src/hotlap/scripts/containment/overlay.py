@@ -4,16 +4,18 @@ Each folder that has no mount below it gets an overlay whose changes stay in mem
 are rebuilt entry by entry, since the kernel lets no overlay hide a mount.
 """
 
-import itertools
 import os
 import re
 import shutil
 import stat
 import struct
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hotlap.scripts.containment.foreign import adopt_ahead, is_blocked, make_folders
+from hotlap.scripts.containment.retrying import retry_refused_writes
 from hotlap.scripts.containment.syscalls import call
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
@@ -32,17 +34,15 @@ def enter(folder: Path, writable: Sequence[Path], favoured: Sequence[Path]) -> N
     space = folder / "view"
     space.mkdir()
     call("mount", "tmpfs", space, "tmpfs", 0, None)
-    view = _View(space, mounts, favoured, in_user_namespace)
+    view = _View(space, mounts, favoured, writable, in_user_namespace)
     view.mirror(Path("/"))
-    for path in sorted(set(favoured)):
-        # A change can't be copied up through a parent that this user doesn't own.
-        foreign = any(parent.stat().st_uid != os.getuid() for parent in list(path.parents)[:-2])
-        if in_user_namespace and foreign and not view.has_mounts_below(path):
-            view.overlay(path)
     for path in writable:
         call("mount", path, view.place(path), None, _BIND, None)
     if not view.overlays:
         raise OSError("no overlay could be mounted")
+    if in_user_namespace:
+        view.keep_way_out()
+        retry_refused_writes(view.unblock)
     os.chroot(view.place(Path("/")))
     os.chdir(cwd)
 
@@ -71,13 +71,20 @@ def _mounts() -> dict[Path, str]:
 
 class _View:
     def __init__(
-        self, space: Path, mounts: dict[Path, str], favoured: Sequence[Path], unprivileged: bool
+        self,
+        space: Path,
+        mounts: dict[Path, str],
+        favoured: Sequence[Path],
+        writable: Sequence[Path],
+        unprivileged: bool,
     ) -> None:
         self._space, self._mounts, self._favoured = space, mounts, favoured
         self._above_mounts = {parent for point in mounts for parent in point.parents}
         # The first of each lets a folder be renamed or removed; older kernels need the second.
         self._options = [",userxattr" if unprivileged else ",redirect_dir=on", ""]
-        self._numbers = itertools.count()
+        self._unprivileged, self._writable = unprivileged, writable
+        # Where the real files are, seen from this process.
+        self._real = Path("/")
         self.overlays = 0
 
     def place(self, path: Path) -> Path:
@@ -94,28 +101,57 @@ class _View:
             self._show_read_only(path)
         elif self.has_mounts_below(path):
             self._rebuild(path)
-        elif not self.overlay(path):
+        elif not self._overlay(path, self.place(path), self._favoured):
             self._show_read_only(path)
 
-    def overlay(self, path: Path) -> bool:
-        upper, work = (self._space / f"{name}{next(self._numbers)}" for name in ("upper", "work"))
+    def keep_way_out(self) -> None:
+        """Before entering the view, for `unblock`."""
+        self._real = Path(f"/proc/self/fd/{os.open('/', os.O_PATH)}")
+
+    def unblock(self, path: Path) -> None:
+        """Inside the view: give the highest folder that can't be changed an overlay of its own.
+
+        That hides no change, since a change below it would have had to copy it up.
+        """
+        folders = [each for each in (*reversed(path.parents), path) if each.is_dir()]
+        if top := next(filter(is_blocked, folders), None):
+            self._overlay(top, top, [top, folders[-1]])
+            os.chdir(Path.cwd())
+
+    def _overlay(self, path: Path, place: Path, favoured: Sequence[Path]) -> bool:
+        lower = self._real / path.relative_to("/")
+        own = Path(tempfile.mkdtemp(dir=self._real / self._space.relative_to("/")))
+        upper, work = own / "upper", own / "work"
         for folder in (upper, work):
             folder.mkdir()
         try:
-            descriptor = os.open(path, os.O_PATH)  # its name may hold commas and colons
+            descriptor = os.open(lower, os.O_PATH)  # its name may hold commas and colons
         except OSError:
             return False
         try:
             upper.chmod(stat.S_IMODE(os.fstat(descriptor).st_mode) | stat.S_IRWXU)
+            if self._unprivileged:
+                self._adopt(path, lower, upper, favoured)
             for more in self._options:
                 layers = f"lowerdir=/proc/self/fd/{descriptor},upperdir={upper},workdir={work}"
                 with suppress(OSError):
-                    call("mount", "overlay", self.place(path), "overlay", 0, layers + more)
+                    call("mount", "overlay", place, "overlay", 0, layers + more)
                     self.overlays += 1
                     return True
         finally:
             os.close(descriptor)
         return False
+
+    def _adopt(self, path: Path, lower: Path, upper: Path, favoured: Sequence[Path]) -> None:
+        for wanted in dict.fromkeys(favoured):
+            if wanted.is_relative_to(path):
+                adopt_ahead(lower, upper, wanted.relative_to(path))
+            elif path.is_relative_to(wanted) and wanted != Path("/"):
+                adopt_ahead(lower, upper, Path())
+        for bound in self._writable:  # so that `unblock` never hides these
+            if bound.is_relative_to(path):
+                with suppress(OSError):
+                    make_folders(lower, upper, bound.relative_to(path))
 
     def _rebuild(self, path: Path) -> None:
         try:

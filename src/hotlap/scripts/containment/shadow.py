@@ -6,36 +6,21 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hotlap.basics.importing import when_imported
-from hotlap.scripts.patches import patch
-
-Original = Callable[..., Any]
+from hotlap.scripts.containment.covering import SCRIPT_SAVERS, ZIP_WRITER, Original, cover
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 def redirect_writes(shadow: Path, real: Sequence[Path]) -> None:
     """For the rest of this process. Paths under `real` are left alone."""
-    files, stack = _Files(shadow, real), ExitStack()
+    files = _Files(shadow, real)
     sys.dont_write_bytecode = True
-    replaced: dict[int, Original] = {}
-
-    def cover(owner: object, name: str, around: Original) -> None:
-        original = getattr(owner, name)
-        patch(stack, owner, name, around)
-        replaced[id(original)] = getattr(owner, name)
-
-    # Its safer form works through open folders, which are the real ones.
-    cover(shutil, "rmtree", lambda _, *args, **kwargs: files.remove_tree(*args, **kwargs))
-    cover(builtins, "open", files.open_file)
-    for names, around in (
+    of_os: tuple[tuple[list[str], Original], ...] = (
         (["open"], files.open_descriptor),
         (["stat", "lstat", "access", "readlink", "chdir"], files.reading),
         (["chmod", "utime", "truncate", "chown", "setxattr"], files.changing),
@@ -44,29 +29,18 @@ def redirect_writes(shadow: Path, real: Sequence[Path]) -> None:
         (["rename", "replace"], files.move),
         (["symlink", "link"], files.link),
         (["listdir", "scandir"], files.listing),
-    ):
-        for name in filter(vars(os).__contains__, names):
-            cover(os, name, around)
-    _replace_everywhere(replaced)
-    # These open their files in C++ and in Rust.
-    patch(stack, torch.serialization, "_open_zipfile_writer", files.writing_first)
-    patch(stack, torch.jit, "save", files.writing_second)
-    patch(stack, torch.jit.ScriptModule, "save", files.writing_second)
-    patch(stack, torch.jit.RecursiveScriptModule, "save", files.writing_second)
-    when_imported("safetensors.torch", lambda found: files.cover_safetensors(stack, found))
-
-
-def _replace_everywhere(replaced: dict[int, Original]) -> None:
-    """A module may have kept a function under its own name, as tarfile and NumPy do `open`."""
-    spared = (__name__, os.name, "_io")
-    modules = [module for name, module in sys.modules.items() if name not in spared]
-    numpy_openers = getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None)
-    holders = [getattr(module, "__dict__", {}) for module in modules]
-    for holder in [*holders, getattr(numpy_openers, "_file_openers", {})]:
-        if isinstance(holder, dict):
-            holder.update(
-                {k: replaced[id(old)] for k, old in holder.items() if id(old) in replaced}
-            )
+    )
+    cover(
+        [
+            # Its safer form works through open folders, which are the real ones.
+            (shutil, "rmtree", lambda _, *args, **kwargs: files.remove_tree(*args, **kwargs)),
+            (builtins, "open", files.open_file),
+            *((os, name, around) for names, around in of_os for name in names),
+            (*ZIP_WRITER, files.writing_first),
+            *((owner, name, files.writing_second) for owner, name in SCRIPT_SAVERS),
+        ]
+    )
+    when_imported("safetensors.torch", files.cover_safetensors)
 
 
 class _Files:
@@ -108,11 +82,8 @@ class _Files:
         first = [self._to_write(path, keep=False) for path in args[:1]]
         return original(what, *first, *args[1:], **(kwargs | named))
 
-    def cover_safetensors(self, stack: ExitStack, module: Any) -> None:
-        for name, around in (("save_file", self.writing_second), ("load_file", self.reading)):
-            original = getattr(module, name)
-            patch(stack, module, name, around)
-            _replace_everywhere({id(original): getattr(module, name)})
+    def cover_safetensors(self, module: Any) -> None:
+        cover([(module, "save_file", self.writing_second), (module, "load_file", self.reading)])
 
     def make_folder(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
         if self._covered(path) and os.path.lexists(path):
