@@ -28,7 +28,15 @@ from hotlap.recipe import Value
 from hotlap.runners.runner import Runner
 from hotlap.trials.layout_rounding import layout_rounding
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
-from hotlap.trials.reference import CHECKED_BATCHES, OnStep, Recorded, Reference, Rounding
+from hotlap.trials.reference import (
+    CHECKED_BATCHES,
+    OnStep,
+    Recorded,
+    Reference,
+    Rounding,
+    kept_weights,
+)
+from hotlap.trials.sketches import Keep, whole
 from hotlap.unread.idle import SKIPPED
 
 # An exact knob may be this many times as far from the baseline as that is from float64.
@@ -67,27 +75,34 @@ def _check_batches(
     runner: Runner, reference: Reference, on_step: OnStep, recipe: Mapping[str, Value]
 ) -> str:
     worst, strays = 0.0, []
-    before = reference.start().weights
+    before, keep = reference.start().weights, reference.keep
+    counts = {name: weight.numel() for name, weight in runner.model.named_parameters()}
     for index in range(CHECKED_BATCHES):
         expected = reference.step(index)
         # With the same gradients, an update that differs is the optimizer's doing. With its own,
         # Adam would turn rounding noise around zero into whole steps.
-        seen = observe(runner, expected.batch, index, update_with=expected.seen.gradients)
+        seen = observe(runner, expected.batch, index, reference.whole_gradients(index), keep=keep)
         on_step(seen.seconds, count_samples(expected.batch))
         expected.seen = _without_skipped(expected.seen, runner)
         allowed = exact_bound(reference, expected.seen.outputs)
-        excess, message = _worst_gradient(seen, expected.seen, reference.rounding)
+        excess, message = _worst_gradient(seen, expected.seen, counts, reference.rounding)
         if excess > 1 or output_error(seen.outputs, expected.seen.outputs) > allowed:
-            layout = layout_rounding(runner, before, expected.batch, index, recipe)
+            weights = before if keep is whole or not index else weights_of(runner.model)
+            layout = layout_rounding(runner, weights, expected.batch, index, recipe, keep)
             allowed += _LAYOUT_MARGIN * layout.outputs
-            excess, message = _worst_gradient(seen, expected.seen, reference.rounding, layout)
+            excess, message = _worst_gradient(
+                seen, expected.seen, counts, reference.rounding, layout
+            )
         worst = max(worst, require_outputs(seen.outputs, expected.seen.outputs, allowed, index))
         if runner.mode == "train":
             strays += [message] if excess > 1 else []
             if len(strays) > 1 or excess > 10:
                 raise Rejected(strays[-1])
-            _require_update(runner, before, expected, allowed)
+            if keep is not whole and not index:
+                before = kept_weights(runner.model, before, keep)
+            _require_update(runner, before, expected, allowed, keep)
             before = expected.weights_after
+            # A sketch fits no weight, so that one goes on from the update that has just passed.
             set_weights(runner.model, before)
     if not (expected.seen.gradients if runner.mode == "train" else expected.seen.outputs):
         return "nothing was compared: the output holds no tensor"
@@ -161,14 +176,18 @@ def _without_skipped(seen: Observed, runner: Runner) -> Observed:
 
 
 def _worst_gradient(
-    seen: Observed, baseline: Observed, rounding: Rounding | None, layout: Rounding | None = None
+    seen: Observed,
+    baseline: Observed,
+    counts: Mapping[str, int],
+    rounding: Rounding | None,
+    layout: Rounding | None = None,
 ) -> tuple[float, str]:
     """The largest error as a multiple of what is allowed, and its description."""
     ours, expected = seen.gradients, baseline.gradients
     by_rounding, by_layout = (each.gradients if each else {} for each in (rounding, layout))
     sizes = {name: size(gradient) for name, gradient in expected.items()}
-    count = sum(gradient.numel() for gradient in expected.values())
-    typical = math.sqrt(sum(value**2 for value in sizes.values()) / max(count, 1))
+    counts = {name: counts.get(name, gradient.numel()) for name, gradient in expected.items()}
+    typical = math.sqrt(sum(value**2 for value in sizes.values()) / max(sum(counts.values()), 1))
     worst = (0.0, "")
     for name, gradient in expected.items():
         if not gradient.isfinite().all():  # an update that the GradScaler skipped
@@ -179,14 +198,16 @@ def _worst_gradient(
             _ROUNDING_MARGIN / 2 * by_rounding.get(name, 0.0)
             + _LAYOUT_MARGIN * by_layout.get(name, 0.0)
             + _GRADIENT_FLOOR * sizes[name]
-            + 1e-3 * typical * math.sqrt(gradient.numel())
+            + 1e-3 * typical * math.sqrt(counts[name])
         )
         share = percent(gap / max(sizes[name], 1e-30))
         worst = max(worst, (gap / max(allowed, 1e-30), f"the gradient of {name} is off by {share}"))
     return worst
 
 
-def _require_update(runner: Runner, before: Named, expected: Recorded, allowed: float) -> None:
+def _require_update(
+    runner: Runner, before: Named, expected: Recorded, allowed: float, keep: Keep
+) -> None:
     if runner.needs_closure:  # it takes many inner steps, on gradients of its own
         return
     parameters = dict(runner.model.named_parameters())
@@ -194,10 +215,10 @@ def _require_update(runner: Runner, before: Named, expected: Recorded, allowed: 
         after = expected.weights_after.get(name)
         if after is None:
             continue
-        gap = distance(ours, after)
+        gap = distance(keep(ours) if name in parameters else ours, after)
         if name in parameters:
             change = distance(after, before[name])
-            bound = _UPDATE_ERROR * change + 4 * torch.finfo(after.dtype).eps * size(after)
+            bound = _UPDATE_ERROR * change + 4 * torch.finfo(ours.dtype).eps * size(after)
             if gap > bound:
                 share = percent(gap / max(change, 1e-30))
                 raise Rejected(f"the update of {name} is off by {share}")
@@ -210,7 +231,7 @@ def _check_short_run(runner: Runner, reference: Reference, on_step: OnStep, boun
     ours, theirs, error = [], [], 0.0
     for index in range(reference.steps):
         expected = reference.step(index)
-        seen = _observe_update(runner, expected, index, on_step)
+        seen = _observe_update(runner, expected, index, on_step, reference.keep)
         if index == 0:
             # A deep untrained network magnifies any rounding, and the baseline shows by how much.
             magnified = reference.rounding.outputs * _BF16_OVER_FP32 if reference.rounding else 0.0
@@ -233,11 +254,13 @@ def _check_short_run(runner: Runner, reference: Reference, on_step: OnStep, boun
     return f"{summary} (bound {bound:.0%}); output error {error:.2%}"
 
 
-def _observe_update(runner: Runner, expected: Recorded, index: int, on_step: OnStep) -> Observed:
+def _observe_update(
+    runner: Runner, expected: Recorded, index: int, on_step: OnStep, keep: Keep
+) -> Observed:
     """Repeats the batch while a GradScaler is skipping updates to find its scale."""
     for _ in range(_MOST_SKIPPED_UPDATES):
         scale = runner.context.scaler.get_scale()
-        seen = observe(runner, expected.batch, index, gradients=index == 0)
+        seen = observe(runner, expected.batch, index, gradients=index == 0, keep=keep)
         on_step(seen.seconds, count_samples(expected.batch))
         if runner.context.scaler.get_scale() >= scale or not math.isfinite(seen.loss or 0.0):
             return seen

@@ -18,10 +18,16 @@ from hotlap.recipe import Value
 from hotlap.runners.runner import Runner
 from hotlap.trials.observation import Named, observe, set_weights, twin_of
 from hotlap.trials.reference import Rounding
+from hotlap.trials.sketches import Keep
 
 
 def layout_rounding(
-    runner: Runner, weights: Named, batch: Any, seed: int, recipe: Mapping[str, Value]
+    runner: Runner,
+    weights: Named,
+    batch: Any,
+    seed: int,
+    recipe: Mapping[str, Value],
+    keep: Keep,
 ) -> Rounding:
     """How far a step of the plain model moves when nothing but its norms' layout changes."""
     none = Rounding(0.0, {})
@@ -31,10 +37,10 @@ def layout_rounding(
         twin = twin_of(runner, runner.context.scratch)
         set_weights(twin.model, weights)
         with _NormsIn(torch.channels_last):
-            innermost = observe(twin, batch, seed)
+            innermost = observe(twin, batch, seed, keep=keep)
         set_weights(twin.model, weights)
         with _NormsIn(torch.contiguous_format) as norms:
-            usual = observe(twin, batch, seed)
+            usual = observe(twin, batch, seed, keep=keep)
     except Exception:  # not every model can be copied
         return none
     error = output_error(innermost.outputs, usual.outputs)

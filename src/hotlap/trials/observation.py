@@ -4,7 +4,7 @@ import copy
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import calling, get_call
 from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
+from hotlap.trials.sketches import Keep, whole
 from hotlap.workload import Workload
 
 Named = dict[str, torch.Tensor]
@@ -33,9 +34,18 @@ class Observed:
 
 
 def observe(
-    runner: Runner, batch: Any, seed: int, update_with: Named | None = None, gradients: bool = True
+    runner: Runner,
+    batch: Any,
+    seed: int,
+    update_with: Named | None = None,
+    gradients: bool = True,
+    keep: Keep = whole,
+    on_gradients: Callable[[Named], None] | None = None,
 ) -> Observed:
-    """Run one seeded step. The optimizer gets the gradients `update_with` instead of its own."""
+    """Run one seeded step. The optimizer gets the gradients `update_with` instead of its own.
+
+    `on_gradients` is lent its own, whole.
+    """
     seen, inner = Observed(), get_call(runner.model)
     phases: list[str] = []
     generations: list[hooks.Generation] = []
@@ -55,11 +65,15 @@ def observe(
 
     def take_gradients() -> None:
         scale = runner.context.scaler.get_scale()
-        for name, parameter in runner.model.named_parameters():
-            if parameter.grad is not None:
-                seen.gradients[name] = parameter.grad.detach().to_dense().cpu() / scale
-                if update_with and name in update_with and not parameter.grad.is_sparse:
-                    parameter.grad.copy_(update_with[name] * scale)
+        own = {n: p.grad.detach() for n, p in runner.model.named_parameters() if p.grad is not None}
+        unscaled = own if scale == 1 else {name: each.cpu() / scale for name, each in own.items()}
+        if on_gradients:
+            on_gradients(unscaled)
+        for name, gradient in own.items():
+            seen.gradients[name] = keep(unscaled[name].to_dense())
+            if update_with and name in update_with and not gradient.is_sparse:
+                given = update_with[name].to_dense()
+                gradient.copy_(given if scale == 1 else given * scale)
 
     def on_phase(phase: str) -> None:
         if gradients and phases[-1:] == ["backward"] and phases.count("backward") == 1:
@@ -88,6 +102,20 @@ def observe(
     if runner.workload.step and not (seen.outputs or generations):
         seen.outputs.extend(tensors_in(snapshot(result)))
     return seen
+
+
+def observe_gradients_once(twin: Runner, batch: Any, keep: Keep) -> Observed:
+    """A twin's step, in which each gradient is let go as soon as it is complete."""
+    kept: Named = {}
+
+    def take(name: str, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        kept[name], parameter.grad = keep(parameter.grad.to_dense()) + kept.get(name, 0), None
+
+    for name, parameter in twin.model.named_parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(partial(take, name))
+    return replace(observe(twin, batch, seed=0, gradients=False), gradients=kept)
 
 
 def twin_of(runner: Runner, scratch: Path, float64: bool = False) -> Runner:

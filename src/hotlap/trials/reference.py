@@ -1,15 +1,18 @@
 """What the baseline computes on a few batches, stored for the variants to be checked against."""
 
 import copy
+import gc
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
+from torch import nn
 from torch.utils import serialization
 
 from hotlap.pytorch.closeness import distance, output_error
@@ -18,7 +21,16 @@ from hotlap.runners.runner import Runner
 from hotlap.scripts.replay import record_step, replaying
 from hotlap.scripts.scoring import ScoredCall
 from hotlap.scripts.script_runner import ScriptRunner
-from hotlap.trials.observation import Named, Observed, observe, set_weights, twin_of, weights_of
+from hotlap.trials.observation import (
+    Named,
+    Observed,
+    observe,
+    observe_gradients_once,
+    set_weights,
+    twin_of,
+    weights_of,
+)
+from hotlap.trials.sketches import Keep, is_large, sketch, whole
 from hotlap.trials.texts import RecordedGeneration
 
 CHECKED_BATCHES = 3
@@ -68,10 +80,18 @@ class Reference:
     # How many steps a script takes before it has shown all the models that these steps call.
     script_steps: int = 0
     generates: bool = False
+    # What the steps hold of their gradients, and of the parameters that they leave.
+    keep: Keep = whole
 
     def start(self) -> Start:
-        start: Start = _read(self.folder / "start.pt")
+        start: Start = _read(self.folder / "start.pt", "cpu")
         return start
+
+    def whole_gradients(self, index: int) -> Named:
+        if self.keep is whole:
+            return self.step(index).seen.gradients
+        file = self.folder / f"gradients-{index}.pt"
+        return _read(file, "cpu") if file.exists() else {}
 
     def step(self, index: int) -> Recorded:
         recorded: Recorded = _read(self.folder / f"step-{index}.pt")
@@ -108,7 +128,8 @@ def record(
     folder.mkdir(exist_ok=True)
     training = runner.mode == "train"
     _write(_start_of(runner), folder / "start.pt")
-    twin = _float64_twin(runner, folder) if float64 else None
+    # An optimizer that takes a closure makes its own gradients, so only its weights can be set.
+    keep = sketch if training and is_large(runner.model) and not runner.needs_closure else whole
     random, finite, rounding, steps = False, True, None, 0
     most, spent = most_steps if training and short_run else CHECKED_BATCHES, 0.0
     while steps < CHECKED_BATCHES or (steps < most and spent < SHORT_RUN_SECONDS):
@@ -117,19 +138,28 @@ def record(
         batch = runner.next_batch()
         waited = time.perf_counter() - asked
         batch = snapshot(batch)
-        seen = observe(runner, batch, steps, gradients=in_full)
+        # First, so that the copy is gone before the optimizer makes its state.
+        exact = _in_float64(runner, batch, folder, keep) if float64 and not steps else None
+        store = partial(_write, path=folder / f"gradients-{steps}.pt")
+        seen = observe(runner, batch, steps, None, in_full, keep, store if keep is sketch else None)
         on_step(waited + seen.seconds, runner.count_samples(batch))
         spent += seen.seconds if steps else 0.0  # the first may compile
-        if steps == 0 and twin:
-            rounding, twin = _rounding(twin, batch, seen), None
+        if exact:
+            rounding = _rounding(exact, seen)
         random |= seen.drew_random
         finite &= math.isfinite(seen.loss or 0) and not any(t.isnan().any() for t in seen.outputs)
         recorded = Recorded(batch, seen if in_full else Observed(loss=seen.loss))
         if training and in_full:
-            recorded.weights_after = snapshot(weights_of(runner.model))
+            recorded.weights_after = kept_weights(runner.model, weights_of(runner.model), keep)
         _write(recorded, folder / f"step-{steps}.pt")
         steps += 1
-    return Reference(folder, steps, random, finite, rounding)
+    return Reference(folder, steps, random, finite, rounding, keep=keep)
+
+
+def kept_weights(model: nn.Module, weights: Named, keep: Keep) -> Named:
+    """Buffers are always whole."""
+    parameters = dict(model.named_parameters())
+    return {name: (keep if name in parameters else whole)(each) for name, each in weights.items()}
 
 
 def record_script(
@@ -141,8 +171,14 @@ def record_script(
 ) -> Reference:
     """Record what the script gives its models, and then replay that from the same weights."""
     first = record_step(script, advance)
-    plain = replaying(script, [], folder.parent)
-    start, found = _start_of(plain), (len(script.finder.roots), len(script.optimizers))
+    folder.mkdir(exist_ok=True)
+    early = folder / "early.pt"
+
+    def keep_weights() -> None:
+        _write(weights_of(replaying(script, [], folder.parent).model), early)
+
+    keep_weights()
+    found = len(script.finder.roots), len(script.optimizers)
     steps, script_steps, began = [first], 1, time.monotonic()
     most = SHORT_RUN_STEPS if script.mode == "train" and short_run else CHECKED_BATCHES
     while len(steps) < CHECKED_BATCHES or (
@@ -152,33 +188,37 @@ def record_script(
             break
         steps.append(record_step(script, advance))
         if found != (found := (len(script.finder.roots), len(script.optimizers))):
-            start, script_steps = _start_of(replaying(script, [], folder.parent)), len(steps)
+            keep_weights()
+            script_steps = len(steps)
     runner = replaying(script, steps, folder.parent)
-    # As it is now, since a warm-up may have begun at a rate of zero.
-    start.optimizer_state = _start_of(runner).optimizer_state
-    start.restore(runner)
+    # The optimizer stays as it is now, since a warm-up may have begun at a rate of zero.
+    replace(_start_of(runner), weights=_read(early, "cpu")).restore(runner)
+    early.unlink()
     reference = record(runner, folder, short_run, float64, lambda *_: None, len(steps))
-    start.restore(runner)
+    reference.restore(runner)
     return replace(reference, script_steps=script_steps)
 
 
 def _start_of(runner: Runner) -> Start:
+    """It shares the runner's tensors."""
     state = runner.optimizer.state_dict() if runner.optimizer else None
-    return Start(snapshot(weights_of(runner.model)), snapshot(state))
+    return Start(weights_of(runner.model), state)
 
 
-def _float64_twin(runner: Runner, scratch: Path) -> Runner | None:
+def _in_float64(runner: Runner, batch: Any, scratch: Path, keep: Keep) -> Observed | None:
+    runner.model.zero_grad()
     try:
-        return twin_of(runner, scratch, float64=True)
-    except Exception:
-        return None
-
-
-def _rounding(twin: Runner, batch: Any, seen: Observed) -> Rounding | None:
-    try:
-        exact = observe(twin, map_tensors(_to_float64, batch), seed=0)
+        twin = twin_of(runner, scratch, float64=True)
+        exact = observe_gradients_once(twin, map_tensors(_to_float64, batch), keep)
     except Exception:  # not every model or device runs in float64
         return None
+    if is_large(runner.model):
+        del twin
+        gc.collect()  # a runner refers to itself
+    return exact
+
+
+def _rounding(exact: Observed, seen: Observed) -> Rounding | None:
     error = output_error(seen.outputs, exact.outputs)
     # Some random draws depend on the dtype, and then the difference isn't rounding.
     if not math.isfinite(error) or (seen.drew_random and error > 0.02):
@@ -200,6 +240,6 @@ def _write(content: object, path: Path) -> None:
         torch.save(content, path, pickle_module=cloudpickle)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, device: str | None = None) -> Any:
     # The baseline's worker wrote this, in a folder that only this user can write to.
-    return torch.load(path, weights_only=False, mmap=True)
+    return torch.load(path, device, weights_only=False, mmap=True)
