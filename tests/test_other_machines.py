@@ -37,8 +37,9 @@ def cluster(request):
     """A group's project, and the user's folders below root's. No account has these numbers."""
     user, top = request.param, Path(tempfile.mkdtemp())
     top.chmod(0o755)
-    (top / "data/users").mkdir(parents=True)
-    for name in ("project", "data/users/me", "data/users/me/named", "home", "scratch"):
+    for parent in ("data/users", "data/runs"):
+        (top / parent).mkdir(parents=True)
+    for name in ("project", "data/users/me", "data/runs/me", "home", "scratch"):
         group = TEAM if name == "project" else user
         for path in (top / name, top / name / "out", top / name / "out/old"):
             path.mkdir()
@@ -67,7 +68,7 @@ def contained_as(user, top, level):
     os.setgid(user)
     os.setuid(user)
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1)  # as a process that the user started is
-    named = [f"--out={top}/data/users/me/named/out/new"]
+    named = [f"--out={top}/data/runs/me/out/new"]
     containment.contain(level, top / "scratch", top / "project", named)
     return top
 
@@ -118,7 +119,7 @@ def test_an_ordinary_user_can_write_wherever_they_could_and_nothing_changes(clus
             worker.call(60, write_in_python, out)
         if level == containment.OVERLAY:
             worker = workers.start(60, contained_as, user, top, level)
-            for out in (Path("out"), me / "named/out"):
+            for out in (Path("out"), top / "data/runs/me/out"):
                 worker.call(60, write_in_other_programs, out)
     assert everything() == before
 

@@ -12,13 +12,13 @@ from functools import cache
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 # A smaller model's copies cost little, and are compared whole.
 LARGE_MODEL_BYTES = 2**27
 _SUMS = 2**13
-_SMALLEST = 8 * _SUMS
-_CHUNK = 2**20
+# So many values at a time stay in the CPU's cache.
+_CHUNK = 2**16
+_STARTS = 2**20
 
 # What is kept of a tensor for comparing it later: `whole` or `sketch`.
 Keep = Callable[[torch.Tensor], torch.Tensor]
@@ -36,17 +36,16 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def sketch(tensor: torch.Tensor) -> torch.Tensor:
     """On the CPU. A tensor that is small, or holds anything but finite floats, is copied whole."""
-    if tensor.numel() >= _SMALLEST and tensor.is_floating_point():
-        sums, starts = torch.zeros(_SUMS, dtype=torch.float64, device="cpu"), random.Random(0)
-        for chunk in tensor.detach().reshape(-1).split(_CHUNK):
-            start = starts.randrange(_CHUNK)  # the same signs in each chunk would let errors cancel
-            signed = chunk.cpu().double() * _signs()[start : start + len(chunk)]
-            sums += F.pad(signed, (0, -len(chunk) % _SUMS)).view(-1, _SUMS).sum(0)
-        if sums.isfinite().all():
+    if tensor.numel() >= _CHUNK and tensor.is_floating_point():
+        sums, starts = torch.zeros(_CHUNK, dtype=torch.float64, device="cpu"), random.Random(0)
+        for chunk in tensor.detach().cpu().reshape(-1).split(_CHUNK):
+            start = starts.randrange(_STARTS)  # the same signs in each would let errors cancel
+            sums[: len(chunk)].addcmul_(chunk.double(), _signs()[start : start + len(chunk)])
+        if (sums := sums.view(-1, _SUMS).sum(0)).isfinite().all():
             return sums
     return whole(tensor)
 
 
 @cache
 def _signs() -> torch.Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(0, 2, 2 * _CHUNK, np.int8) * 2 - 1)
+    return torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], _STARTS + _CHUNK))
