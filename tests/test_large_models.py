@@ -38,6 +38,8 @@ def test_sketches_are_as_far_apart_as_their_tensors(change):
 def runner(recipe=None, lr=1e-3):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 1024), nn.Linear(1024, 3))
+    model.register_buffer("turns", torch.ones(2, dtype=torch.complex64))
+    model.register_buffer("as_pairs", torch.view_as_real(model.turns))
     optimizer = partial(torch.optim.Adam, lr=lr)
     workload = Workload(model, tiny.batches(tiny.vectors()), optimizer=optimizer)
     return Runner(workload, recipe or {}, "train", Path())

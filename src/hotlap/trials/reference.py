@@ -175,7 +175,7 @@ def record_script(
     early = folder / "early.pt"
 
     def keep_weights() -> None:
-        _write(weights_of(replaying(script, [], folder.parent).model), early)
+        _write(_start_of(replaying(script, [], folder.parent)).weights, early)
 
     keep_weights()
     found = len(script.finder.roots), len(script.optimizers)
@@ -202,7 +202,15 @@ def record_script(
 def _start_of(runner: Runner) -> Start:
     """It shares the runner's tensors."""
     state = runner.optimizer.state_dict() if runner.optimizer else None
-    return Start(weights_of(runner.model), state)
+    weights, types = weights_of(runner.model), dict[int, torch.dtype]()
+    for name, each in weights.items():  # torch.save refuses one memory that is seen as two types
+        is_plain = type(each) is torch.Tensor and each.layout is torch.strided
+        if (
+            is_plain
+            and types.setdefault(each.untyped_storage().data_ptr(), each.dtype) != each.dtype
+        ):
+            weights[name] = each.clone()
+    return Start(weights, state)
 
 
 def _in_float64(runner: Runner, batch: Any, scratch: Path, keep: Keep) -> Observed | None:
