@@ -88,12 +88,20 @@ class Stillness:
             return
         self._looked, (cpu_seconds, moved) = now, self._work()
         allowed = _IDLE_CPU_SECONDS + _IDLE_SHARE * self.seconds
-        if moved != self._bytes or abs(cpu_seconds - self._cpu_seconds) > allowed:
+        has_worked = moved != self._bytes or abs(cpu_seconds - self._cpu_seconds) > allowed
+        if has_worked or self._awaits_its_turn():
             self._since, self._cpu_seconds, self._bytes = now, cpu_seconds, moved
 
     def overlook_writes(self) -> None:
         """Such as those of its stacks."""
         self._bytes = self._work()[1]
+
+    def _awaits_its_turn(self) -> bool:
+        """For a core or a disk, which on a crowded machine can take long."""
+        with suppress(psutil.Error):  # other systems call any live process running
+            waiting = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            return psutil.LINUX and any(each.status() in waiting for each in family(self._pid))
+        return False
 
     def _work(self) -> tuple[float, int]:
         cpu_seconds, moved = 0.0, 0
