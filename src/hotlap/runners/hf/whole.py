@@ -1,11 +1,10 @@
 """A model that is saved whole: transformers' own class, with the recipe applied when it loads."""
 
-import tempfile
 import weakref
 from pathlib import Path
-from shutil import rmtree
 from typing import Any
 
+from hotlap.basics.temporary import TemporaryFolder
 from hotlap.errors import BadInput
 from hotlap.generation import hooks
 from hotlap.pytorch.calls import get_call, set_call
@@ -21,9 +20,9 @@ def load_whole(artifact: Artifact, folder: Path) -> Any:
         raise BadInput(f"the run in {folder} doesn't say what model {artifact.file} is")
     path, device = folder / Path(artifact.file).name, device_for(artifact)
     model = load_model(pretrained, config_of(pretrained), path, device)
-    scratch = Path(tempfile.mkdtemp(prefix="hotlap-export-"))
-    weakref.finalize(model, rmtree, scratch, ignore_errors=True)
-    recipe = StoredRecipe(artifact, scratch)
+    scratch = TemporaryFolder("export")
+    weakref.finalize(model, scratch.remove)
+    recipe = StoredRecipe(artifact, scratch.path)
     recipe.settings.context.is_real = True
     with recipe.in_force():
         recipe.settings.on_model(model)
