@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from hotlap.generation import hooks
+from hotlap.generation.beams import copies_in
 from hotlap.generation.ctranslate.requests import Refused, request_for
+from hotlap.generation.encoding import encoding_once
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.pytorch.tensors import count_values
 
@@ -31,11 +33,16 @@ class Generating:
     # Why CTranslate2 can't give the same tokens, and why it can't decode this at all.
     engine_differs: str
     engine_refuses: str
+    # The beams or sampled sequences that each prompt has.
+    copies: int = 1
+    # The generation ran its encoder twice on the same input.
+    encodes_again: bool = False
 
 
 @contextmanager
 def noting(found: list[Generating]) -> Iterator[None]:
     """Add to `found` each decoding that is made within the block."""
+    repeats: list[None] = []
 
     def decode(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         differs, refuses = (_refusal(decoding, is_exact) for is_exact in (True, False))
@@ -46,19 +53,24 @@ def noting(found: list[Generating]) -> Iterator[None]:
                 model_class=type(decoding.model).__name__,
                 is_encoder_decoder=decoding.model.config.is_encoder_decoder,
                 dtype=decoding.model.dtype,
-                prompts=rows // max(config.num_beams, config.num_return_sequences),
+                prompts=rows // copies_in(decoding),
                 beams=config.num_beams,
                 samples=bool(config.do_sample),
                 prompt_tokens=length,
                 new_tokens=sequences_of(result).shape[1] - length,
                 engine_differs=differs,
                 engine_refuses=refuses,
+                copies=copies_in(decoding),
+                encodes_again=bool(repeats),
             )
         )
         return result
 
     def observe(generation: Generation, run: Callable[[], Any]) -> Any:
-        with hooks.decoding_by(generation.model, decode):
+        with (
+            hooks.decoding_by(generation.model, decode),
+            encoding_once(generation.model, lambda: repeats.append(None), only_counts=True),
+        ):
             return run()
 
     with hooks.observing(observe):

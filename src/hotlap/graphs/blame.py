@@ -12,7 +12,9 @@ from hotlap.pytorch.places import Place
 WAITS = "waits for the GPU"
 _TOOLS = frozenset({"torch", "triton", "numpy", *sys.stdlib_module_names})
 # hotlap's wrappers around the work. What they keep is bookkeeping, and changes no result.
-_WRAPPERS = tuple(f"hotlap.{part}" for part in ("graphs", "knobs", "runners", "scripts"))
+_WRAPPERS = tuple(
+    f"hotlap.{part}" for part in ("generation", "graphs", "knobs", "runners", "scripts")
+)
 
 
 class Blocked(Exception):

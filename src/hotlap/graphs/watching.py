@@ -66,27 +66,31 @@ class Watch(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        numpy_state, generator = (
-            pickle.dumps(np.random.get_state()),
-            cuda_graphs.generator(self._device),
-        )
+        generator = cuda_graphs.generator(self._device)
         random_state = generator.get_state()
         with (
             torch.compiler.set_stance("force_eager"),
             torch.autograd.set_multithreading_enabled(False),
             cuda_graphs.as_if_capturing(),
             self,
+            self.watching_python(),
         ):
-            sys.setprofile(self._on_event)
-            try:
-                yield
-            finally:
-                sys.setprofile(None)
-        if numpy_state != pickle.dumps(np.random.get_state()):
-            self.blockers.append("the step draws random numbers from NumPy")
+            yield
         # Checkpointing winds the generator back to draw the same again, which a replay can't do.
         if self._recomputes and not torch.equal(random_state, generator.get_state()):
             self.blockers.append(self._recomputes)
+
+    @contextmanager
+    def watching_python(self) -> Iterator[None]:
+        """Only which code runs and what it does, and not its operators."""
+        numpy_state = pickle.dumps(np.random.get_state())
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+        if numpy_state != pickle.dumps(np.random.get_state()):
+            self.blockers.append("the step draws random numbers from NumPy")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,0 +1,1 @@
+"""Running a decode step as a flat list of PyTorch's functions, without the model's Python code."""

@@ -1,0 +1,76 @@
+"""Each decode step replayed, without the model's Python code."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hotlap.generation import hooks
+from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.processors import cheaper
+from hotlap.generation.replay.steps import Steps, Tally
+from hotlap.knobs.base import NO_EFFECT
+from hotlap.knobs.generation.base import GenerationKnob, token_by_token
+from hotlap.knobs.opportunities import Opportunity, relieving
+from hotlap.knobs.situation import Situation
+
+
+class Decode(GenerationKnob):
+    name = "decode"
+    summary = "Trace the step that makes one token, and replay it without the model's Python code"
+    choices = ("eager", "replayed")
+    # After the knobs that may take a decoding away from PyTorch.
+    order = 70
+
+    @classmethod
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        if situation.generating is None or situation.generating.new_tokens < 2:
+            return []
+        return [relieving({cls.name: "replayed"}, token_by_token(situation), 0.25)]
+
+    @classmethod
+    def preparation_seconds(cls, situation: Situation) -> float:
+        return 1.0
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._tally = Tally()
+        self._steps: weakref.WeakKeyDictionary[nn.Module, Steps] = weakref.WeakKeyDictionary()
+
+    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
+        return hooks.decoding_by(generation.model, self._decode)
+
+    def compilations(self) -> int:
+        return self._tally.traces
+
+    def read_back(self) -> str:
+        tally = self._tally
+        if not tally.replayed:
+            return NO_EFFECT + (tally.obstacle or "PyTorch ran too few decode steps")
+        return (
+            f"{tally.replayed:,} of {tally.replayed + tally.plain:,} decode steps were replayed, "
+            f"as {tally.calls:,} calls each"
+            + f"; otherwise {tally.obstacle}"
+            * bool(tally.obstacle)
+        )
+
+    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+        steps = self._steps.setdefault(decoding.model, Steps(self._tally, self._give_way))
+        with steps.replaying(decoding.model, may_change=_runs_the_jobs_code(decoding)):
+            return run(replace(decoding, processors=cheaper(decoding.processors)))
+
+    def _give_way(self, obstacle: str) -> None:
+        self.context.on_fall_back(self.name, f"runs the model's own code, since {obstacle}")
+
+
+def _runs_the_jobs_code(decoding: Decoding) -> bool:
+    """Between steps, where it could change the model."""
+    parts = [*decoding.processors, *decoding.stopping, decoding.kwargs.get("streamer")]
+    return any(
+        not type(part).__module__.startswith("transformers.") or "Prefix" in type(part).__name__
+        for part in parts
+        if part is not None
+    )
