@@ -6,6 +6,7 @@ values stay the same to the end. Beams only ever change places with those of the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from hotlap.generation.caches import cache_in, halves_of, is_plain
 from hotlap.generation.hooks import Decoding
 from hotlap.pytorch.calls import calling, get_call, has_hooks
 from hotlap.pytorch.tensors import map_tensors, tensors_in
+
+# From this length on, moving only what follows the prompt beats copying all of the cache.
+_LONG_PROMPT = 16
 
 
 class Repeated(torch.Tensor):
@@ -71,6 +75,9 @@ def decode_sharing(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         output = plain(**map_tensors(lambda tensor: tensor[::copies].contiguous(), kwargs))
         if (made := cache_in(output)) is not None:
             made.batch_repeat_interleave(copies)
+        is_long = own.get_seq_length() >= _LONG_PROMPT
+        if made is cache and is_long and not any(layer.is_sliding for layer in own.layers):
+            own.reorder_cache = partial(_reorder_after, own.get_seq_length(), own.layers)
         for half in crossing if made is cache else ():
             _change(half, lambda tensor: _as_repeated(tensor, copies))
             half.reorder_cache = lambda _: None
@@ -81,6 +88,7 @@ def decode_sharing(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         with calling(model, call):
             return run(decoding)
     finally:
+        vars(own).pop("reorder_cache", None)
         for half in crossing:
             vars(half).pop("reorder_cache", None)
             _change(half, lambda tensor: tensor.as_subclass(torch.Tensor))
@@ -89,6 +97,14 @@ def decode_sharing(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
 def _repeats(tensor: torch.Tensor, copies: int) -> bool:
     groups = tensor.unflatten(0, (-1, copies))
     return groups.equal(groups[:, :1].expand_as(groups))
+
+
+@torch.inference_mode()
+def _reorder_after(prompt_length: int, layers: list[Any], beams: torch.Tensor) -> None:
+    for layer in layers:
+        for tensor in (layer.keys, layer.values) if layer.keys is not None else ():
+            new = tensor[..., prompt_length:, :]
+            new.copy_(new.index_select(0, beams.to(new.device)))
 
 
 def _change(cache: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> None:

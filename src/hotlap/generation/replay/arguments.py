@@ -20,7 +20,8 @@ class Arguments:
         self.inputs: list[Any] = []
         self._slots: list[tuple[dict[str, Any], str]] = []
         given = self._outline({name: v for name, v in kwargs.items() if v is not self.cache})
-        self.key: Hashable = (given, *self._outline_cache(), torch.get_default_dtype())
+        has_one_row = self.inputs[0].shape[:1] == (1,)  # other products suit it
+        self.key: Hashable = (given, has_one_row, *self._outline_cache(), torch.get_default_dtype())
 
     def state(self) -> list[Any]:
         """What is in the cache now."""

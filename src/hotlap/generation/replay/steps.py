@@ -4,6 +4,7 @@ Two steps run as usual, to see which Python values the code reads and that it ch
 third is traced. The fourth is replayed and also run as usual, and the two must agree.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from torch import nn
 from hotlap.errors import one_line
 from hotlap.generation.caches import cache_in, is_plain
 from hotlap.generation.replay.arguments import Arguments
+from hotlap.generation.replay.growing import settle
+from hotlap.generation.replay.products import Products
 from hotlap.generation.replay.tracing import Tracer
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.python_state import PythonState
@@ -48,13 +51,17 @@ class _Trace:
 
     def run(self, arguments: Arguments) -> list[Any] | None:
         try:
-            return self.step(arguments.inputs)
+            with torch.inference_mode():  # which spares the bookkeeping of views
+                return self.step(arguments.inputs)
         except Exception:  # if it is a real error, the model's own code will raise it
             return None
 
     def output(self, results: list[Any], arguments: Arguments) -> Any:
         arguments.store(results[len(self.fields) :])
-        tensors = dict(zip(self.fields, results, strict=False))
+        tensors = {
+            name: each.clone() if each.is_inference() else each
+            for name, each in zip(self.fields, results, strict=False)
+        }
         return self.output_class(**tensors, **{self.cache_field: arguments.cache})
 
 
@@ -70,26 +77,35 @@ class _Knowledge:
     traces: dict[Hashable, list[_Trace]] = field(default_factory=dict)
 
 
+class _StandIn:
+    run: Forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+
 class Steps:
     """Of one model."""
 
     def __init__(self, tally: Tally, on_obstacle: Callable[[str], None]) -> None:
         self._tally, self._on_obstacle = tally, on_obstacle
         self._known = _Knowledge([])
-        self._is_blocked = False
+        self._products, self._is_blocked = Products(), False
+        self._stand_in = _StandIn()
 
     @contextmanager
     def replaying(self, model: nn.Module, may_change: bool) -> Iterator[None]:
         """Around one decoding. `may_change` says that the job's own code runs between its steps."""
         calls = 0
-        is_fit = False
+        is_fit, cache = False, None
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            nonlocal calls, is_fit
+            nonlocal calls, is_fit, cache
             calls += 1
             if calls == 2 or (calls > 2 and may_change):
                 is_fit = self._is_fit(model, kwargs)
             if is_fit and not (args or self._is_blocked) and cache_in(kwargs) is not None:
+                cache = cache_in(kwargs)
                 return self._step(model, plain, kwargs)
             self._tally.plain += calls > 1
             return plain(*args, **kwargs)
@@ -98,12 +114,18 @@ class Steps:
             self._tally.obstacle = "the model's forward has been replaced"
             yield
             return
-        plain = forward.__wrapped__ = model.forward  # type: ignore[attr-defined]
-        vars(model)["forward"] = forward
+        # The model's attributes are watched, so they must be the same in each decoding.
+        plain, stand_in = model.forward, self._stand_in
+        vars(stand_in).update(run=forward, __wrapped__=plain)
+        vars(model)["forward"] = stand_in
         try:
-            yield
+            with calling(model, get_call(model)):
+                yield
         finally:
             del vars(model)["forward"]
+            vars(stand_in).clear()
+            if cache is not None:
+                settle(cache)
 
     def _is_fit(self, model: nn.Module, kwargs: dict[str, Any]) -> bool:
         parts = list(model.modules())[1:]
@@ -160,7 +182,7 @@ class Steps:
         known, watch = self._known, Watch(arguments.inputs[0].device)
         assert known.state is not None
         self._tally.traces += 1
-        tracer = Tracer({address(tensor) for tensor in known.state.tensors} - {0})
+        tracer = Tracer({address(tensor) for tensor in known.state.tensors} - {0}, self._products)
         with self._learning():
             twin = arguments.copied(tracer.given)
             with ExitStack() as stack:
@@ -214,6 +236,8 @@ def _obstacle(model: nn.Module, parts: list[nn.Module], kwargs: dict[str, Any]) 
         return "the job asks for attentions or hidden states"
     if model.training or torch._C._is_any_autocast_enabled():
         return "the model is in training mode or under autocast"
+    if sys.getprofile():
+        return "a Python profiler is running"
     if any(has_hooks(part) or "forward" in vars(part) for part in parts):
         return "a layer has hooks, or its forward has been replaced"
     return ""

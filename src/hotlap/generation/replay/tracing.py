@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from hotlap.generation.replay.growing import extended
+from hotlap.generation.replay.products import Products, suits
 from hotlap.generation.replay.program import Program
 from hotlap.generation.replay.sizes import Size
 from hotlap.graphs.blame import Blocked
@@ -28,7 +30,7 @@ _IN_PLACE = {"__setitem__", "__set__"} | {
 class Tracer(TorchFunctionMode):
     """`owned` has the addresses of the model's tensors, which the program may refer to."""
 
-    def __init__(self, owned: Collection[int]) -> None:
+    def __init__(self, owned: Collection[int], products: Products) -> None:
         super().__init__()
         self.program = Program()
         self.inputs: list[str] = []
@@ -37,7 +39,7 @@ class Tracer(TorchFunctionMode):
         self._owned, self._given = owned, set[int]()
         # Each tensor is kept, so that no other gets its id.
         self._names: dict[int, tuple[str, torch.Tensor]] = {}
-        self._is_paused = False
+        self._products, self._is_paused = products, False
 
     def given(self, value: torch.Tensor | int) -> Any:
         """What the step gets in place of its next input."""
@@ -85,9 +87,18 @@ class Tracer(TorchFunctionMode):
                 return result
             if is_attribute:
                 return self._noted(f"{self.text(args[0])}.{name}", name, result)
+            func = self._cheaper(func, args, kwargs)
             given = [*map(self.text, args)]
             given += (f"{key}={self.text(value)}" for key, value in kwargs.items())
             return self._noted(f"{self.program.constant(func)}({', '.join(given)})", name, result)
+
+    def _cheaper(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is F.linear and not kwargs and suits(*args[:2]):
+            return self._products.linear
+        is_pair = func is torch.cat and len(args) == 1 and len(args[0]) == 2
+        if is_pair and kwargs == {"dim": -2} and address(args[0][0]) in self._given:
+            return extended
+        return func
 
     def _noted(self, expression: str, name: str, result: Any) -> Any:
         program = self.program
