@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 from hotlap.generation.caches import cache_in, halves_of, is_plain
 from hotlap.generation.hooks import Decoding
-from hotlap.pytorch.calls import calling, get_call, has_hooks
+from hotlap.generation.wrapping import wrapping
+from hotlap.pytorch.calls import Forward, has_hooks
 from hotlap.pytorch.tensors import map_tensors, tensors_in
 
 # From this length on, moving only what follows the prompt beats copying all of the cache.
@@ -60,19 +61,14 @@ def obstacle(decoding: Decoding) -> str:
 def decode_sharing(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
     model, copies, cache = decoding.model, copies_in(decoding), cache_in(decoding.kwargs)
     own, *crossing = halves_of(cache)
-    plain, is_first = get_call(model), True
+    is_first = True
 
-    def repeat(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.repeat_interleave(copies, 0)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(plain: Forward, inputs: dict[str, Any]) -> Any:
         nonlocal is_first
-        if not is_first:
-            return plain(*args, **kwargs)
-        is_first, rows = False, len(decoding.input_ids)
-        if args or any(each.shape[:1] != (rows,) for each in tensors_in(kwargs)):
-            return plain(*args, **kwargs)
-        output = plain(**map_tensors(lambda tensor: tensor[::copies].contiguous(), kwargs))
+        is_prompt, is_first, rows = is_first, False, len(decoding.input_ids)
+        if not is_prompt or any(each.shape[:1] != (rows,) for each in tensors_in(inputs)):
+            return plain(**inputs)
+        output = plain(**map_tensors(lambda tensor: tensor[::copies].contiguous(), inputs))
         if (made := cache_in(output)) is not None:
             made.batch_repeat_interleave(copies)
         is_long = own.get_seq_length() >= _LONG_PROMPT
@@ -81,11 +77,11 @@ def decode_sharing(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         for half in crossing if made is cache else ():
             _change(half, lambda tensor: _as_repeated(tensor, copies))
             half.reorder_cache = lambda _: None
-        output["logits"] = repeat(output["logits"])
+        output["logits"] = output["logits"].repeat_interleave(copies, 0)
         return output
 
     try:
-        with calling(model, call):
+        with wrapping(model, call):
             return run(decoding)
     finally:
         vars(own).pop("reorder_cache", None)

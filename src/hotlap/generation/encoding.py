@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotlap.generation.wrapping import wrapping
 from hotlap.graphs.python_state import PLAIN_VALUES
-from hotlap.pytorch.calls import calling, get_call, has_hooks
+from hotlap.pytorch.calls import Forward, has_hooks
 from hotlap.pytorch.tensors import map_tensors
 
 # What transformers does where these are not given.
@@ -32,19 +33,14 @@ def encoding_once(
     if encoder is model:
         yield
         return
-    plain = get_call(encoder)
     last: list[Any] = []
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(plain: Forward, kwargs: dict[str, Any], *args: Any) -> Any:
         parts = () if only_counts else encoder.modules()
         if torch.is_grad_enabled() or any(part.training or has_hooks(part) for part in parts):
             return plain(*args, **kwargs)
         given = _arguments(encoder, args, kwargs)
-        if (
-            last
-            and last[0].keys() == given.keys()
-            and all(_same(last[0][k], given[k]) for k in given)
-        ):
+        if last and _same(given, last[0]):
             on_repeat()
             return plain(*args, **kwargs) if only_counts else map_tensors(torch.clone, last[1])
         given = map_tensors(torch.clone, given)
@@ -52,7 +48,7 @@ def encoding_once(
         last[:] = given, map_tensors(torch.clone, output)
         return output
 
-    with calling(encoder, call):
+    with wrapping(encoder, call, takes_args=True):
         yield
 
 
@@ -79,6 +75,8 @@ def _unread(code: CodeType) -> set[str]:
 
 
 def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(one[name], other[name]) for name in one)
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
         return (one.dtype, one.device) == (other.dtype, other.device) and one.equal(other)
     return type(one) is type(other) and isinstance(one, PLAIN_VALUES) and one == other

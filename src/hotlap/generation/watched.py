@@ -52,15 +52,16 @@ class Watched(Generic[T]):
         return self._made[0]
 
 
-class WatchedModels(Generic[T]):
-    """A `Watched` for each generator. The model owns it, so that the two are freed together."""
+class PerModel(Generic[T]):
+    """Something for each generator. The model owns it, so that the two are freed together."""
 
-    def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, Watched[T]] = weakref.WeakValueDictionary()
+    def __init__(self, make: Callable[[nn.Module], T]) -> None:
+        self._make = make
+        self._by_id: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
 
     def held_by(self, forward: Forward, model: nn.Module) -> Forward:
         """For a knob's `around_forward`."""
-        found = {id(each): Watched[T](each) for each in hooks.generators_in(model).values()}
+        found = {id(each): self._make(each) for each in hooks.generators_in(model).values()}
         if not found:
             return forward
         self._by_id.update(found)
@@ -68,5 +69,10 @@ class WatchedModels(Generic[T]):
         vars(call)["watched"] = found, forward
         return call
 
-    def of(self, model: nn.Module) -> Watched[T] | None:
+    def of(self, model: nn.Module) -> T | None:
         return self._by_id.get(id(model))
+
+
+class WatchedModels(PerModel[Watched[T]]):
+    def __init__(self) -> None:
+        super().__init__(Watched)

@@ -20,6 +20,7 @@ class Arguments:
         self.inputs: list[Any] = []
         self._slots: list[tuple[dict[str, Any], str]] = []
         given = self._outline({name: v for name, v in kwargs.items() if v is not self.cache})
+        self.device = self.inputs[0].device
         has_one_row = self.inputs[0].shape[:1] == (1,)  # other products suit it
         self.key: Hashable = (given, has_one_row, *self._outline_cache(), torch.get_default_dtype())
 

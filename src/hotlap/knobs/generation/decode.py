@@ -1,6 +1,5 @@
 """Each decode step replayed, without the model's Python code."""
 
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,10 +11,12 @@ from hotlap.generation import hooks
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.processors import cheaper
 from hotlap.generation.replay.steps import Steps, Tally
+from hotlap.generation.watched import PerModel
 from hotlap.knobs.base import NO_EFFECT
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward
 
 
 class Decode(GenerationKnob):
@@ -38,32 +39,37 @@ class Decode(GenerationKnob):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._tally = Tally()
-        self._steps: weakref.WeakKeyDictionary[nn.Module, Steps] = weakref.WeakKeyDictionary()
+        self._steps = PerModel(lambda model: Steps(model, self._tally, self._give_way))
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        return self._steps.held_by(forward, model)
 
     def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
         return hooks.decoding_by(generation.model, self._decode)
 
     def compilations(self) -> int:
-        return self._tally.traces
+        return self._tally.lessons
 
     def read_back(self) -> str:
         tally = self._tally
         if not tally.replayed:
             return NO_EFFECT + (tally.obstacle or "PyTorch ran too few decode steps")
         return (
-            f"{tally.replayed:,} of {tally.replayed + tally.plain:,} decode steps were replayed, "
+            f"{tally.replayed:,} of {tally.steps:,} decode steps were replayed, "
             f"as {tally.calls:,} calls each"
             + f"; otherwise {tally.obstacle}"
             * bool(tally.obstacle)
         )
 
     def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
-        steps = self._steps.setdefault(decoding.model, Steps(self._tally, self._give_way))
-        with steps.replaying(decoding.model, may_change=_runs_the_jobs_code(decoding)):
+        if (steps := self._steps.of(decoding.model)) is None:
+            return run(decoding)
+        with steps.replaying(may_change=_runs_the_jobs_code(decoding)):
             return run(replace(decoding, processors=cheaper(decoding.processors)))
 
     def _give_way(self, obstacle: str) -> None:
-        self.context.on_fall_back(self.name, f"runs the model's own code, since {obstacle}")
+        if self.context.is_real:
+            self.context.on_fall_back(self.name, f"runs the model's own code, since {obstacle}")
 
 
 def _runs_the_jobs_code(decoding: Decoding) -> bool:
