@@ -39,7 +39,7 @@ class Trace:
     is_checked: bool = False
 
     def run(self, arguments: Arguments) -> list[Any] | None:
-        """The output's tensors and the cache's next state, or None if it doesn't suit the inputs."""
+        """The output's tensors and the cache's next state, or None for unsuitable inputs."""
         try:
             with torch.inference_mode():  # which spares the bookkeeping of views
                 return self.step(arguments.inputs)

@@ -18,7 +18,7 @@ class _Line(NamedTuple):
 
 
 class Program:
-    """Variables are named v0, v1 and so on. Any other object comes in as a constant, not as text."""
+    """Variables are named v0, v1 and so on. Other objects come in as constants, never as text."""
 
     def __init__(self) -> None:
         self.calls = 0
