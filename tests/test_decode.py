@@ -12,7 +12,7 @@ from tiny_generators import generator, prompts, under
 from torch import nn
 from torch.nn import functional as F
 
-from hotlap.generation import facts, hooks
+from hotlap.generation import facts, hooks, ranking
 from hotlap.generation.processors import cheaper
 from hotlap.generation.replay import growing, products
 from hotlap.knobs import registry
@@ -31,6 +31,7 @@ SUMMARIES = {"num_beams": 3, "min_length": 5, "no_repeat_ngram_size": 2, "length
 def as_for_large_models(monkeypatch):
     monkeypatch.setattr(growing, "_LEAST_VALUES", 0)
     monkeypatch.setattr(growing, "_SPARE_TOKENS", 3)
+    monkeypatch.setattr(ranking, "_BLOCK", 4)
     monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
 
 
@@ -84,21 +85,15 @@ def test_sampling_draws_the_same_tokens(kind, attention, beams):
     assert settings.read_back()["beams"].startswith("3 decodings")
 
 
-def test_one_trace_serves_every_length_and_runs_no_layer(monkeypatch):
+def test_one_trace_serves_every_length_until_the_code_changes(monkeypatch):
     tuned, settings = under(ALL, model := generator("t5"))
     assert_same(model, tuned, lengths=(4,))
-    calls, block = [], type(model.decoder.block[0])
-    lessons = tally_of(settings).lessons
-    tuned.generate(**prompts(model, lengths=(11,)), min_new_tokens=30, max_new_tokens=30)
-    assert tally_of(settings).lessons == lessons
-    assert tally_of(settings).replayed >= 29
-    # The code itself is watched too.
-    monkeypatch.setattr(
-        block, "forward", lambda self, x, *_, **k: calls.append(1) or (x, None, None)
-    )
-    assert_same(
-        model, tuned, lengths=(4,), use_cache=True, num_beams=1, max_new_tokens=2, min_new_tokens=2
-    )
+    before = vars(tally_of(settings)).copy()
+    assert_same(model, tuned, lengths=(11,), min_new_tokens=30, max_new_tokens=30)
+    assert tally_of(settings).lessons == before["lessons"]
+    assert tally_of(settings).replayed == before["replayed"] + 29
+    monkeypatch.setattr(type(model.decoder.final_layer_norm), "forward", lambda _, x: x.tanh())
+    assert_same(model, tuned, lengths=(4,), **EVERYTHING)
 
 
 def counting_rows(monkeypatch, kind):
@@ -298,6 +293,16 @@ def test_cheaper_processors_give_the_same_scores():
     for count in range(1, 6):
         given = torch.ones(2, count, dtype=torch.long), torch.randn(2, 10)
         assert cheaper(plain)(*given).equal(plain(*given))
+
+
+@pytest.mark.parametrize("length", [7, 1000, 1003])
+def test_the_best_scores_are_those_of_topk(length):
+    smooth = torch.randn(3, length)
+    last, lone = smooth.index_fill(1, torch.tensor(length - 1), 9), smooth.log().nan_to_num(-1e9)
+    for scores in (smooth, smooth.sort().values, smooth.round(), last, lone):
+        ours = torch.topk(ranking.as_scores(None, scores) + 1, k=6)
+        assert [type(each) for each in ours] == [torch.Tensor] * 2
+        assert all(map(torch.equal, ours, torch.topk(scores + 1, k=6)))
 
 
 @pytest.mark.parametrize("fastest", range(3))

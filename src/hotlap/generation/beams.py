@@ -6,6 +6,7 @@ values stay the same to the end. Beams only ever change places with those of the
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 from hotlap.generation.caches import cache_in, halves_of, is_plain
 from hotlap.generation.hooks import Decoding
+from hotlap.generation.ranking import as_scores
 from hotlap.generation.wrapping import wrapping
 from hotlap.pytorch.calls import Forward, has_hooks
 from hotlap.pytorch.tensors import map_tensors, tensors_in
@@ -80,6 +82,9 @@ def decode_sharing(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         output["logits"] = output["logits"].repeat_interleave(copies, 0)
         return output
 
+    config, processors = decoding.config, decoding.processors
+    if decoding.kind == "beams" and not (config.do_sample or config.output_scores):
+        decoding = replace(decoding, processors=type(processors)([*processors, as_scores]))
     try:
         with wrapping(model, call):
             return run(decoding)

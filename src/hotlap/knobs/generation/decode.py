@@ -76,7 +76,8 @@ def _runs_the_jobs_code(decoding: Decoding) -> bool:
     """Between steps, where it could change the model."""
     parts = [*decoding.processors, *decoding.stopping, decoding.kwargs.get("streamer")]
     return any(
-        not type(part).__module__.startswith("transformers.") or "Prefix" in type(part).__name__
+        not getattr(part, "__module__", "").startswith(("transformers.", "hotlap."))
+        or "Prefix" in type(part).__name__  # it calls the job's prefix_allowed_tokens_fn
         for part in parts
         if part is not None
     )
