@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from hotlap.graphs.blame import Blocked, is_tool, is_wrapper
+from hotlap.graphs.watching import address
 from hotlap.pytorch.calls import SLOT
 from hotlap.pytorch.places import Place
 
@@ -89,7 +90,7 @@ class PythonState:
         self._items = _Readings(operator.getitem, operator.is_)
         self._attributes = _Readings(getattr, operator.is_)
         self._lengths = _Readings(len, operator.eq)
-        self._addresses = _Readings(torch.Tensor.data_ptr, operator.eq)
+        self._addresses = _Readings(_first_byte, operator.eq)
         self._contents = _Readings(_content, operator.eq)
         self._pending: deque[tuple[str, Any]] = deque(("", root) for root in roots)
         for each, variables in code.items():
@@ -222,6 +223,10 @@ def _mentions(code: CodeType) -> _Mentions:
         if line and (name not in found.lines or kind.startswith("STORE")):
             found.lines[name] = line
     return found
+
+
+def _first_byte(tensor: torch.Tensor) -> tuple[int, int]:
+    return address(tensor), int(tensor.storage_offset())
 
 
 def _is_read_by_host(tensor: torch.Tensor) -> bool:

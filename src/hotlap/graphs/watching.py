@@ -45,8 +45,8 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def address(tensor: torch.Tensor) -> int:
-    """The same for all views of a tensor."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+    """The same for all views of a tensor. `data_ptr` would count as a write to a watched weight."""
+    return torch._C._data_address(tensor) if tensor.layout == torch.strided else 0  # type: ignore[attr-defined]
 
 
 class Watch(TorchDispatchMode):
