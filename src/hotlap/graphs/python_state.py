@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from hotlap.graphs.blame import Blocked, is_tool, is_wrapper
-from hotlap.graphs.watching import address
+from hotlap.graphs.watching import storage_address
 from hotlap.pytorch.calls import SLOT
 from hotlap.pytorch.places import Place
 
@@ -90,7 +90,8 @@ class PythonState:
         self._items = _Readings(operator.getitem, operator.is_)
         self._attributes = _Readings(getattr, operator.is_)
         self._lengths = _Readings(len, operator.eq)
-        self._addresses = _Readings(_first_byte, operator.eq)
+        self._addresses = _Readings(storage_address, operator.eq)
+        self._offsets = _Readings(torch.Tensor.storage_offset, operator.eq)
         self._contents = _Readings(_content, operator.eq)
         self._pending: deque[tuple[str, Any]] = deque(("", root) for root in roots)
         for each, variables in code.items():
@@ -108,8 +109,8 @@ class PythonState:
 
     def change(self) -> str | None:
         """A description of what has changed, if anything has."""
-        kinds = (self._items, self._attributes, self._lengths, self._addresses, self._contents)
-        for readings in kinds:
+        of_tensors = (self._addresses, self._offsets, self._contents)
+        for readings in (self._items, self._attributes, self._lengths, *of_tensors):
             if (name := readings.changed()) is not None:
                 return self._about(name, "keeps changing in Python")
         return None
@@ -145,6 +146,7 @@ class PythonState:
             raise Blocked(self._about(name, "is a sparse tensor"))
         self.tensors.append(tensor.data)
         self._addresses.add(name, tensor)
+        self._offsets.add(name, tensor)
         self._attributes.add("requires_grad", tensor, "requires_grad", None)
         if tensor.requires_grad and tensor.is_leaf:
             for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
@@ -223,10 +225,6 @@ def _mentions(code: CodeType) -> _Mentions:
         if line and (name not in found.lines or kind.startswith("STORE")):
             found.lines[name] = line
     return found
-
-
-def _first_byte(tensor: torch.Tensor) -> tuple[int, int]:
-    return address(tensor), int(tensor.storage_offset())
 
 
 def _is_read_by_host(tensor: torch.Tensor) -> bool:

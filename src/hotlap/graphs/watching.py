@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -43,10 +43,13 @@ _READING_SETTINGS = ("torch.nn.", "torch.optim.", "torch.ao.", "torch.amp.")
 # Batch norm writes these without saying so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
+# Unlike `data_ptr`, it doesn't count as writing to a weight that is being watched.
+storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+
 
 def address(tensor: torch.Tensor) -> int:
-    """The same for all views of a tensor. `data_ptr` would count as a write to a watched weight."""
-    return torch._C._data_address(tensor) if tensor.layout == torch.strided else 0  # type: ignore[attr-defined]
+    """The same for all views of a tensor."""
+    return storage_address(tensor) if tensor.layout == torch.strided else 0
 
 
 class Watch(TorchDispatchMode):
