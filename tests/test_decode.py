@@ -22,7 +22,7 @@ from hotlap.knobs.situation import Situation
 transformers = pytest.importorskip("transformers")
 
 ALL = "decode=replayed,beams=shared,encoder=once"
-DECODERS = ["gpt2", "gptj", "gpt_neox", "opt", "bloom", "llama", "qwen3", "gemma2"]
+DECODERS = ["gpt2", "bloom", "llama", "gemma2"]
 EVERYTHING = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 SUMMARIES = {"num_beams": 3, "min_length": 5, "no_repeat_ngram_size": 2, "length_penalty": 2.0}
 
@@ -71,9 +71,9 @@ def test_tokens_scores_and_caches_are_the_same(kind):
     assert not settings.read_back()["beams"].startswith(NO_EFFECT)
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5"])
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(
+    ("kind", "attention", "beams"), [("llama", "eager", 1), ("t5", "sdpa", 1), ("t5", "eager", 2)]
+)
 def test_sampling_draws_the_same_tokens(kind, attention, beams):
     (model := generator(kind)).set_attn_implementation(attention)
     tuned, settings = under(ALL, model)

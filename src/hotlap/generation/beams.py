@@ -54,8 +54,10 @@ def obstacle(decoding: Decoding) -> str:
     if getattr(model.config, "expert_capacity", None) or hasattr(model.config, "moe_token_dropout"):
         return "the model's experts have a capacity"
     rows, copies = len(decoding.input_ids), copies_in(decoding)
+    # Positions in an image have the axis first, and only then the row.
+    has_axes = getattr(decoding.kwargs.get("position_ids"), "ndim", 2) != 2
     for tensor in tensors_in((decoding.input_ids, decoding.kwargs)):
-        if tensor.shape[:1] != (rows,) or not _repeats(tensor, copies):
+        if has_axes or tensor.shape[:1] != (rows,) or not _repeats(tensor, copies):
             return "an input doesn't have the same row for each of a prompt's sequences"
     return ""
 

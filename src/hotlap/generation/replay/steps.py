@@ -47,15 +47,17 @@ class Steps:
         self._calls, self._may_change, self._is_fit, self._cache = 0, False, False, None
 
     @contextmanager
-    def replaying(self, may_change: bool) -> Iterator[None]:
+    def replaying(self, cache: Any, may_change: bool) -> Iterator[None]:
         """Around one decoding. `may_change` says that the job's own code runs between its steps."""
         model = self._model
         if is_replaced := vars(model).get("forward", self) is not self:
             self._tally.obstacle = "the model's forward has been replaced"
-        if is_replaced or self._is_blocked or not self._lock.acquire(blocking=False):
+        if is_odd := not is_plain(cache):
+            self._tally.obstacle = "the step has no plain cache of keys and values"
+        if is_replaced or is_odd or self._is_blocked or not self._lock.acquire(blocking=False):
             yield
             return
-        self._calls, self._may_change, self._is_fit = 0, may_change, False
+        self._calls, self._may_change, self._is_fit, self._cache = 0, may_change, False, cache
         self._thread, self.__wrapped__ = threading.get_ident(), model.forward
         vars(model)["forward"] = self
         try:
@@ -64,21 +66,19 @@ class Steps:
                 yield
         finally:
             del vars(model)["forward"]
-            cache, self._cache, self._thread = self._cache, None, None
+            self._cache = self._thread = None
             self._lock.release()
-            if cache is not None:
-                settle(cache)
+            settle(cache)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if args or self._thread != threading.get_ident():
+        # A logits processor may call the model too, with another cache.
+        if args or self._thread != threading.get_ident() or cache_in(kwargs) is not self._cache:
             return self.__wrapped__(*args, **kwargs)
         self._calls += 1
         self._tally.steps += self._calls > 1
         if self._calls == 2 or (self._calls > 2 and self._may_change):
             self._is_fit = not self._is_blocked and self._inspect(kwargs)
-        # A logits processor may call the model too, with another cache.
-        cache = cache_in(kwargs)
-        if not self._is_fit or cache is None or cache is not self._cache:
+        if not self._is_fit:
             return self.__wrapped__(**kwargs)
         try:
             arguments = Arguments(kwargs)
@@ -92,8 +92,6 @@ class Steps:
         if obstacle := _obstacle(self._model, parts, kwargs):
             self._tally.obstacle = obstacle
             return False
-        if self._cache is None:
-            self._cache = cache_in(kwargs)
         whole, state = [part for part in parts if SLOT in vars(part)], self._known.state
         if whole != self._known.whole or (state and state.change()):
             self._known = Knowledge(self._model, whole)
@@ -139,8 +137,6 @@ class Steps:
 
 
 def _obstacle(model: nn.Module, parts: list[nn.Module], kwargs: dict[str, Any]) -> str:
-    if not is_plain(cache_in(kwargs)):
-        return "the step has no plain cache of keys and values"
     if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
         return "the job asks for attentions or hidden states"
     if model.training or torch._C._is_any_autocast_enabled():

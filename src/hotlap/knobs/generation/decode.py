@@ -8,15 +8,17 @@ from typing import Any
 from torch import nn
 
 from hotlap.generation import hooks
+from hotlap.generation.caches import cache_in
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.processors import cheaper
 from hotlap.generation.replay.steps import Steps, Tally
 from hotlap.generation.watched import PerModel
-from hotlap.knobs.base import NO_EFFECT
+from hotlap.knobs.base import NO_EFFECT, Code, Context
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
+from hotlap.recipe import Value
 
 
 class Decode(GenerationKnob):
@@ -36,8 +38,12 @@ class Decode(GenerationKnob):
     def preparation_seconds(cls, situation: Situation) -> float:
         return 1.0
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=("# Only hotlap replays decode steps: use hotlap.apply.",))
+
+    def __init__(self, value: Any, context: Context) -> None:
+        super().__init__(value, context)
         self._tally = Tally()
         self._steps = PerModel(lambda model: Steps(model, self._tally, self._give_way))
 
@@ -64,7 +70,7 @@ class Decode(GenerationKnob):
     def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if (steps := self._steps.of(decoding.model)) is None:
             return run(decoding)
-        with steps.replaying(may_change=_runs_the_jobs_code(decoding)):
+        with steps.replaying(cache_in(decoding.kwargs), _runs_the_jobs_code(decoding)):
             return run(replace(decoding, processors=cheaper(decoding.processors)))
 
     def _give_way(self, obstacle: str) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 from hotlap.generation import beams, hooks
 from hotlap.generation.encoding import encoding_once
 from hotlap.generation.hooks import Decoding, Generation
-from hotlap.knobs.base import NO_EFFECT
+from hotlap.knobs.base import NO_EFFECT, Code
 from hotlap.knobs.generation.base import GenerationKnob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
 
 
 class Beams(GenerationKnob):
@@ -34,6 +35,10 @@ class Beams(GenerationKnob):
         )
         is_long = generating.is_encoder_decoder or generating.prompt_tokens > generating.new_tokens
         return [relieving({cls.name: "shared"}, found, 0.3 if is_long else 0.1)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=("# Only hotlap shares a prompt among beams: use hotlap.apply.",))
 
     def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
         return hooks.decoding_by(generation.model, self._decode)
@@ -71,6 +76,10 @@ class Encoder(GenerationKnob):
             situation.recording.phase_share("forward"),
         )
         return [relieving({cls.name: "once"}, found, 0.3)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=('# If you know the language, say so: generate(..., language="en").',))
 
     def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
         return encoding_once(generation.model, self._note_reuse)
