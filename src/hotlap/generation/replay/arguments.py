@@ -42,7 +42,7 @@ class Arguments:
         twin.store([change(each) for each in twin.state()])
         return twin
 
-    def _outline(self, value: Any) -> Hashable:
+    def _outline(self, value: Any) -> object:
         if isinstance(value, torch.Tensor):
             self.inputs.append(value)
             return type(value), value.dtype, value.device, value.ndim
@@ -54,7 +54,7 @@ class Arguments:
             return type(value), *map(self._outline, value)
         raise Blocked(f"the step is given a {type(value).__name__}")
 
-    def _outline_cache(self) -> Iterator[Hashable]:
+    def _outline_cache(self) -> Iterator[object]:
         yield tuple(getattr(self.cache, "is_updated", {}).items())
         for half in halves_of(self.cache):
             for layer in half.layers:
