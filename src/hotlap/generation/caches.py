@@ -1,35 +1,34 @@
-"""How much memory a generation's key-value cache takes."""
+"""The caches of keys and values that `generate` makes, as far as they are of a plain kind."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import nn
-
-from hotlap.pytorch.aliases import has_plain_memory
-
-_CACHE_BUFFER = re.compile(r"(k|v|keys?|values?)_?cache|cache_?(k|v)")
-_DEEPEST = 6
+# The argument has had both names.
+_NAMES = ("cache", "past_key_values")
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
-def cache_bytes(model: nn.Module, carried: Sequence[Any]) -> int:
-    """`carried` is what one call handed to the next. A model may also keep its cache in buffers."""
-    # Beside a cache that is an object, tensors are such things as the encoder's output.
-    held = list(_tensors([each for each in carried if not isinstance(each, torch.Tensor)]))
-    buffers = [each for name, each in model.named_buffers() if _CACHE_BUFFER.search(name)]
-    with torch._C.DisableTorchFunction():
-        tensors = filter(has_plain_memory, [*(held or _tensors(carried)), *buffers])
-        storages = (tensor.untyped_storage() for tensor in tensors if tensor.ndim > 1)
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+def cache_in(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in _NAMES if arguments.get(name) is not None), None)
 
 
-def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth < _DEEPEST and not isinstance(value, nn.Module | type):
-        items = (
-            value if isinstance(value, Mapping | tuple | list) else getattr(value, "__dict__", ())
-        )
-        for item in items.values() if isinstance(items, Mapping) else items:
-            yield from _tensors(item, depth + 1)
+def halves_of(cache: Any) -> tuple[Any, ...]:
+    """That of self-attention, and then that of cross-attention if there is one."""
+    if _kind(cache) == "EncoderDecoderCache":
+        return cache.self_attention_cache, cache.cross_attention_cache
+    return (cache,)
+
+
+def is_plain(cache: Any) -> bool:
+    """Its layers hold keys and values with a row for each sequence, and never write into them."""
+    return all(
+        _kind(half) == "DynamicCache"
+        and not half.offloading
+        and all(_kind(layer) in _PLAIN_LAYERS for layer in half.layers)
+        for half in halves_of(cache)
+    )
+
+
+def _kind(thing: object) -> str:
+    kind = type(thing)
+    return kind.__name__ if kind.__module__ == "transformers.cache_utils" else ""

@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -43,10 +43,13 @@ _READING_SETTINGS = ("torch.nn.", "torch.optim.", "torch.ao.", "torch.amp.")
 # Batch norm writes these without saying so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
+# Unlike `data_ptr`, it doesn't count as writing to a weight that is being watched.
+storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+
 
 def address(tensor: torch.Tensor) -> int:
     """The same for all views of a tensor."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+    return storage_address(tensor) if tensor.layout == torch.strided else 0
 
 
 class Watch(TorchDispatchMode):
@@ -66,27 +69,31 @@ class Watch(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        numpy_state, generator = (
-            pickle.dumps(np.random.get_state()),
-            cuda_graphs.generator(self._device),
-        )
+        generator = cuda_graphs.generator(self._device)
         random_state = generator.get_state()
         with (
             torch.compiler.set_stance("force_eager"),
             torch.autograd.set_multithreading_enabled(False),
             cuda_graphs.as_if_capturing(),
             self,
+            self.watching_python(),
         ):
-            sys.setprofile(self._on_event)
-            try:
-                yield
-            finally:
-                sys.setprofile(None)
-        if numpy_state != pickle.dumps(np.random.get_state()):
-            self.blockers.append("the step draws random numbers from NumPy")
+            yield
         # Checkpointing winds the generator back to draw the same again, which a replay can't do.
         if self._recomputes and not torch.equal(random_state, generator.get_state()):
             self.blockers.append(self._recomputes)
+
+    @contextmanager
+    def watching_python(self) -> Iterator[None]:
+        """Only which code runs and what it does, and not its operators."""
+        numpy_state = pickle.dumps(np.random.get_state())
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+        if numpy_state != pickle.dumps(np.random.get_state()):
+            self.blockers.append("the step draws random numbers from NumPy")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

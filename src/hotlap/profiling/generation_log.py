@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from hotlap.generation import hooks
 from hotlap.generation.batching import Sample, sample_of
-from hotlap.generation.caches import cache_bytes
+from hotlap.generation.cache_sizes import cache_bytes
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.loops import CACHED, GROWN, Follower, Link
 from hotlap.profiling.sites import Site

@@ -1,0 +1,89 @@
+"""Each decode step replayed, without the model's Python code."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hotlap.generation import hooks
+from hotlap.generation.caches import cache_in
+from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.processors import cheaper
+from hotlap.generation.replay.steps import Steps, Tally
+from hotlap.generation.watched import PerModel
+from hotlap.knobs.base import NO_EFFECT, Code, Context
+from hotlap.knobs.generation.base import GenerationKnob, token_by_token
+from hotlap.knobs.opportunities import Opportunity, relieving
+from hotlap.knobs.situation import Situation
+from hotlap.pytorch.calls import Forward
+from hotlap.recipe import Value
+
+
+class Decode(GenerationKnob):
+    name = "decode"
+    summary = "Trace the step that makes one token, and replay it without the model's Python code"
+    choices = ("eager", "replayed")
+    # After the knobs that may take a decoding away from PyTorch.
+    order = 70
+
+    @classmethod
+    def opportunities(cls, situation: Situation) -> list[Opportunity]:
+        if situation.generating is None or situation.generating.new_tokens < 2:
+            return []
+        return [relieving({cls.name: "replayed"}, token_by_token(situation), 0.25)]
+
+    @classmethod
+    def preparation_seconds(cls, situation: Situation) -> float:
+        return 1.0
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=("# Only hotlap replays decode steps: use hotlap.apply.",))
+
+    def __init__(self, value: Any, context: Context) -> None:
+        super().__init__(value, context)
+        self._tally = Tally()
+        self._steps = PerModel(lambda model: Steps(model, self._tally, self._give_way))
+
+    def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        return self._steps.held_by(forward, model)
+
+    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
+        return hooks.decoding_by(generation.model, self._decode)
+
+    def compilations(self) -> int:
+        return self._tally.lessons
+
+    def read_back(self) -> str:
+        tally = self._tally
+        if not tally.replayed:
+            return NO_EFFECT + (tally.obstacle or "PyTorch ran too few decode steps")
+        return (
+            f"{tally.replayed:,} of {tally.steps:,} decode steps were replayed, "
+            f"as {tally.calls:,} calls each"
+            + f"; otherwise {tally.obstacle}"
+            * bool(tally.obstacle)
+        )
+
+    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+        if (steps := self._steps.of(decoding.model)) is None:
+            return run(decoding)
+        with steps.replaying(cache_in(decoding.kwargs), _runs_the_jobs_code(decoding)):
+            return run(replace(decoding, processors=cheaper(decoding.processors)))
+
+    def _give_way(self, obstacle: str) -> None:
+        if self.context.is_real:
+            self.context.on_fall_back(self.name, f"runs the model's own code, since {obstacle}")
+
+
+def _runs_the_jobs_code(decoding: Decoding) -> bool:
+    """Between steps, where it could change the model."""
+    parts = [*decoding.processors, *decoding.stopping, decoding.kwargs.get("streamer")]
+    return any(
+        not getattr(part, "__module__", "").startswith(("transformers.", "hotlap."))
+        or "Prefix" in type(part).__name__  # it calls the job's prefix_allowed_tokens_fn
+        for part in parts
+        if part is not None
+    )
