@@ -12,6 +12,7 @@ from hotlap.data.fetching.trying import Savings
 from hotlap.data.images import ImageDataset
 from hotlap.engines.onnx_model import OnnxModel
 from hotlap.generation.facts import Generating
+from hotlap.generation.hooks import generators_in
 from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, limits
 from hotlap.pytorch.repeats import repeated_blocks
@@ -45,6 +46,8 @@ class Situation:
     has_conv2d: bool = True
     is_mostly_linear: bool = False
     is_onnx_file: bool = False
+    # The model has Hugging Face's `generate`, whether or not the job calls that.
+    can_generate: bool = False
     is_script: bool = False
     # The knobs that the script sets up itself.
     scripts_own: frozenset[str] = frozenset()
@@ -104,6 +107,7 @@ class Situation:
             has_conv2d=any(parameter.ndim == 4 for parameter in model.parameters()),
             is_mostly_linear=2 * in_matrices >= parameters,
             is_onnx_file=isinstance(model, OnnxModel),
+            can_generate="" in generators_in(model),
             parameters=parameters,
             repeated_modules=sum(
                 1 for group in repeated_blocks(model) for each in group[1:] for _ in each.modules()

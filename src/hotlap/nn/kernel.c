@@ -1,6 +1,8 @@
 /* FastSwish on the CPU, in loops that the compiler vectorises. Links against nothing. */
 #include <stdint.h>
 
+#include "openmp.h"
+
 typedef void Loop(const void *x, const void *upstream, void *out, int64_t begin, int64_t end);
 typedef union { uint32_t bits; float value; } Word;
 
@@ -38,14 +40,6 @@ static inline uint16_t to_bfloat16(float value) {
 LOOP(loop_float32, float, float, , )
 LOOP(loop_float64, double, double, , )
 LOOP(loop_bfloat16, uint16_t, float, from_bfloat16, to_bfloat16)
-
-/* Entry points of torch's own OpenMP runtime: a second pool would spin against torch's. */
-static void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
-static int (*thread_number)(void), (*team_size)(void);
-
-void use_openmp(void *parallel_, void *thread_number_, void *team_size_) {
-    thread_number = thread_number_, team_size = team_size_, parallel = parallel_;
-}
 
 typedef struct { Loop *loop; const void *x, *upstream; void *out; int64_t count; } Job;
 
