@@ -18,7 +18,7 @@ _INT8_BLOCK = 16
 
 def small_layers(model: nn.Module, kind: str) -> dict[nn.Module, Forward]:
     """The call for each layer that can have one."""
-    found = ((layer, _weight_of(layer)) for layer in model.modules())
+    found = ((layer, weight_of(layer)) for layer in model.modules())
     return {
         layer: _Small(layer, weight, _in_int8 if kind == "int8" else _in_bf16)
         for layer, weight in found
@@ -26,7 +26,7 @@ def small_layers(model: nn.Module, kind: str) -> dict[nn.Module, Forward]:
     }
 
 
-def _weight_of(layer: nn.Module) -> torch.Tensor | None:
+def weight_of(layer: nn.Module) -> torch.Tensor | None:
     """With a row for each output."""
     kind = type(layer)
     if "forward" in vars(layer):
