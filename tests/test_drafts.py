@@ -141,10 +141,12 @@ def test_options_that_make_it_stand_down(options, reason):
 def test_a_hook_that_steers_the_last_position_makes_it_stand_down():
     model = generator("llama")
     tuned, settings = under(DRAFTS, model)
+
+    def steer(_, given):
+        given[0][:, -1].neg_()
+
     for each in (model, tuned):
-        each.model.norm.register_forward_pre_hook(
-            lambda _, given: given[0][:, -1].neg_() is None or None
-        )
+        each.model.norm.register_forward_pre_hook(steer)
     assert torch.equal(*both(model, tuned))
     assert "hooks" in settings.read_back()["drafts"]
 

@@ -1,4 +1,4 @@
-"""The kernel for a few rows, the screening of logits, and `matvec=lean` against plain `generate`."""
+"""The kernel for a few rows, screened logits, and `matvec=lean` against plain `generate`."""
 
 import pytest
 import torch

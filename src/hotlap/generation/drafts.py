@@ -56,6 +56,8 @@ def _obstacle(decoding: Decoding) -> str:
         return "the job decodes without a cache, or in step with other processes"
     if decoding.config.prefill_chunk_size:
         return "the job reads its prompts in chunks"
+    if not getattr(decoding.model.config, "is_causal", True):
+        return "the model's tokens see those after them"
     if 2 * len(decoding.input_ids) > MOST_ROWS:
         return "the batch is too large"
     if not decoding.input_ids.is_cpu and any(halves_of(cache)[0].is_sliding):

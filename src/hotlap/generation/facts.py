@@ -13,7 +13,7 @@ from hotlap.generation.hooks import Decoding, Generation
 from hotlap.pytorch.tensors import count_values
 
 # About how many tokens of a prompt cost as much as one new token.
-PROMPT_TOKENS_FOR_ONE = 16
+_PROMPT_TOKENS_FOR_ONE = 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def work_of(generation: Generation, result: Any) -> int:
     prompt, made = count_values(prompt_of(generation)), sequences_of(result).numel()
     if not generation.model.config.is_encoder_decoder:  # type: ignore[union-attr]
         made -= prompt
-    return max(1, made + prompt // PROMPT_TOKENS_FOR_ONE)
+    return max(1, made + prompt // _PROMPT_TOKENS_FOR_ONE)
 
 
 def _refusal(decoding: Decoding, is_exact: bool) -> str:

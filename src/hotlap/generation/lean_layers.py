@@ -76,6 +76,7 @@ class _Layer:
             and values.dtype is self._dtype
             and values.numel() <= self._most_values
             and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+            and not torch.compiler.is_compiling()
         )
 
     def _multiply(self, values: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ class _Wrapper:
 
 @contextmanager
 def wrapping(model: nn.Module, around: Callable[[Forward, dict[str, Any]], Any]) -> Iterator[None]:
-    """This thread's `model(**inputs)` goes through `around`, which is given the call it replaces."""
+    """This thread's `model(**inputs)` goes through `around`, with the call that it replaces."""
     with _LOCK:
         set_call(model, wrapper := _Wrapper(model, around))
     try:

@@ -7,10 +7,11 @@ from typing import Any
 from hotlap.generation import hooks
 from hotlap.generation.drafts import MOST_ROWS, Drafting, decode_drafting
 from hotlap.generation.hooks import Decoding, Generation
-from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.base import NO_EFFECT, Code, Context
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
+from hotlap.recipe import Value
 
 # What one more token in a pass costs, as a share of the pass. On the CPU, PyTorch's own kernels
 # take up to twice as long for a few rows as for one.
@@ -35,6 +36,10 @@ class Drafts(GenerationKnob):
             return []
         part = 0.05 if found.samples or found.prompts > 1 else 0.25
         return [relieving({cls.name: "lookup"}, token_by_token(situation), part)]
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=("# Only hotlap drafts tokens this way: use hotlap.apply.",))
 
     def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
         return hooks.decoding_by(generation.model, self._decode)

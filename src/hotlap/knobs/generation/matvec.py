@@ -11,7 +11,7 @@ from hotlap.generation import hooks
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.lean_layers import LeanLayers, Tally
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.base import NO_EFFECT, Code, Context
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
@@ -48,6 +48,10 @@ class Matvec(GenerationKnob):
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
         return situation.parameters / 1e8
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=("# Only hotlap has this kernel: use hotlap.apply.",))
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._models.held_by(forward, model)

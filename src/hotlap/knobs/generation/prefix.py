@@ -8,17 +8,19 @@ import torch
 from torch import nn
 
 from hotlap.generation import hooks
-from hotlap.generation.facts import PROMPT_TOKENS_FOR_ONE
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.prefixes import Prefixes, Tally
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.base import NO_EFFECT, Code, Context
 from hotlap.knobs.generation.base import GenerationKnob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
+from hotlap.recipe import Value
 
 _SHORTEST_PROMPT = 48
+# About how many tokens of a prompt take as long as one new token.
+_READ_FOR_ONE_MADE = 16
 
 
 class Prefix(GenerationKnob):
@@ -38,7 +40,7 @@ class Prefix(GenerationKnob):
         share, found = situation.recording.phase_share("forward"), situation.generating
         if found and not found.is_encoder_decoder and found.prompt_tokens >= _SHORTEST_PROMPT:
             prompt = found.prompt_tokens
-            share *= prompt / (prompt + PROMPT_TOKENS_FOR_ONE * found.new_tokens)
+            share *= prompt / (prompt + _READ_FOR_ONE_MADE * found.new_tokens)
             evidence = f"reading {prompt:,} tokens takes about {share:.0%} of the step"
         elif not found and situation.can_generate:
             evidence = f"the model's calls take {share:.0%} of the step"
@@ -56,6 +58,10 @@ class Prefix(GenerationKnob):
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
         return situation.parameters / 2e8
+
+    @classmethod
+    def code(cls, value: Value, situation: Situation) -> Code:
+        return Code(process=("# Only hotlap keeps the last call's cache: use hotlap.apply.",))
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         forward = self._models.held_by(forward, model)
