@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from hotlap.generation import regrouping
-from hotlap.generation.caches import cache_in, halves_of
+from hotlap.generation.caches import cache_in, halves_of, is_plain
 from hotlap.generation.hooks import Decoding
 from hotlap.generation.lookup import HitRates, Lookup
 from hotlap.generation.wrapping import wrapping
@@ -54,6 +54,8 @@ def _obstacle(decoding: Decoding) -> str:
         return "the job decodes with beams, or with drafts of its own"
     if cache is None or not decoding.kwargs.get("use_cache") or decoding.kwargs.get("synced_gpus"):
         return "the job decodes without a cache, or in step with other processes"
+    if not is_plain(cache):
+        return "the model has no plain cache of keys and values"
     if decoding.config.prefill_chunk_size:
         return "the job reads its prompts in chunks"
     if not getattr(decoding.model.config, "is_causal", True):
