@@ -5,9 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import torch
 
 from hotlap.errors import Rejected
+from hotlap.pytorch.answers import agreement, answers_in, kind_of
 from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
+from hotlap.scripts.replay import ModelCall
+from hotlap.scripts.scoring import ScoredCall, _evaluation, baseline_score
 
 
 def judged(samples, lost, won, **options):
@@ -77,3 +81,33 @@ def test_without_labels_classes_must_agree_with_the_baselines():
 def test_embeddings_are_held_to_their_cosine():
     row = compared(nudge=0.1, width=64, use="")
     assert "cosine 0.9999 against 1.0000" in row.check, row.reason
+    assert "100.0% of the 5 nearest neighbours stay among the nearest 10" in row.check
+
+
+def held_to(kind, found, expected):
+    call = ModelCall((), {}, [], "model.", False, None)
+    calls = [ScoredCall(call, kind, each, None, 0) for each in expected.chunk(4)]
+    return check_metric(_evaluation(calls, list(found.chunk(4))), baseline_score(calls), 0.01)
+
+
+def test_a_high_cosine_does_not_excuse_other_neighbours():
+    expected = torch.randn(200, 64) + 30
+    assert "100.0% of the 5" in held_to("cosine", expected + torch.randn(200, 64) / 100, expected)
+    with pytest.raises(Rejected, match=r"cosine 0\.99.* nearest neighbours"):
+        held_to("cosine", torch.randn(200, 64) + 30, expected)
+
+
+def test_padding_counts_neither_for_nor_against_an_embedding():
+    real, tokens = torch.arange(10) < torch.tensor([[1], [4]]), torch.randn(2, 10, 64)
+    changed = tokens.clone()
+    changed[0, 0], changed[1, 4:] = -tokens[0, 0], 7
+    found, expected = (answers_in({"hidden_state": t}, "cosine", real) for t in (changed, tokens))
+    assert agreement(found, expected, "cosine").tolist() == pytest.approx([-1, 1])
+
+
+def test_a_rerankers_scores_must_keep_their_order():
+    expected = torch.randn(200, 1) / 10 - 11
+    assert kind_of({"logits": expected}, picks_classes=False) == "rank agreement"
+    assert "1.0000 against" in held_to("rank agreement", expected + 0.01, expected)
+    with pytest.raises(Rejected, match="rank agreement"):  # though they are only 1% off
+        held_to("rank agreement", expected + torch.randn(200, 1) / 10, expected)

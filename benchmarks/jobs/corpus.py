@@ -41,6 +41,12 @@ def sentences():
     return [sentence for sentence, _ in labelled()]
 
 
+def passages():
+    """Each paragraph once, headings and examples included, as a search index would take them."""
+    blocks = (block for page in topics.values() for block in re.split(r"\n\s*\n", page))
+    return list(dict.fromkeys(" ".join(block.split()) for block in blocks if block.strip()))
+
+
 def split():
     """The labelled sentences to train on, and a fifth that is held out."""
     rows = labelled()

@@ -1,16 +1,21 @@
-"""Embed the sentences of Python's documentation with MiniLM."""
+"""Embed 2,000 passages of Python's documentation with MiniLM, in their given order."""
 
-import corpus
 import torch
+from embedding import BATCH_SIZE, MOST_TOKENS, NAME, options, report, texts_for
 from transformers import AutoModel, AutoTokenizer
 
-NAME = "sentence-transformers/all-MiniLM-L6-v2"
+args = options().parse_args()
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
-texts, vectors = corpus.sentences(), []
+texts, vectors = texts_for(args), []
 with torch.no_grad():
-    for start in range(0, len(texts), 32):
-        batch = tokenizer(texts[start : start + 32], padding=True, return_tensors="pt")
+    for start in range(0, len(texts), BATCH_SIZE):
+        batch = tokenizer(
+            texts[start : start + BATCH_SIZE],
+            padding=True,
+            truncation=True,
+            max_length=MOST_TOKENS,
+            return_tensors="pt",
+        )
         mask = batch["attention_mask"].unsqueeze(-1)
         vectors.append((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
-vectors = torch.nn.functional.normalize(torch.cat(vectors))
-print(f"{len(vectors)} vectors, mean similarity to the first {(vectors @ vectors[0]).mean():.4f}")
+report(torch.cat(vectors).numpy(), args)

@@ -116,7 +116,8 @@ def _metric_loss(signature: Signature, ours: Outputs, expected: Outputs) -> floa
     """There are no labels here. For class scores, this is the accuracy that would be lost if their
     probabilities were right, so that a changed answer between two close ones costs little."""
     pairs = [tuple(map(signature.fill_output, pair)) for pair in zip(ours, expected, strict=True)]
-    if (kind := kind_of(pairs[0][1], script_picks_classes())) is None:
+    kind = kind_of(pairs[0][1], script_picks_classes())
+    if kind is None or kind == "rank agreement":  # the bound on the outputs holds for such scores
         return None
     kept, most = [], []
     for found, wanted in pairs:

@@ -67,6 +67,8 @@ class Context:
     )
     # The step is one piece of work, whose phases can be timed only by taking it apart.
     hides_phases: bool = False
+    # A knob does the work of this many of a script's steps in one of them.
+    steps_in_a_burst: int = 1
     # For quantizing: what a workload's training data gives this part of its model, and in whole
     # batches if that is asked for. A script's calls are recorded instead.
     training_samples: Callable[[Flat, bool], Samples] = field(init=False)
@@ -128,8 +130,6 @@ class Knob:
     order: ClassVar[int] = 50
     # "off" undoes the user's own setting, instead of just adding nothing.
     turns_off: ClassVar[bool] = False
-    # The knobs that carry this one out, with the values that they get if the recipe has none.
-    needs: ClassVar[Mapping[str, Value]] = {}
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
@@ -177,6 +177,11 @@ class Knob:
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
         return "exact"
+
+    @classmethod
+    def needs(cls, value: Value) -> Mapping[str, Value]:
+        """The knobs that carry this one out, with the values that they get by default."""
+        return {}
 
     @classmethod
     def carries_out(cls, value: Value) -> Mapping[str, tuple[str, ...]]:

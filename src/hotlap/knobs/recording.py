@@ -70,6 +70,8 @@ class Recording:
     operators: OperatorTimes = field(default_factory=OperatorTimes)
     # The shares of gc.collect and the like, by name.
     chores: dict[str, float] = field(default_factory=dict)
+    # Of a model that gets one sample at a time: a batch size, and its measured speed-up.
+    batching: tuple[int, float] | None = None
 
     def phase_share(self, *names: str) -> float:
         return float(sum(getattr(self.phases, name) for name in names) / self.phases.total)

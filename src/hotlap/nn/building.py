@@ -1,4 +1,4 @@
-"""Building the C kernel with the system's compiler, once for each kind of CPU."""
+"""Building a C kernel with the system's compiler, once for each kind of CPU."""
 
 import ctypes
 import hashlib
@@ -24,11 +24,24 @@ _INSTRUCTIONS = {
 }
 
 
-def load_library() -> ctypes.CDLL:
-    """From the cache, or else newly built. Raises OSError with the reason if it can't be."""
-    flags = (*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()))
-    identity = (_SOURCE.read_bytes(), flags, platform.system(), platform.machine())
-    name = f"fastswish-{_digest(repr(identity).encode())}"
+def load_library(
+    source: Path = _SOURCE, name: str = "fastswish", flags: tuple[str, ...] = ()
+) -> ctypes.CDLL:
+    """It runs on torch's own threads. Raises OSError with the reason if it can't be built."""
+    library = _cached_or_built(source, name, flags)
+    library.use_openmp.argtypes, library.use_openmp.restype = [ctypes.c_void_p] * 3, None
+    with suppress(OSError, AttributeError):  # a torch without OpenMP: one thread
+        runtime = ctypes.CDLL(torch._C.__file__)  # look-ups also search what it links to
+        library.use_openmp(
+            runtime.GOMP_parallel, runtime.omp_get_thread_num, runtime.omp_get_num_threads
+        )
+    return library
+
+
+def _cached_or_built(source: Path, name: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+    flags = (*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()), *flags)
+    identity = (source.read_bytes(), flags, platform.system(), platform.machine())
+    name = f"{name}-{_digest(repr(identity).encode())}"
     with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
         for cached in cache_folder().glob(f"kernels/{name}-*.so"):
             # Loading a truncated library would kill the process, so its name has its checksum.
@@ -36,19 +49,19 @@ def load_library() -> ctypes.CDLL:
                 return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, "kernel.so")
-        _compile(flags, built)
+        _compile(source, flags, built)
         try:
             return ctypes.CDLL(str(_keep(built.read_bytes(), name)))
         except (OSError, RuntimeError):  # a read-only cache costs a build in each process
             return ctypes.CDLL(str(built))
 
 
-def _compile(flags: tuple[str, ...], output: Path) -> None:
+def _compile(source: Path, flags: tuple[str, ...], output: Path) -> None:
     compiler = shlex.split(os.environ.get("CC", ""))
     compiler = compiler or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
     if not compiler:
         raise OSError("no C compiler was found")
-    command = [*compiler, *flags, str(_SOURCE), "-o", str(output)]
+    command = [*compiler, *flags, str(source), "-o", str(output)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise OSError(f"{compiler[0]} failed: {done.stderr.strip()[:300]}")

@@ -1,7 +1,6 @@
 """Calling the C kernel, on torch's own threads."""
 
 import ctypes
-from contextlib import suppress
 from functools import cache
 
 import torch
@@ -38,11 +37,5 @@ def launch(x: torch.Tensor, upstream: torch.Tensor | None, out: torch.Tensor) ->
 def _library() -> ctypes.CDLL:
     library, pointer = load_library(), ctypes.c_void_p
     library.run.argtypes = [pointer, pointer, pointer, pointer, ctypes.c_int64, ctypes.c_int]
-    library.use_openmp.argtypes = [pointer, pointer, pointer]
-    library.run.restype = library.use_openmp.restype = None
-    with suppress(OSError, AttributeError):  # a torch without OpenMP: one thread
-        runtime = ctypes.CDLL(torch._C.__file__)  # look-ups also search what it links to
-        library.use_openmp(
-            runtime.GOMP_parallel, runtime.omp_get_thread_num, runtime.omp_get_num_threads
-        )
+    library.run.restype = None
     return library

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hotlap.errors import first_few
 from hotlap.knobs import registry
+from hotlap.knobs.loader.read_ahead import one_at_a_time
 from hotlap.knobs.opportunities import (
     Bottleneck,
     Opportunity,
@@ -47,6 +48,9 @@ class Advisor:
         by_code = {each.code: each for each in (*self._of_phases(), *self._of_knobs())}
         if found := prevented(self.situation):
             by_code[found.code] = self._finding(found, 0.85)
+        if self.situation.recording.batching:  # where no knob can do it
+            single, part = one_at_a_time(self.situation)
+            by_code.setdefault(single.code, self._finding(single, part))
         return _ranked([*by_code.values(), *self._of_noise()])
 
     def of_profile(self, profile: Profile) -> list[Finding]:

@@ -25,6 +25,7 @@ from hotlap.machine.chores import timing_chores
 from hotlap.machine.peaks import machine_peaks
 from hotlap.profiling import counting
 from hotlap.profiling.allocations import memory_profile
+from hotlap.profiling.batching import time_batching
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.capture import MARGINS, Capture, capture
 from hotlap.profiling.counting import Counts
@@ -93,6 +94,7 @@ class Profiler:
         self._generations: GenerationTimes | None = None
         self._sample: Sample | None = None
         self._batching: Batching | None = None
+        self._batched_call: tuple[int, float] | None = None
         # Of a generation: the rounds in all the plain steps, and in all those with timed layers.
         self._plain_rounds = self._layered_rounds = 0.0
 
@@ -149,6 +151,9 @@ class Profiler:
         self._counts = self._unbroken(
             runner.counted_steps(), lambda _: counting.count_step(runner, self._sites, self._tree)
         )
+        is_single = runner.mode == "infer" and self._description.job.batch_size == 1
+        if is_single and not (self._recipe or self._generations):
+            self._batched_call = self._unbroken(1, lambda _: time_batching(runner))
 
     def capture_operators(self, folder: Path) -> None:
         runner = self._runner
@@ -330,7 +335,7 @@ class Profiler:
         slots = counts.by_slot[:, counting.SUBNORMAL].nonzero()[0]
         subnormal = [self._tree.calls[slot // 2].path for slot in slots]
         # The knobs reach only a DataLoader's time.
-        recording = Recording(step, timed, counts.operators, self._chores)
+        recording = Recording(step, timed, counts.operators, self._chores, self._batched_call)
         situation = replace(self._description.situation, recording=recording)
         advisor = Advisor(target, self._recipe, situation, graph_break_reasons(), subnormal)
         profile.findings = advisor.of_profile(profile)

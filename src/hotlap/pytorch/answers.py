@@ -1,8 +1,8 @@
-"""What a script takes from a model's output: the classes that it picks, or embeddings."""
+"""What a script takes from a model's output: the classes that it picks, embeddings, or scores."""
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,10 +11,17 @@ from torch.nn import functional as F
 
 from hotlap.pytorch.tensors import named_items, tensors_in
 
-Kind = Literal["class agreement", "cosine"]
+Kind = Literal["class agreement", "cosine", "rank agreement"]
 
 _NARROWEST_EMBEDDING = 32
 _EMBEDDINGS = re.compile(r"hidden_state$|pooler|embed|feature")
+# sentence-transformers gives these beside the embeddings of the tokens, and calls logits scores.
+_POOLED, _LOGITS = re.compile(r"sentence_embedding$"), re.compile(r"(logits|scores)$")
+# Each sample's nearest few must stay among its nearest several, so that near ties don't count.
+NEAREST, STILL_NEAR = 5, 10
+# Of the spread of all scores. Two that are closer are as good as tied.
+_CLEAR_LEAD = 0.1
+_MOST_COMPARED = 2048
 _RANKING = re.compile(r"arg(max|sort)|topk|softmax|cross_?entropy|\.max\((dim|-?1|\w+,)", re.I)
 
 
@@ -29,7 +36,9 @@ def script_picks_classes() -> bool:
 
 def kind_of(output: Any, picks_classes: bool) -> Kind | None:
     """None for an output that neither measure suits, such as boxes, images or a regression."""
-    if (logits := _named(output, "logits".__eq__)) is not None:
+    if (logits := _named(output, _LOGITS.match)) is not None:
+        if logits.shape[1:] == (1,):
+            return "rank agreement"
         return "class agreement" if logits.ndim < 4 and logits.shape[-1] > 1 else None
     if _named(output, _EMBEDDINGS.search) is not None:
         return "cosine"
@@ -43,26 +52,68 @@ def kind_of(output: Any, picks_classes: bool) -> Kind | None:
 
 def judged_tensor(output: Any, kind: Kind) -> torch.Tensor:
     """The class scores or the embeddings."""
-    named = _named(output, _EMBEDDINGS.search if kind == "cosine" else "logits".__eq__)
-    return (next(tensors_in(output)) if named is None else named).detach()
+    tests = (_POOLED.match, _EMBEDDINGS.search) if kind == "cosine" else (_LOGITS.match,)
+    named = (each for fits in tests if (each := _named(output, fits)) is not None)
+    return next(named, next(tensors_in(output))).detach()
 
 
-def answers_in(output: Any, kind: Kind) -> torch.Tensor:
-    """A copy on the CPU."""
+def answers_in(output: Any, kind: Kind, real: torch.Tensor | None = None) -> torch.Tensor:
+    """A copy on the CPU. The embeddings of tokens that are not `real` are left as zeros."""
     tensor = judged_tensor(output, kind)
-    return (tensor if kind == "cosine" else tensor.argmax(-1)).to("cpu", copy=True)
+    if kind == "class agreement":
+        return tensor.argmax(-1).to("cpu", copy=True)
+    if real is None or tensor.ndim != 3 or tensor.shape[:2] != real.shape:
+        return tensor.to("cpu", copy=True)
+    found = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    found[real.cpu()] = tensor[real.to(tensor.device)].cpu()
+    return found
 
 
 def agreement(found: torch.Tensor, expected: torch.Tensor, kind: Kind) -> torch.Tensor:
     """Of two sets of answers: a score for each sample, which is 1 where they are the same."""
     if found.shape != expected.shape:
         return torch.zeros(len(expected), dtype=torch.float64)
-    if kind == "cosine":
-        cosines = F.cosine_similarity(found.double(), expected.double(), dim=-1)
-        each = cosines.nan_to_num(0).masked_fill((found == expected).all(-1), 1)
-    else:
-        each = (found == expected).double()
-    return each.reshape(len(each), -1).mean(1)
+    if kind != "cosine":
+        return (found == expected).double().reshape(len(found), -1).mean(1)
+    cosines = F.cosine_similarity(found.double(), expected.double(), dim=-1).nan_to_num(0)
+    each = cosines.masked_fill((found == expected).all(-1), 1).reshape(len(found), -1)
+    counted = ((found != 0) | (expected != 0)).any(-1).reshape(len(found), -1)
+    return 1 - ((1 - each) * counted).sum(1) / counted.sum(1).clamp(min=1)
+
+
+def rank_agreement(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """For each score: the share of those clearly above or below it that are so still."""
+    ours, theirs = (each.double().flatten() for each in (found, expected))
+    leads = theirs[:, None] - theirs
+    is_clear = leads.abs() > _CLEAR_LEAD * theirs.std()
+    is_lost = is_clear & ~(leads * (ours[:, None] - ours) > 0)
+    return 1 - is_lost.sum(1).double() / is_clear.sum(1).clamp(min=1)
+
+
+def kept_neighbours(
+    found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
+) -> float | None:
+    """Of the embeddings of several calls: the share of nearest neighbours that stay near.
+
+    Vectors that all point much the same way have a high cosine, whatever became of their order.
+    """
+    vectors = [[_one_for_each_sample(each) for each in calls] for calls in (found, expected)]
+    if len({each.shape[1] for some in vectors for each in some}) > 1:
+        return None
+    ours, theirs = (F.normalize(torch.cat(some)[:_MOST_COMPARED]) for some in vectors)
+    if len(ours) != len(theirs) or len(ours) <= 2 * STILL_NEAR:
+        return None
+    ours, theirs = ((each @ each.T).fill_diagonal_(-2) for each in (ours, theirs))
+    least = ours.topk(STILL_NEAR).values[:, -1:] - 1e-9  # equal samples are equally near
+    return float((ours.gather(1, theirs.topk(NEAREST).indices) >= least).double().mean())
+
+
+def _one_for_each_sample(embeddings: torch.Tensor) -> torch.Tensor:
+    """The sum over the tokens of a text, or over the pixels of a feature map."""
+    embeddings = embeddings.double()
+    if embeddings.ndim > 3:
+        return embeddings.flatten(2).sum(2)
+    return embeddings.sum(1) if embeddings.ndim == 3 else embeddings
 
 
 def _named(output: Any, fits: Callable[[str], object]) -> torch.Tensor | None:

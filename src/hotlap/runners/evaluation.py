@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hotlap.data import batches, sources
 from hotlap.errors import Rejected
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.answers import NEAREST, STILL_NEAR
 from hotlap.pytorch.calls import evaluating
 from hotlap.results.training import Score
 from hotlap.runners.objective import predictions
@@ -40,6 +41,10 @@ class Evaluation:
     complete: bool
     trained: bool
     samples: str = "held-out samples"
+    # Of embeddings: the share of each sample's nearest neighbours that are still near it.
+    neighbours: float | None = None
+    # It sees all that matters of the outputs, so these need only a loose bound of their own.
+    is_sole_judge: bool = True
 
     @property
     def value(self) -> float:
@@ -132,6 +137,13 @@ def check_metric(
     loss, doubt = (abs(change) if ours.name == "metric" else -change) / scale, margin / scale
     if not loss <= max(tolerance, doubt):
         raise Rejected(f"{summary} is off by {loss:.2%}, and --tolerance is {tolerance:.2%}")
+    if ours.neighbours is not None:
+        summary += (
+            f"; {ours.neighbours:.1%} of the {NEAREST} nearest neighbours stay among the nearest "
+            f"{STILL_NEAR}"
+        )
+        if approximate and not ours.neighbours >= 1 - tolerance:
+            raise Rejected(f"{summary}, and --tolerance is {tolerance:.2%}")
     most = max(tolerance + _WIDE_MARGIN, 2 * tolerance)
     if approximate and (loss > tolerance or loss + doubt > most):
         raise Undecided(

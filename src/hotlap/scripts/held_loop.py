@@ -102,7 +102,12 @@ class HeldLoop(Stepper):
         return len(source.sizes) if (source := self.finder.feed.training) else 0
 
     def cycle(self) -> int:
-        return self.finder.updates.cycle if self.mode == "train" else self.finder.rhythm.cycle
+        own = self.finder.updates.cycle if self.mode == "train" else self.finder.rhythm.cycle
+        return max(own, self.applier.context.steps_in_a_burst)
+
+    def queue_depth(self) -> int:
+        burst = self.applier.context.steps_in_a_burst
+        return burst if burst > 1 else super().queue_depth()
 
     def is_settled(self) -> bool:
         return not self.finder.rhythm.awaits_a_return(self.finder.steps)

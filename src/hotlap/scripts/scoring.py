@@ -15,9 +15,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from hotlap.data.tokens import real_positions
 from hotlap.engines.recorded_calls import samples_wanted
 from hotlap.engines.shelf import digest
-from hotlap.pytorch.answers import Kind, agreement, answers_in, kind_of, script_picks_classes
+from hotlap.pytorch.answers import (
+    Kind,
+    agreement,
+    answers_in,
+    kept_neighbours,
+    kind_of,
+    rank_agreement,
+    script_picks_classes,
+)
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.evaluation import Evaluation, accuracy_of
@@ -26,7 +35,7 @@ from hotlap.scripts.replay import ModelCall, model_call, replayed
 from hotlap.scripts.script_runner import ScriptRunner
 
 _MOST_BYTES, _MOST_SAMPLES = 2**29, 20_000
-# A cosine says far more of each sample than a class does.
+# A cosine or a score says far more of each sample than a class does.
 _MOST_EMBEDDINGS = 256
 # With fewer, not even perfect agreement shows much, and the bound on the outputs is the judge.
 _FEWEST_SAMPLES = 100
@@ -37,7 +46,7 @@ _LABELS = re.compile(r"^(labels?|targets?|y)$")
 class ScoredCall:
     call: ModelCall
     kind: Kind
-    # The baseline's classes or embeddings.
+    # The baseline's classes, embeddings or scores.
     answers: torch.Tensor
     labels: torch.Tensor | None
     # How many steps the script had taken by then.
@@ -67,7 +76,7 @@ def record_calls(script: ScriptRunner, deadline: float) -> list[ScoredCall]:
         elif key in found or has_changed:
             repeats += 1
         else:
-            answers = answers_in(output, kind)
+            answers = _answers(call, output, kind)
             labels = _labels(in_hand, answers) if kind == "class agreement" else None
             found[key] = ScoredCall(call, kind, answers, labels, script.finder.steps)
             held_bytes += sum(tensor.nbytes for tensor in (*inputs, answers))
@@ -108,8 +117,13 @@ def variant_score(script: ScriptRunner, calls: Sequence[ScoredCall]) -> Evaluati
             roots = dict(script.finder.roots) | roots
     script.applier.context.ends_preparing = True
     with torch.no_grad():
-        answers = [answers_in(replayed(each.call, roots), each.kind) for each in calls]
+        answers = [_answers(each.call, replayed(each.call, roots), each.kind) for each in calls]
     return _evaluation(calls, answers)
+
+
+def _answers(call: ModelCall, output: Any, kind: Kind) -> torch.Tensor:
+    real = real_positions((call.args, call.kwargs)) if kind == "cosine" else None
+    return answers_in(output, kind, real)
 
 
 def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Evaluation:
@@ -120,20 +134,31 @@ def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Eva
         where = "of the script's labelled samples"
         if accuracy_of([each.answers for each in calls], labels, where).trained:
             return accuracy_of(answers, labels, where)
-    scores = [
-        agreement(found, each.answers, each.kind)
-        for each, found in zip(calls, answers, strict=True)
-    ]
-    by_path = [
-        torch.cat([s for each, s in zip(calls, scores, strict=True) if each.call.path == path])
-        for path in paths
-    ]
+    pairs = list(zip(calls, answers, strict=True))
+    judged = [_judged([pair for pair in pairs if pair[0].call.path == path]) for path in paths]
+    by_path = [scores for scores, _ in judged]
+    neighbours = min((share for _, share in judged if share is not None), default=None)
     # What each model loses adds up, as if a sample went through them all.
     fewest = min(map(len, by_path))
     total = 1 - torch.stack([1 - each[:fewest] for each in by_path]).sum(0).numpy()
     name = " and ".join(dict.fromkeys(each.kind for each in calls))
     where = "of the script's samples, with the baseline's answers as the truth"
-    return Evaluation(name, total, np.ones(fewest), len(calls), True, True, where)
+    # Scores may keep their order and still cross a threshold.
+    is_sole_judge = all(each.kind != "rank agreement" for each in calls)
+    weights = np.ones(fewest)
+    return Evaluation(
+        name, total, weights, len(calls), True, True, where, neighbours, is_sole_judge
+    )
+
+
+def _judged(pairs: list[tuple[ScoredCall, torch.Tensor]]) -> tuple[torch.Tensor, float | None]:
+    """Of one model's calls: a score for each sample, and the share of neighbours that is kept."""
+    kinds = {each.kind for each, _ in pairs}
+    found, expected = [answers for _, answers in pairs], [each.answers for each, _ in pairs]
+    if kinds == {"rank agreement"}:
+        return rank_agreement(torch.cat(found), torch.cat(expected)), None
+    scores = torch.cat([agreement(answers, each.answers, each.kind) for each, answers in pairs])
+    return scores, kept_neighbours(found, expected) if kinds == {"cosine"} else None
 
 
 def _labels(in_hand: Sequence[Any], classes: torch.Tensor) -> torch.Tensor | None:

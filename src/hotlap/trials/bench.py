@@ -345,7 +345,8 @@ class ProcessBench(Lanes):
 
     def _check(self, entry: Entry, worker: Worker[Trial], limit: float) -> None:
         kind = self._kind_of_check(entry)
-        given = self.reference, kind, self.tolerance, self.checks_accuracy
+        is_judged = bool(self.checks_accuracy and self.evaluation and self.evaluation.is_sole_judge)
+        given = self.reference, kind, self.tolerance, is_judged
         try:
             entry.check = worker.call(limit, verification.check, *given)
         except Rejected:

@@ -41,10 +41,13 @@ class EagerRewrite(Knob):
         self._why_left_alone = ""
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
+        return self.rewriting(forward, model, self.rewrites())
+
+    def rewriting(self, forward: Forward, model: nn.Module, rewrites: Rewrites) -> Forward:
         if self.context.backend or any(map(is_compiled_module, model.modules())):
             self._why_left_alone = "the model is compiled or converted, and has its own kernels"
             return forward
-        mode = Rewriting(self.rewrites())
+        mode = Rewriting(rewrites)
         if _REDISPATCH:
             mode.rewrites[F.multi_head_attention_forward] = partial(_look_into_attention, mode)
         attentions = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]

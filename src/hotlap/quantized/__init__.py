@@ -1,0 +1,1 @@
+"""Linear layers in int8, inside eager PyTorch on the CPU."""
