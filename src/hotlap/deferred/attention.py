@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hotlap.deferred.grouping import Grouping, group_by_length
+from hotlap.deferred import ragged
+from hotlap.deferred.grouping import Grouping, Groups
 from hotlap.deferred.kernels import attend
 from hotlap.deferred.layout import NoRule, RowIds, Split, layout_of, reshaped, split_into
 from hotlap.deferred.masks import Mask, gathered
@@ -136,18 +137,18 @@ class Attention(Node):
             return [weights.needs(), value.needs()], partial(self._as_written, need)
         if not need.any():
             keys, compute = np.zeros(self._samples * self._key_length, bool), self._nothing
-        elif need.all() and (self.is_indivisible or self._mask.visible.any(1).all()):
+        elif need.all() and (self.is_indivisible or self._mask.seen.all()):
             keys, compute = np.ones(self._samples * self._key_length, bool), self._whole
         else:
             grouping = self._grouping(asked)
-            keys, compute = grouping.keys, partial(self._grouped, grouping)
+            keys, compute = grouping.keys.ravel(), partial(self._packed, grouping)
         query, key, values = self.sources
         return [query.needs(need), key.needs(keys), values.needs(keys)], compute
 
     def real_rows(self, of_sources: list[RowMask]) -> RowMask:
         if self._length != self._key_length:
             return of_sources[0]
-        seen = np.broadcast_to(self._mask.visible.any(1), (self._samples, self._length))
+        seen = np.broadcast_to(self._mask.seen, (self._samples, self._length))
         real: RowMask = of_sources[0] & seen.ravel()
         return real
 
@@ -167,7 +168,11 @@ class Attention(Node):
     def _mask(self) -> Mask:
         bias, allowed = self.terms.bias, self.terms.allowed
         if bias is None or allowed is None:
-            return Mask(allowed if bias is None else bias, self._key_length)
+            tensor, last = allowed if bias is None else bias, self.tape.mask
+            is_shared = last and last.is_of(tensor, self._key_length)
+            mask: Mask = last if is_shared else Mask(tensor, self._key_length)
+            self.tape.mask = None if tensor is None or tensor.requires_grad else mask
+            return mask
         with self.ambient.restored():
             return Mask(torch.where(allowed, bias, -torch.inf), self._key_length)
 
@@ -184,9 +189,10 @@ class Attention(Node):
     def _grouping(self, asked: RowMask) -> Grouping:
         known, visible = self.tape.groupings, self._mask.visible
         for each in known:
-            if np.array_equal(each.need, asked) and np.array_equal(each.visible, visible):
+            is_alike = each.visible is visible or np.array_equal(each.visible, visible)
+            if is_alike and np.array_equal(each.need, asked):
                 return each  # type: ignore[no-any-return]
-        grouping = group_by_length(asked, visible, self._heads, in_one=self.device.type != "cpu")
+        grouping = Grouping(asked, visible, self._heads, in_one=self.device.type != "cpu")
         known[:] = [grouping, *known][:_REMEMBERED_GROUPINGS]
         return grouping
 
@@ -214,7 +220,22 @@ class Attention(Node):
         mask = None if is_causal else self._mask.tensor
         return self._attend(query, key, value, mask, self.terms.factor, is_causal)
 
-    def _grouped(self, grouping: Grouping) -> torch.Tensor:
+    def _packed(self, grouping: Grouping) -> torch.Tensor:
+        terms, ambient = self.terms, self.ambient
+        is_plain = not (terms.dropout or ambient.autocast) and terms.factor is None
+        if is_plain and self.device.type == "cpu" and not self._needs_gradient():
+            spans = grouping.spans if self._mask.is_plain and ragged.kernel() else None
+            rows = map(np.flatnonzero, (grouping.need, grouping.keys, grouping.keys))
+            inputs = list(map(Source.take, self.sources, rows)) if spans else []
+            if spans and ragged.suits(*inputs):
+                self.tape.fused_attentions += bool(self._written)
+                return ragged.attend(inputs[0], inputs[1], inputs[2], spans, terms.scale)
+        return self._grouped(grouping.by_length)
+
+    def _needs_gradient(self) -> bool:
+        return self.ambient.has_grad and any(each.node.data.requires_grad for each in self.sources)
+
+    def _grouped(self, grouping: Groups) -> torch.Tensor:
         groups, factor = grouping.groups, self.terms.factor
 
         def by_group(source: Source, rows: RowIds, positions: list[RowIds]) -> list[torch.Tensor]:

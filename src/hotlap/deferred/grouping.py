@@ -1,11 +1,13 @@
 """Samples grouped by length, so that attention sees little padding in few calls."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from hotlap.deferred.layout import RowIds
 from hotlap.deferred.nodes import RowMask
+from hotlap.deferred.ragged import Spans, spans_of
 
 # One more call of the kernel costs as much as this many scores, on the CPU.
 _SCORES_PER_CALL = 40_000
@@ -21,12 +23,7 @@ class Group(NamedTuple):
     visible: RowMask | None
 
 
-class Grouping(NamedTuple):
-    # What it was made for.
-    need: RowMask
-    visible: RowMask
-    # The keys that those queries see, as [samples × keys].
-    keys: RowMask
+class Groups(NamedTuple):
     groups: list[Group]
     # Of all the groups in turn: the rows of queries and keys, and where the needed queries are.
     query_rows: RowIds
@@ -34,28 +31,39 @@ class Grouping(NamedTuple):
     results: RowIds
 
 
-def group_by_length(need: RowMask, visible: RowMask, heads: int, in_one: bool) -> Grouping:
+class Grouping:
     """`need` is [samples, queries], with some; `visible` broadcasts to [samples, queries, keys]."""
-    (count, length), key_length = need.shape, visible.shape[2]
-    full = np.broadcast_to(visible, (count, length, key_length))
-    is_asked = need.sum(1) > 0
-    if visible.shape[1] == 1:
-        keys = np.logical_and(full[:, 0], is_asked[:, None])
-    else:
-        keys = np.asarray((full & need[:, :, None]).any(1))
-    keys[is_asked & (keys.sum(1) == 0), 0] = True  # hidden, but a kernel needs one
-    groups, places = [], np.zeros(need.shape, np.int64)
-    start = 0
-    for samples in _partition(need.sum(1), keys.sum(1), 0 if in_one else heads):
-        (queries, is_query), (seen, is_key) = _gathered(need[samples]), _gathered(keys[samples])
-        shown = full[samples[:, None, None], queries[:, :, None], seen[:, None]] & is_key[:, None]
-        groups.append(Group(samples, queries, seen, is_key, None if shown.all() else shown))
-        owners = np.broadcast_to(samples[:, None], queries.shape)
-        places[owners[is_query], queries[is_query]] = start + np.flatnonzero(is_query)
-        start += queries.size
-    query_rows = np.concatenate([(g.samples[:, None] * length + g.queries).ravel() for g in groups])
-    key_rows = np.concatenate([(g.samples[:, None] * key_length + g.keys).ravel() for g in groups])
-    return Grouping(need, visible, keys.ravel(), groups, query_rows, key_rows, places[need])
+
+    def __init__(self, need: RowMask, visible: RowMask, heads: int, in_one: bool) -> None:
+        self.need, self.visible, self._heads = need, visible, 0 if in_one else heads
+        self._full = np.broadcast_to(visible, (*need.shape, visible.shape[2]))
+        is_asked = need.sum(1) > 0
+        # The keys that those queries see, as [samples, keys].
+        if visible.shape[1] == 1:
+            self.keys = np.logical_and(self._full[:, 0], is_asked[:, None])
+        else:
+            self.keys = np.asarray((self._full & need[:, :, None]).any(1))
+        self.keys[is_asked & (self.keys.sum(1) == 0), 0] = True  # hidden, but a kernel needs one
+
+    @cached_property
+    def spans(self) -> Spans | None:
+        return spans_of(self.need, self.visible, self.keys)
+
+    @cached_property
+    def by_length(self) -> Groups:
+        need, keys, full = self.need, self.keys, self._full
+        groups, places, start = [], np.zeros(need.shape, np.int64), 0
+        for samples in _partition(need.sum(1), keys.sum(1), self._heads):
+            (queries, is_query), (seen, is_key) = _gathered(need[samples]), _gathered(keys[samples])
+            shown = full[samples[:, None, None], queries[:, :, None], seen[:, None]]
+            shown = shown & is_key[:, None]
+            groups.append(Group(samples, queries, seen, is_key, None if shown.all() else shown))
+            owners = np.broadcast_to(samples[:, None], queries.shape)
+            places[owners[is_query], queries[is_query]] = start + np.flatnonzero(is_query)
+            start += queries.size
+        query_rows = [(g.samples[:, None] * need.shape[1] + g.queries).ravel() for g in groups]
+        key_rows = [(g.samples[:, None] * keys.shape[1] + g.keys).ravel() for g in groups]
+        return Groups(groups, np.concatenate(query_rows), np.concatenate(key_rows), places[need])
 
 
 def _partition(queries: RowIds, keys: RowIds, heads: int) -> list[RowIds]:

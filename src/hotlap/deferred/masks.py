@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 import torch
 
-from hotlap.deferred.grouping import Grouping
+from hotlap.deferred.grouping import Groups
 from hotlap.deferred.nodes import RowMask, index_on
 
 # A key whose bias is this far below the query's highest gets no weight, whatever its score.
@@ -24,6 +24,21 @@ class Mask:
         by_head = self._by_head
         visible = by_head[:, 0] if by_head.shape[1] == 1 else np.asarray(by_head.any(1))
         return np.broadcast_to(visible, (*visible.shape[:2], self._keys))
+
+    @cached_property
+    def seen(self) -> RowMask:
+        """By any query, as [samples, keys]."""
+        return np.asarray(self.visible.any(1))
+
+    def is_of(self, tensor: torch.Tensor | None, keys: int) -> bool:
+        """Its own tensor is a copy on write, so the same memory still has the same values."""
+        if tensor is None or self.tensor is None or tensor.requires_grad:
+            return False
+        ours, theirs = (
+            (torch._C._data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype)  # type: ignore[attr-defined]
+            for t in (self.tensor, tensor)
+        )
+        return ours == theirs and keys == self._keys
 
     @cached_property
     def blind(self) -> RowMask:
@@ -51,7 +66,7 @@ class Mask:
             return False
         return bool((self.visible == _triangle(queries, self._keys)).all())
 
-    def of_groups(self, grouping: Grouping, device: torch.device) -> list[torch.Tensor | None]:
+    def of_groups(self, grouping: Groups, device: torch.device) -> list[torch.Tensor | None]:
         if self.tensor is None or self.is_plain:
             shown = (each.visible for each in grouping.groups)
             return [None if each is None else index_on(device, each[:, None]) for each in shown]
@@ -72,7 +87,7 @@ class Mask:
         return ~_on_host(mask < lowest)
 
 
-def gathered(tensor: torch.Tensor, grouping: Grouping) -> list[torch.Tensor]:
+def gathered(tensor: torch.Tensor, grouping: Groups) -> list[torch.Tensor]:
     """Each group's part of a tensor that broadcasts to the scores."""
     groups, device = grouping.groups, tensor.device
     # Once for all groups, since backward makes a whole gradient for each cut.

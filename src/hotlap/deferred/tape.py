@@ -66,6 +66,7 @@ class Tape(Tally):
     # What makes deferring unsafe for this model.
     hazard: str = ""
     # Layers share their attention mask, and so how its samples are grouped.
+    mask: Any = None
     groupings: list[Any] = field(default_factory=list)
     # While it is open: what stands for each embedding table, by its id.
     tables: dict[int, torch.Tensor] = field(default_factory=dict)
