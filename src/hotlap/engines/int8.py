@@ -70,6 +70,8 @@ class Quantizer:
         with _quietly():
             if scheme.dynamic:  # integer convolutions without known ranges are slower than float
                 common["nodes_to_exclude"] = _as_renamed(scheme.float_nodes)
+                # The types of fused operators' results can't be inferred.
+                common["extra_options"] = {"DefaultTensorType": onnx.TensorProto.FLOAT}
                 quantization.quantize_dynamic(model, path, ["MatMul", "Gemm", "LSTM"], **common)
             else:
                 options = self._static_options(scheme, ranges or {})

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -71,10 +72,12 @@ def quantized(
     folder: Path,
     runs_on: str,
     learned: Learned | None = None,
+    seconds: float = math.inf,
 ) -> tuple[Path, Choice]:
     """The best int8 form of `source`. It is kept in `folder`, where later processes find it.
 
-    `runs_on` names the engine and the hardware, which the choice depends on.
+    `runs_on` names the engine and the hardware, which the choice depends on. After `seconds` it
+    begins no further try, and makes do with the best so far.
     """
     samples = cache(samples)
 
@@ -86,7 +89,7 @@ def quantized(
         return shelf.digest([*settings, *files, *inputs])
 
     def choose(partial: Path) -> None:
-        search = _Search(source, open_session, samples(), tolerance, partial)
+        search = _Search(source, open_session, samples(), tolerance, partial, seconds)
         if learned and learned.scheme:
             choice = search.keep(learned.scheme, learned.ranges)
         else:
@@ -125,7 +128,9 @@ class _Search:
         samples: Samples,
         tolerance: float,
         folder: Path,
+        seconds: float,
     ) -> None:
+        self._deadline = time.monotonic() + seconds
         self._source, self._open, self._samples = source, open_session, samples
         self._tolerance, self._folder = tolerance, folder
         self._work = folder / "tries"
@@ -154,6 +159,8 @@ class _Search:
             raise Rejected(
                 f"the best of {self._tries} int8 forms, with {spared} layer(s) left in float, "
                 f"still {best.summary} on training samples"
+                + ", and there was no time for more"
+                * self._is_late
             )
         return best.scheme
 
@@ -172,7 +179,13 @@ class _Search:
         spared = [next(iter(self._layers.of_node(node)), node.name) for node in nodes]
         return Choice(scheme, self._tries, spared, footprint, onnx_files.size_of(self._source))
 
+    @property
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._deadline
+
     def _better(self, best: _Try, scheme: Scheme) -> _Try:
+        if self._is_late:
+            return best
         try:
             other = self._try(scheme)
         except HotlapError:  # not every model suits every scheme
@@ -193,7 +206,7 @@ class _Search:
     def _worst_first(self, scheme: Scheme, names: Sequence[str]) -> Iterator[str]:
         """By the error that each causes alone. Halving groups finds it in a few tries."""
         groups = [(-math.inf, list(names))]
-        while groups and self._tries < _MOST_TRIES:
+        while groups and self._tries < _MOST_TRIES and not self._is_late:
             _, group = heapq.heappop(groups)
             if len(group) <= 1:
                 yield from group

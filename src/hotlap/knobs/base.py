@@ -130,6 +130,8 @@ class Knob:
     order: ClassVar[int] = 50
     # "off" undoes the user's own setting, instead of just adding nothing.
     turns_off: ClassVar[bool] = False
+    # The knobs that carry this one out, with the values that they get if the recipe has none.
+    needs: ClassVar[Mapping[str, Value]] = {}
     is_for_cuda: ClassVar[bool] = False
     # Prepares again for each new input shape.
     fixes_shapes: ClassVar[bool] = False
@@ -179,9 +181,8 @@ class Knob:
         return "exact"
 
     @classmethod
-    def needs(cls, value: Value) -> Mapping[str, Value]:
-        """The knobs that carry this one out, with the values that they get by default."""
-        return {}
+    def needs_for(cls, value: Value) -> Mapping[str, Value]:
+        return cls.needs
 
     @classmethod
     def carries_out(cls, value: Value) -> Mapping[str, tuple[str, ...]]:

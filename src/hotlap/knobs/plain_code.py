@@ -17,7 +17,7 @@ def code_parts(recipe: Mapping[str, Value], situation: Situation) -> list[Code]:
         knob.code(recipe[knob.name], situation)
         for knob in knobs
         if knob.name in recipe
-        and (knob.needs(recipe[knob.name]) or knob.name not in idle)
+        and (knob.needs_for(recipe[knob.name]) or knob.name not in idle)
         and knob.acts(recipe[knob.name])
     ]
 

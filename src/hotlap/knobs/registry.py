@@ -52,7 +52,7 @@ def resolve(source: RecipeLike) -> Recipe:
 
 def completed(recipe: Mapping[str, Value]) -> dict[str, Value]:
     """With the settings that others need, where the recipe leaves them out."""
-    needed = (knob.needs(recipe[knob.name]) for knob in _named_and_on(recipe))
+    needed = (knob.needs_for(recipe[knob.name]) for knob in _named_and_on(recipe))
     return {name: value for needs in needed for name, value in needs.items()} | dict(recipe)
 
 
@@ -104,15 +104,15 @@ def why_unavailable(recipe: Mapping[str, Value], situation: Situation) -> str | 
     if len(backends) > 1:
         return f"{' and '.join(backends)} each replace eager execution: choose one"
     situation = under(recipe, situation)
-    for knob in sorted(knobs, key=lambda knob: not knob.needs(recipe[knob.name])):
+    for knob in sorted(knobs, key=lambda knob: not knob.needs_for(recipe[knob.name])):
         if situation.mode not in knob.modes:
             return f"{knob.name} is for --mode {knob.modes[0]} only"
     for knob in knobs:
         if knob.name in situation.scripts_own:
             return f"the script sets up {knob.name} itself, so it is left alone"
         value, in_engine = recipe[knob.name], knob.name in delegated(recipe)
-        if knob.needs(value) and not in_engine:
-            named = ",".join(f"{name}={recipe[name]}" for name in knob.needs(value))
+        if knob.needs_for(value) and not in_engine:
+            named = ",".join(f"{name}={recipe[name]}" for name in knob.needs_for(value))
             return f"{named} can't run {knob.name}={value}"
         needs_torch = knob.role in (Role.KERNELS, Role.MODEL, Role.BACKEND)
         if situation.is_onnx_file and needs_torch and not in_engine:

@@ -1,12 +1,13 @@
 """A module in an engine: its exports, which are made as new sizes need them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from hotlap.engines import half_precision, int8_search, onnx_export, onnx_files, tiny_maps
+from hotlap.engines import fusions, half_precision, int8_search, onnx_export, onnx_files, tiny_maps
 from hotlap.engines.int8 import Scheme
 from hotlap.engines.onnx_layers import Layers
 from hotlap.engines.recorded_calls import RecordedCalls
@@ -20,6 +21,8 @@ from hotlap.machine import devices
 from hotlap.results.models import Footprint, Node
 
 _MOST_EXPORTS = 8
+# The script waits for it, and so do the other trials of a search.
+_SEARCH_SECONDS_IN_A_SCRIPT = 20.0
 
 
 class Exported(Form):
@@ -99,12 +102,20 @@ class Exported(Form):
             batch_size = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
             path, self.rewritten = tiny_maps.with_matrix_products(path, batch_size)
         self._exported = path
+        if self._fuses:
+            path = fusions.with_fused_attention(path, self._example)
         if self._samples:
             path = self._quantized(path)
         elif "amp" in delegated and self._runtime.is_strongly_typed:
             path = half_precision.converted(path)
         self._file_bytes = onnx_files.size_of(path)
         return self._open(path)
+
+    @property
+    def _fuses(self) -> bool:
+        """Only a script's file is never handed back, to be opened in some other runtime."""
+        is_fit = self._engine == "onnxruntime" and self._device.type == "cpu"
+        return is_fit and self.context.is_script and self.context.delegated.get("int8") != "static"
 
     def _draw(self, whole_batches: bool) -> int8_search.Samples:
         if self._recorded:
@@ -141,8 +152,9 @@ class Exported(Form):
         folder = path.parent / "-".join(map(str, [self._engine, *chosen_by.values()]))
         runs_on = f"{folder.name} {devices.device_name(self._device)} {devices.cpu_features()}"
         tolerance = self._recorded.tolerance if self._recorded else context.tolerance
+        seconds = _SEARCH_SECONDS_IN_A_SCRIPT if context.is_script else math.inf
         path, self.choice = int8_search.quantized(
-            path, first, self._open, fitting, tolerance, folder, runs_on, self._learned
+            path, first, self._open, fitting, tolerance, folder, runs_on, self._learned, seconds
         )
         return path
 

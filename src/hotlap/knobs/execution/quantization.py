@@ -41,7 +41,7 @@ class Int8(EagerRewrite):
         return super().parse("static" if value in ("on", 1) else value)
 
     @classmethod
-    def needs(cls, value: Value) -> Mapping[str, Value]:
+    def needs_for(cls, value: Value) -> Mapping[str, Value]:
         return {} if value == "eager" else {"engine": "onnxruntime"}
 
     @classmethod
