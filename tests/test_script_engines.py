@@ -17,8 +17,9 @@ from torch import nn
 
 import hotlap
 from hotlap import Workload
-from hotlap.engines import int8_search, onnx_export
+from hotlap.engines import int8_search, onnx_export, onnx_files
 from hotlap.engines.spot_checks import SpotChecks
+from hotlap.knobs.execution.exported import Exported
 from hotlap.knobs.registry import resolve
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch import weight_watch
@@ -340,6 +341,33 @@ with torch.inference_mode():
         right += int((model(x).argmax(1) == y).sum())
 print(right)
 """
+
+
+def test_onnx_runtime_fuses_a_scripts_attention(use, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes)).eval()
+    opened, open_file = [], Exported._open
+    monkeypatch.setattr(Exported, "_open", lambda *args: opened.append(args[1]) or open_file(*args))
+    said = use("engine=onnxruntime")
+    for lengths in ([9, 4, 7], [11, 3]):
+        mask = (torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]).long()
+        ids = torch.randint(99, mask.shape)
+        torch.testing.assert_close(model(ids, mask)[0], plainly(model, ids, mask)[0])
+    (path,) = opened
+    assert any("Attention" in node.op_type for node in onnx_files.read_graph(path).node)
+    assert not said
+
+
+def test_a_scripts_int8_search_ends_when_its_time_is_up(use, monkeypatch):
+    tries, attempt = [], int8_search._Search._try
+    monkeypatch.setattr(int8_search._Search, "_try", lambda *a: tries.append(1) or attempt(*a))
+    monkeypatch.setattr("hotlap.knobs.execution.exported._SEARCH_SECONDS_IN_A_SCRIPT", -1)
+    model = nn.Linear(24, 40).eval()
+    use("int8=dynamic")
+    for _ in range(2):
+        model(torch.randn(768, 24))
+    assert len(tries) == 1
 
 
 def test_a_short_script_is_compared_in_an_engine_and_held_to_its_labels():

@@ -32,11 +32,13 @@ static inline __m512 exponential(__m512 x) {
 
 /* Of 16 by 16 values. Gathers would be several times slower. */
 static inline void transpose(__m512 *v) {
-    const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    const __m512i even =
+        _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
     const __m512i odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
     EACH(round, 4) {
         __m512 next[LANES];
-        EACH(i, LANES) next[i] = _mm512_permutex2var_ps(v[2 * i % 16], i < 8 ? even : odd, v[2 * i % 16 + 1]);
+        EACH(i, LANES)
+            next[i] = _mm512_permutex2var_ps(v[2 * i % 16], i < 8 ? even : odd, v[2 * i % 16 + 1]);
         EACH(i, LANES) v[i] = next[i];
     }
 }
@@ -94,8 +96,9 @@ static void run_head(const Job *job, int64_t sample, int64_t head) {
     __m512 key[width / LANES][length], value[width / LANES][length];
     for (int j = 0; j < length; j++)
         for (int d = 0; d < width; d += LANES) {
-            key[d / LANES][j] = j < keys ? _mm512_loadu_ps(job->key + at + j * step + d) : ALL(0);
-            value[d / LANES][j] = j < keys ? _mm512_loadu_ps(job->value + at + j * step + d) : ALL(0);
+            int64_t place = at + j * step + d;
+            key[d / LANES][j] = j < keys ? _mm512_loadu_ps(job->key + place) : ALL(0);
+            value[d / LANES][j] = j < keys ? _mm512_loadu_ps(job->value + place) : ALL(0);
         }
     for (int first = job->query_starts[sample]; first < end; first += LANES) {
         int rows = end - first < LANES ? end - first : LANES;
@@ -109,7 +112,7 @@ static void run_tasks(void *job_) {
     const int64_t parts = (job->heads + HEADS - 1) / HEADS;
     int64_t task;
     while ((task = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < job->samples * parts)
-        for (int64_t i = 0, head = task % parts * HEADS; i < HEADS && head < job->heads; i++, head++)
+        for (int i = 0, head = task % parts * HEADS; i < HEADS && head < job->heads; i++, head++)
             run_head(job, task / parts, head);
 }
 

@@ -61,14 +61,16 @@ static inline __attribute__((always_inline)) void tile(
         EACH(r, rows) {
             __m512i four = _mm512_broadcastd_epi32(_mm_loadu_si32(bytes + r * depth + k));
             /* With the intrinsic, GCC copies each sum to another register and back. */
-            EACH(v, VECTORS) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums[r][v]) : "v"(four), "v"(w[v]));
+            EACH(v, VECTORS)
+                __asm__("vpdpbusd %2, %1, %0" : "+v"(sums[r][v]) : "v"(four), "v"(w[v]));
         }
     }
     EACH(v, VECTORS) {
         int64_t at = column + v * LANES;
         __mmask16 lanes = first_lanes(columns - at);
         __m512 scale = _mm512_loadu_ps(job->scales + at), sum = _mm512_loadu_ps(job->sums + at);
-        __m512 bias = job->bias ? _mm512_maskz_loadu_ps(lanes, job->bias + at) : _mm512_setzero_ps();
+        __m512 bias = _mm512_setzero_ps();
+        if (job->bias) bias = _mm512_maskz_loadu_ps(lanes, job->bias + at);
         EACH(r, rows) {
             __m512 y = _mm512_cvtepi32_ps(sums[r][v]);
             y = _mm512_fnmadd_ps(_mm512_set1_ps(ranges[r].zero), sum, y);
@@ -83,8 +85,9 @@ static void run_task(const Job *job, int64_t task, uint8_t *bytes) {
     int64_t rows = job->rows - first < BLOCK ? job->rows - first : BLOCK;
     int64_t panels = (job->columns + COLUMNS - 1) / COLUMNS;
     Range ranges[BLOCK];
+    const float *x = job->x + first * job->inner;
     for (int64_t r = 0; r < rows; r++)
-        ranges[r] = round_row(job->x + (first + r) * job->inner, job->inner, bytes + r * job->depth);
+        ranges[r] = round_row(x + r * job->inner, job->inner, bytes + r * job->depth);
     for (int64_t p = panels * slice / job->slices; p < panels * (slice + 1) / job->slices; p++) {
         float *out = job->out + first * job->columns;
         int64_t r = 0;
