@@ -35,7 +35,7 @@ class ReadAhead(Knob):
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
-        if not situation.is_script:
+        if situation.architecture and not situation.is_script:  # `hotlap knobs` has no job
             return "read_ahead is for scripts. For a workload, try a larger batch_size"
         for name in situation.settings:
             if name == "workers" or registry.find_knob(name).role.is_backend:
