@@ -168,7 +168,7 @@ def _fits(answer: _Answer, setting: object, call: Call) -> bool:
 
 def _places(call: Call, sample: Sample) -> list[int]:
     """Which of the sample's tensors each of the call's is, though moved, cast or reshaped."""
-    own, found = list(tensors_in(sample.batch)), []
+    own, found = list(tensors_in(sample.batch)), list[int]()
     for tensor in tensors_in(call):
         fitting = (
             place

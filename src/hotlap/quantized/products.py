@@ -19,7 +19,8 @@ LONGEST_SUM = 2**31 // (255 * 127)
 
 @cache
 def why_no_kernel() -> str | None:
-    has_vnni = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_vnni")
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    has_vnni = capabilities.get("avx512_vnni")
     if not (has_vnni and torch.backends.cpu.get_cpu_capability() == "AVX512"):
         return "a processor with AVX-512 VNNI"
     try:

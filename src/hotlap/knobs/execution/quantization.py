@@ -64,7 +64,7 @@ class Int8(EagerRewrite):
             # The ranges in a transformer vary too much to be calibrated, and finding so is slow.
             is_text = bool((step := situation.recording.step) and step.tokens)
             forms = [("openvino", "static", 0.7), ("onnxruntime", "static", 0.55)]
-            forms = [(*each, part / (1 + is_text)) for *each, part in forms]
+            forms = [(engine, form, part / (1 + is_text)) for engine, form, part in forms]
             forms += [("onnxruntime", "dynamic", 0.6)] * situation.is_mostly_linear
         found = [
             Opportunity(
@@ -100,8 +100,10 @@ class Int8(EagerRewrite):
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         layers, aten = Int8Layers(model, self._tally), torch.ops.aten
         # An exported program calls the operators themselves.
-        rewrites = dict.fromkeys((F.linear, aten.linear.default), _if_eager(layers.linear))
-        rewrites |= dict.fromkeys((torch.addmm, aten.addmm.default), _if_eager(layers.addmm))
+        rewrites: dict[Any, Rewrite] = {
+            **dict.fromkeys((F.linear, aten.linear.default), _if_eager(layers.linear)),
+            **dict.fromkeys((torch.addmm, aten.addmm.default), _if_eager(layers.addmm)),
+        }
         rewritten = self.rewriting(forward, model, rewrites)
 
         def in_int8(*args: Any, **kwargs: Any) -> Any:
