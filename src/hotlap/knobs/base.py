@@ -67,6 +67,8 @@ class Context:
     )
     # The step is one piece of work, whose phases can be timed only by taking it apart.
     hides_phases: bool = False
+    # A knob does the work of this many of a script's steps in one of them.
+    steps_in_a_burst: int = 1
     # For quantizing: what a workload's training data gives this part of its model, and in whole
     # batches if that is asked for. A script's calls are recorded instead.
     training_samples: Callable[[Flat, bool], Samples] = field(init=False)
@@ -177,6 +179,10 @@ class Knob:
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
         return "exact"
+
+    @classmethod
+    def needs_for(cls, value: Value) -> Mapping[str, Value]:
+        return cls.needs
 
     @classmethod
     def carries_out(cls, value: Value) -> Mapping[str, tuple[str, ...]]:

@@ -26,9 +26,11 @@ _INSTRUCTIONS = {
 }
 
 
-def load_library(source: Path = _SOURCE) -> ctypes.CDLL:
-    """From the cache, or else newly built. Raises OSError with the reason if it can't be."""
-    library = _cached_or_built(source)
+def load_library(
+    source: Path = _SOURCE, name: str = "fastswish", flags: tuple[str, ...] = ()
+) -> ctypes.CDLL:
+    """It runs on torch's own threads. Raises OSError with the reason if it can't be built."""
+    library = _cached_or_built(source, name, flags)
     library.use_openmp.argtypes, library.use_openmp.restype = [ctypes.c_void_p] * 3, None
     with suppress(OSError, AttributeError):  # a torch without OpenMP: one thread
         runtime = ctypes.CDLL(torch._C.__file__)  # look-ups also search what it links to
@@ -38,11 +40,11 @@ def load_library(source: Path = _SOURCE) -> ctypes.CDLL:
     return library
 
 
-def _cached_or_built(source: Path) -> ctypes.CDLL:
-    flags = (*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()))
+def _cached_or_built(source: Path, name: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+    flags = (*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()), *flags)
     text = source.read_bytes() + _HEADER.read_bytes()
     identity = (text, flags, platform.system(), platform.machine())
-    name = f"{source.stem}-{_digest(repr(identity).encode())}"
+    name = f"{name}-{_digest(repr(identity).encode())}"
     with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
         for cached in cache_folder().glob(f"kernels/{name}-*.so"):
             # Loading a truncated library would kill the process, so its name has its checksum.

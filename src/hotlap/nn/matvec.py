@@ -64,6 +64,6 @@ class Matrix:
 
 @cache
 def kernel() -> Any:
-    function = load_library(Path(__file__).with_suffix(".c")).matvec
+    function = load_library(Path(__file__).with_suffix(".c"), "matvec").matvec
     function.argtypes = [*[ctypes.c_void_p] * 5, *[ctypes.c_int64] * 3, *[ctypes.c_int] * 2]
     return function
