@@ -31,7 +31,7 @@ from hotlap.report.operators import short_kernel_name
 from hotlap.results.folder import read_record, write_record
 from hotlap.results.models import Artifact, Footprint, Inference, Node, SavedModel
 from hotlap.results.profile import CallRow, Operator, Phases
-from hotlap.results.schema import Best, Export, Gate, Measured, Sweep, Variant
+from hotlap.results.schema import Best, Export, Gate, Measured, Sweep, Variant, WholeJob
 from hotlap.results.training import Score, Trained
 from hotlap.stats.speedup import Speedup
 
@@ -301,17 +301,83 @@ def test_a_profiles_answer_names_the_bound_the_change_and_its_gain():
     finding = replace(profile.findings[0], message="Load in workers.", max_gain=4)
     step, phases = replace(profile.step, seconds=0.2, samples=8), Phases(data=0.15, forward=0.05)
     record = replace(profile, step=step, phases=phases, findings=[finding])
-    assert outputs.document_of(record).answer == (
-        "A step takes 200 ms (40.0 samples a second), 75% of it in data, which bounds the job. "
-        "Load in workers. That could gain at most 4.00×, which has not been tried or checked."
-    )
+    document = outputs.document_of(record)
+    assert document.answer == "Load in workers (that could save up to 75% of the job's time)."
+    assert "(40.0 samples a second), 75% of it in data, which bounds" in document.explanation
+    finding.gain, finding.recipe, record.validation_seconds = 2, "workers=2", 0.05
+    answer = outputs.document_of(record).answer
+    assert answer == "Try workers=2, which could save about 40% of the job's time."
+    finding.gain = finding.max_gain = 100
+    shown = terminal.to_text(outputs.document_of(record))
+    assert "could save nearly all of" in shown and "100.00×" not in shown
+
+
+def whole_job(seconds, setup=0.0, validation=None):
+    parts = {"setup_seconds": setup, "validation_seconds": validation, "first_epoch_seconds": 1}
+    unknown = dict.fromkeys(["later_epoch_seconds", "cached_share"])
+    return WholeJob(seconds=seconds, epochs=1, epochs_assumed=False, **parts, **unknown)
+
+
+def test_tunes_answer_is_one_sentence_about_as_much_of_the_job_as_is_known():
+    record = records("compile=on")["tune"]
+
+    def saving():
+        return outputs.document_of(record).answer.removeprefix("Use compile=on to ")
+
+    record.job_steps = None
+    assert saving() == "save about 33% of the job's time after its set-up."
+    record.job_steps, record.best.saved_seconds = 900, 25
+    assert saving() == "save about 25 s of the 90 s that the job spends in its 900 steps."
+    record.baseline.whole_job, record.best.whole_job = whole_job(9000), whole_job(6000)
+    assert saving() == "cut the whole job from about 2.5 h to 100 min."
+    record.best.risk = "model-changing"
+    assert saving().endswith("100 min, but it changes what the model learns.")
+
+
+def test_waste_is_drawn_as_shares_of_the_whole_job():
+    record = records()["tune"]
+    record.baseline.whole_job = whole_job(100, setup=20, validation=30)
+    record.findings = [replace(stored("profile").findings[0], share=0.8, gain=2.5, recipe="a=b")]
+    document = outputs.document_of(record)
+    chart = document.sections[0].blocks[0]
+    whole = marks(chart, "polygon", "panel")[0][2]
+
+    def shares(colour):
+        return [bar[2] / whole for bar in marks(chart, "polygon", colour) if bar[0] == 0 < bar[2]]
+
+    found = [*shares("amber-fill"), *shares("amber"), *shares("grey-fill")]
+    assert found == pytest.approx([0.4, 0.3, 0.2, 0.3], abs=0.002)
+    assert re.search(r"█{6}░{2} +40% +30% +a=b", terminal.to_text(document))
+
+
+def test_repeated_blocks_are_folded_but_for_one_that_stands_out():
+    times = {f"layer.{n}.{part}": s for n in range(6) for part, s in (("dense", 8), ("norm", 1))}
+    times["layer.4.norm"] = 20
+    hot = ["layer.1.dense", "layer.2.dense", "layer.4.norm"]
+    sections = outputs.document_of(profile_of(times, hot)).sections
+    shown = {each.title: each.blocks[0] for each in sections if each.only == "terminal"}
+    assert [[row[n].text for n in (1, 3, -1)] for row in shown["Hot calls"].cells()] == [
+        ["layer.0–3.dense", "32.0 s", "4"],
+        ["layer.4.norm", "20.0 s", "1"],
+    ]
+    tree = {row[0].text: row[2].text for row in shown["Layers"].cells()}
+    assert (len(tree), tree["layer.0–3"], tree["layer.5"]) == (11, "36.0 s", "9.00 s")
+
+
+def test_a_narrow_phase_has_its_whole_name_or_none_and_one_core_is_singular():
+    chart = charts.phase_chart([("step", Phases(forward=0.97, optimizer=0.03))])
+    assert min(len(shape.text) for shape in chart.shapes if isinstance(shape, Label)) > 1
+    record = stored("profile")
+    record.environment.cores = 1
+    assert not re.search(r"\b1 (usable )?cores", Page(to_html(outputs.document_of(record))).text)
 
 
 def test_a_winner_that_changes_the_model_comes_with_one_that_does_not():
     rows = [variant("batch_size=64", 2, risk="model-changing"), variant("compile=on", 1.25)]
-    answer = outputs.document_of(replace(records()["compare"], variants=rows, sweeps=[])).answer
-    assert answer.startswith("Fastest: batch_size=64, 2.00× faster")
-    assert "compile=on: 1.25×" in answer
+    document = outputs.document_of(replace(records()["compare"], variants=rows, sweeps=[]))
+    assert document.answer.startswith("Fastest: batch_size=64, 2.00× faster")
+    assert document.answer.endswith("but it changes what the model learns.")
+    assert "compile=on: 1.25×" in document.explanation
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,9 @@ def test_the_examples_are_profiled_and_leave_nothing(example, mode, samples, lay
 def test_a_script_that_ends_at_once_is_still_measured(steps):
     result = profile(script(f"for x, y in DataLoader(first({8 * steps}), 8): update(x, y)"))
     assert result["step"]["count"] == steps
-    assert f"ends after {steps} step(s)" in " ".join(result["notes"])
+    assert ("ends after 1 step," if steps == 1 else "ends after 3 steps,") in " ".join(
+        result["notes"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +171,7 @@ def test_a_script_that_ends_at_once_is_still_measured(steps):
     [
         ("pass", [], 2, "never calls a model"),
         ("update(*data[:8]); 1 / 0", [], 1, 'train.py", line 22'),
-        ("update(*data[:8]); print('why'); sys.exit(3)", [], 1, "code 3 after 1 step(s)\nwhy"),
+        ("update(*data[:8]); print('why'); sys.exit(3)", [], 1, "code 3 after 1 step\nwhy"),
         ("import argparse; argparse.ArgumentParser().parse_args()", ["--", "-x"], 2, "ments: -x"),
         ("", ["--batch-size", "8"], 2, "--batch-size doesn't apply to a script"),
         ("", ["--momentum", "1"], 2, "after two dashes: train.py -- --momentum"),

@@ -32,6 +32,16 @@ CPU = Situation(
 ENVIRONMENT = describe_environment(torch.device("cpu"))
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"cores": 1}, "cores"), ({"threads": 1}, "threads"), ({"batch_size": 1}, "a batch of 1")],
+)
+def test_an_untried_knob_gives_the_real_cause(changes, cause):
+    assert (
+        cause in Candidates({}, replace(CPU, mode="infer", **changes), Limits()).untried["streams"]
+    )
+
+
 def gains(**factors):
     def seconds(recipe):
         result = 0.1

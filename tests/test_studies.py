@@ -11,9 +11,11 @@ import time
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import onnx
 import pytest
 import torch
+from msgspec.structs import replace
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -26,6 +28,7 @@ from hotlap.report import terminal
 from hotlap.report.progress import Progress
 from hotlap.report.study import study_document, write_study
 from hotlap.results.folder import read_record
+from hotlap.results.study import Summary
 from hotlap.studies import running
 from hotlap.studies.planning import Options, plan_study
 from hotlap.studies.reading import SHIPPED, find_study, read_study
@@ -424,6 +427,42 @@ def test_the_same_command_goes_on_after_an_interruption_or_a_kill(monkeypatch, c
     (folder / ".hotlap-running").write_text(f"{os.getpid()} 0 True")
     assert main(["study", "mine.toml"]) == 0
     assert len(started) == 3 and statuses(folder) == ["complete"] * 2
+
+
+def test_a_copied_project_resumes_but_not_on_other_data(monkeypatch, capsys):
+    for name in ("project/data.npz", "elsewhere.npz"):
+        Path(name).parent.mkdir(exist_ok=True)
+        np.savez(name, x=np.zeros((40, 8, 8, 3), np.uint8), y=np.arange(40) % 10)
+    saved(JOB, "project/job.py")
+    saved(CHAIN.replace('"generated"', '"data.npz"'), "project/mine.toml")
+    started = interrupt(monkeypatch, "second")
+    monkeypatch.chdir("project")
+    assert main(["study", "mine.toml"]) == 130
+    monkeypatch.chdir(shutil.copytree(Path.cwd(), Path.cwd().parent / "copy"))
+    (folder,) = Path("runs").iterdir()
+    assert main(["study", "mine.toml", "--data", "../elsewhere.npz", "--out", str(folder)]) == 2
+    assert "data was" in capsys.readouterr().err
+    assert main(["study", "mine.toml"]) == 0
+    assert (started, statuses(folder)) == (["first", "second", "second"], ["complete"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("gain", "said"),
+    [
+        (1.2, "No run is shown to be faster than a; b has 1.20× (0.91–1.58)"),
+        (2, "b, over a by 2.00×"),
+    ],
+)
+def test_a_headline_over_separate_runs_allows_for_drift(gain, said):
+    study = read_record(STORED)
+    first = study.steps[0]
+    epochs = [replace(each, seconds=each.seconds / gain) for each in first.result.epochs]
+    faster = replace(first, name="b", result=replace(first.result, epochs=epochs))
+    study.steps, study.tables = (
+        [replace(first, name="a"), faster],
+        [Summary(title="", steps=["a", "b"])],
+    )
+    assert said in study_document(study).answer
 
 
 def test_changes_are_noticed_and_nothing_is_overwritten(monkeypatch, capsys):

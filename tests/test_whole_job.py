@@ -154,7 +154,7 @@ def test_a_script_is_judged_by_all_its_epochs(monkeypatch):
     assert plain.validation_seconds == pytest.approx(5 * 10, rel=0.25)
     assert 10 + 4 * 2 < job.validation_seconds < 30
     assert plain.seconds - plain.setup_seconds == pytest.approx(250, rel=0.25)
-    assert "is estimated at" in " ".join(str(result).split())
+    assert "cuts the whole job from about" in " ".join(str(result).split())
 
 
 PHOTOS = """

@@ -199,6 +199,11 @@ class Knob:
         return 0.0
 
     @classmethod
+    def why_untried(cls, situation: Situation) -> str:
+        """Where it found no opportunity."""
+        return cls.why_no_opportunity
+
+    @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
         raise NotImplementedError
 

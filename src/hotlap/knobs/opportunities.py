@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hotlap.knobs.recording import Operator
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 
 _LARGEST_SHARE = 0.99
 # With fewer values in its inputs, a product takes as long in any precision.
@@ -52,7 +53,8 @@ def waiting_for_data(situation: Situation) -> Bottleneck:
     return Bottleneck(
         "input-bound",
         "The model waits for its data. Load in worker processes, or make loading cheaper.",
-        f"loading and transfer take {share:.0%} of the step, with {situation.workers} workers",
+        f"loading and transfer take {share:.0%} of the step, "
+        f"with {plural(situation.workers, 'worker')}",
         share,
     )
 

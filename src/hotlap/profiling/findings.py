@@ -148,7 +148,7 @@ class Advisor:
                 "host-sync",
                 "The forward pass reads tensor values into Python, which stalls a GPU and breaks "
                 "compiled graphs. Keep them as tensors, and profile again.",
-                f"{sum(layer.calls for layer in syncs):g} times a step, in {_names(syncs)}",
+                f"{text.times(sum(layer.calls for layer in syncs))} a step, in {_names(syncs)}",
                 share_of(syncs) if on_cpu else profile.phases.forward / profile.phases.total,
             )
             yield self._finding(found, 1.0 if on_cpu else 0.2)

@@ -35,6 +35,7 @@ from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 from hotlap.results.profile import Roofline, ScriptLine, Totals
 from hotlap.results.schema import Profile, timestamp
 from hotlap.results.training import Ranks
@@ -301,7 +302,9 @@ class Profiler:
             [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
         )
         if length := self._runner.length:
-            notes.append(f"The script ends after {length} step(s), so it was run several times.")
+            notes.append(
+                f"The script ends after {plural(length, 'step')}, so it was run several times."
+            )
         if self._runner.device.type == "cuda" and not any(row.kernel for row in self._operators):
             notes.append("torch.profiler recorded no GPU kernel, so only operators are listed.")
         elif self._has_lost_kernels:

@@ -44,7 +44,8 @@ def comparison_document(record: Comparison) -> Document:
         *changed_text_sections(rows),
     ]
     subject = rows[0] if record.against is not None and rows else fastest(rows)
-    document = framed(record, comparison_answer(record), sections, key_figures(record, subject))
+    answer, explanation = comparison_answer(record)
+    document = framed(record, answer, sections, key_figures(record, subject), explanation)
     if record.against is not None:
         return replace(document, title=f"{document.title} against {record.against}")
     return document

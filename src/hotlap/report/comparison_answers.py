@@ -1,10 +1,10 @@
-"""What the reports of `compare` and `tune` open with."""
+"""What the reports of `compare` and `tune` open with: one sentence, and what it rests on."""
 
 from collections.abc import Iterable
 
 from hotlap.report import text
-from hotlap.report.whole_job import whole_job_sentence
-from hotlap.results.schema import Comparison, Measured, Tuning, Variant
+from hotlap.report.whole_job import shortened, whole_job_sentence
+from hotlap.results.schema import Best, Comparison, Measured, Tuning, Variant
 
 
 def fastest(rows: Iterable[Variant]) -> Variant | None:
@@ -12,26 +12,29 @@ def fastest(rows: Iterable[Variant]) -> Variant | None:
     return max(shown, key=lambda pair: pair[0])[1] if shown else None
 
 
-def comparison_answer(record: Comparison) -> str:
+def comparison_answer(record: Comparison) -> tuple[str, str]:
     if record.against is not None:
-        return text.sentences(_versions(record), _gate(record))
-    if top := fastest(record.variants):
-        found = f"Fastest: {top.name}, {_gain(record, top)}"
-        if top.whole_job and top.whole_job.cached_share is not None:
-            found += f" {whole_job_sentence(record.baseline, top)}"
-        safe = fastest(row for row in record.variants if row.risk != "model-changing")
-        if safe and safe is not top:
-            gain = text.ratio(safe.speedup)
-            found += f" The fastest that doesn't change the model is {safe.name}: {gain}."
-    else:
+        return text.sentences(_versions(record), _gate(record)), ""
+    if (top := fastest(record.variants)) is None:
         missing = sum(row.verdict == "unavailable" for row in record.variants)
         among = f" ({missing} of {len(record.variants)} can't run here)" if missing else ""
         found = f"No variant is shown to be faster than the baseline{among}."
-    return text.sentences(found, _bound(record.baseline))
+        return found, _bound(record.baseline)
+    found, estimate, other = f"Fastest: {top.name}, {_speedup(top)}", "", ""
+    if top.whole_job and top.whole_job.cached_share is not None:
+        estimate = whole_job_sentence(record.baseline, top)
+        if times := shortened(record.baseline, top):
+            found += f", which cuts the whole job from about {times[0]} to {times[1]}"
+    safe = fastest(row for row in record.variants if row.risk != "model-changing")
+    if safe and safe is not top:
+        gain = text.ratio(safe.speedup)
+        other = f"The fastest that doesn't change the model is {safe.name}: {gain}."
+    explanation = text.sentences(_checks(record, top), estimate, other, _bound(record.baseline))
+    return f"{found}{_warning(top)}.", explanation
 
 
-def tuning_answer(record: Tuning) -> str:
-    best = record.best
+def tuning_answer(record: Tuning) -> tuple[str, str]:
+    best, grounds = record.best, []
     if best is None:
         found = "No winner was confirmed."
     elif best.verdict == "inconclusive":
@@ -39,23 +42,31 @@ def tuning_answer(record: Tuning) -> str:
     elif best.speedup is None:
         found = f"Keep the baseline: {best.reason}."
     else:
-        found = f"Use {best.name.replace(',', ', ')}: {_gain(record, best)}"
-    more = ""
+        found = f"Use {best.name.replace(',', ', ')} to {_saving(record, best)}{_warning(best)}."
+        estimate = whole_job_sentence(record.baseline, best)
+        grounds = [f"Its steps are {_speedup(best)}.", _checks(record, best), estimate]
     if record.budget_needed:
         purpose = "try the rest" if best and best.speedup else "be enough"
-        more = f"A --budget of about {record.budget_needed:.0f} s should {purpose}."
-    estimate = whole_job_sentence(record.baseline, best) if best and best.speedup else ""
-    return text.sentences(found, _whole_job(record), estimate, more, _bound(record.baseline))
+        grounds.append(f"A --budget of about {record.budget_needed:.0f} s should {purpose}.")
+    return found, text.sentences(*grounds, _bound(record.baseline))
 
 
-def _whole_job(record: Tuning) -> str:
-    if not (record.best and record.best.saved_seconds and record.job_steps):
-        return ""
-    before = record.job_steps * (record.baseline.seconds or 0.0)
-    return (
-        f"Over the job's {record.job_steps:,} steps, which take {text.duration(before)}, it saves "
-        f"about {text.duration(record.best.saved_seconds)}, its own start-up counted."
-    )
+def _saving(record: Tuning, best: Best) -> str:
+    """On as much of the job as is known."""
+    assert best.speedup
+    if times := shortened(record.baseline, best):
+        return f"cut the whole job from about {times[0]} to {times[1]}"
+    if best.saved_seconds and record.job_steps and record.baseline.seconds:
+        before = record.job_steps * record.baseline.seconds
+        return (
+            f"save about {text.long_duration(best.saved_seconds)} of the "
+            f"{text.long_duration(before)} that the job spends in its "
+            f"{text.plural(record.job_steps, 'step')}"
+        )
+    share = f"save {text.saving(1 - 1 / best.speedup.value)} of the job's time"
+    if best.payback_steps and best.payback_steps > 1:
+        return f"{share}, once its start-up has paid back after {best.payback_steps:,} steps"
+    return f"{share} after its set-up"
 
 
 def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]]:
@@ -69,7 +80,8 @@ def key_figures(record: Comparison, row: Variant | None) -> list[tuple[str, str]
     tokens = [text.significant(m.tokens_per_second) if m.tokens_per_second else "" for m in both]
     metrics = [text.metric(record.metric_name, each.metric) for each in both]
     return [
-        ("Speed-up (95% interval)", text.ratio(row.speedup if row else None)),
+        ("Whole job (estimated)", " → ".join(shortened(record.baseline, row) or ())),
+        ("A step's speed-up (95% interval)", text.ratio(row.speedup if row else None)),
         ("Samples a second", change(speeds)),
         ("Real tokens a second", change(tokens)),
         ("Peak memory", change([text.memory(each.peak_bytes) for each in both])),
@@ -94,19 +106,25 @@ def _bound(baseline: Measured) -> str:
     return f"The baseline spends {share:.0%} of its step in {phase}."
 
 
-def _gain(record: Comparison, row: Variant) -> str:
+def _speedup(row: Variant) -> str:
     assert row.speedup
-    gain = (
+    return (
         f"{row.speedup.value:.2f}× faster than the baseline "
-        f"(95% interval {row.speedup.low:.2f} to {row.speedup.high:.2f})."
+        f"(95% interval {row.speedup.low:.2f} to {row.speedup.high:.2f})"
     )
-    changes = "It changes what the model learns." if row.risk == "model-changing" else ""
+
+
+def _warning(row: Variant) -> str:
+    return ", but it changes what the model learns" if row.risk == "model-changing" else ""
+
+
+def _checks(record: Comparison, row: Variant) -> str:
     checked = f"Checked: {row.check}." if row.check else "It has not been checked."
     held_out = ""
     if _is_comparable(record, row) and row.metric is not None and not record.job.script:
         ours, theirs = (text.metric(record.metric_name, m.metric) for m in (row, record.baseline))
         held_out = f"Held-out {record.metric_name}: {ours}, against {theirs}."
-    return text.sentences(gain, changes or checked, held_out)
+    return text.sentences("" if _warning(row) else checked, held_out)
 
 
 def _versions(record: Comparison) -> str:

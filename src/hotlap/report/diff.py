@@ -98,9 +98,9 @@ def _what(row: LayerChange) -> str:
         case "type":
             what = f"is now {b.type}, not {a.type}"
         case "calls":
-            what = f"has {b.calls:,g} calls a step, not {a.calls:,g}"
+            what = f"has {text.plural(round(b.calls, 2), 'call')} a step, not {a.calls:,g}"
         case "parameters":
-            what = f"has {b.parameters:,} parameters, not {a.parameters:,}"
+            what = f"has {text.plural(b.parameters, 'parameter')}, not {a.parameters:,}"
         case "time":
             return f"takes {row.relative_time:.2f}× its time, measured against the other layers"
         case _:

@@ -75,6 +75,8 @@ class Section:
     title: str
     blocks: Sequence[Block]
     only: Literal["terminal", "html"] | None = None
+    # The terminal puts its answer last, and so this too.
+    is_beside_answer: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,3 +88,5 @@ class Document:
     sections: Sequence[Section] = field(default_factory=list)
     # (label, value) pairs that the page shows large, under the answer.
     figures: Sequence[tuple[str, str]] = ()
+    # What the answer rests on, in ordinary type.
+    explanation: str = ""

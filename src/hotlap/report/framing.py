@@ -5,6 +5,7 @@ from typing import Literal
 
 from hotlap.report import text
 from hotlap.report.document import Document, Facts, Section
+from hotlap.report.waste import saving
 from hotlap.results.profile import Finding
 from hotlap.results.schema import Record
 
@@ -15,17 +16,19 @@ _UNFINISHED = {
 }
 
 
-def promise(finding: Finding) -> str:
-    if finding.gain:
-        return f"about {finding.gain:.2f}×" + (f" with {finding.recipe}" if finding.recipe else "")
-    return f"at most {finding.max_gain:.2f}×" if finding.max_gain else ""
+def _promise(finding: Finding) -> str:
+    if not (finding.gain or finding.max_gain):
+        return ""
+    share = text.saving(saving(finding))
+    share = share if finding.gain else share.replace("about", "up to")
+    return f" {finding.recipe or 'Fixing it'} could save {share} of a step's time."
 
 
 def findings_section(
     findings: Sequence[Finding], only: Literal["terminal", "html"] | None = None
 ) -> Section:
     def lines(finding: Finding) -> str:
-        gain = f" Fixing it could gain {promise(finding)}." if promise(finding) else ""
+        gain = _promise(finding)
         return f"{finding.message}\nEvidence: {finding.evidence}.{gain}\n$ {finding.command}"
 
     return Section("Findings", [Facts([(each.code, lines(each)) for each in findings])], only)
@@ -36,24 +39,26 @@ def framed(
     answer: str,
     sections: Sequence[Section],
     figures: Sequence[tuple[str, str]] = (),
+    explanation: str = "",
 ) -> Document:
     """Sections and figures with nothing in them are left out."""
     job, environment = record.job, record.environment
     activity = "training" if job.mode == "train" else "inference"
     machine = environment.device_name
     if environment.device == "cpu":
-        machine += f", {environment.cores} cores"
+        machine += f", {text.plural(environment.cores, 'core')}"
     notes = [_UNFINISHED[record.status]] if record.status in _UNFINISHED else []
     if job.generated_data:
         notes.append(text.GENERATED_DATA)
     packages = ", ".join(f"{name} {version}" for name, version in environment.packages.items())
+    cores = text.plural(environment.cores, "usable core")
     facts = [
-        ("Machine", f"{environment.cpu}, {environment.cores} usable cores, {environment.system}"),
+        ("Machine", f"{environment.cpu}, {cores}, {environment.system}"),
         ("Memory", text.memory(environment.memory_bytes)),
         ("Device", f"{environment.device} ({environment.device_name})"),
         ("Threads", str(environment.threads)),
         ("Software", f"hotlap {environment.hotlap}, Python {environment.python}, {packages}"),
-        ("Model", f"{job.parameters:,} parameters, seed {job.seed}"),
+        ("Model", f"{text.plural(job.parameters, 'parameter')}, seed {job.seed}"),
         ("Run", f"{record.started}, {record.elapsed_seconds:.0f} s"),
     ]
     return Document(
@@ -66,4 +71,5 @@ def framed(
             Section("Environment", [Facts(facts)], only="html"),
         ],
         figures=[(name, value) for name, value in figures if value],
+        explanation=explanation,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hotlap.report import text
 from hotlap.report.document import Cell, Table
+from hotlap.report.repeats import folded, hot_spots
 from hotlap.results.profile import CallRow, Layer
 from hotlap.results.schema import Profile
 
@@ -17,11 +18,14 @@ def share_cell(part: float, whole: float) -> Cell:
 
 
 def hot_paths(profile: Profile) -> frozenset[str]:
-    return frozenset(call.path for call in profile.calls if call.hot)
+    """Each as it is, and as it is named where blocks are folded."""
+    spots = hot_spots(profile.calls, profile.layers)
+    return frozenset(path for spot in spots for path in (spot.name, *(c.path for c in spot.calls)))
 
 
 def layer_tree(profile: Profile, brief: bool) -> Table:
-    layers, hot = profile.layers, hot_paths(profile)
+    layers = every = folded(profile.layers) if brief else profile.layers
+    hot = hot_paths(profile)
     depth: dict[str | None, int] = {None: -1}
     for layer in layers:
         depth[layer.path] = depth[layer.parent] + 1
@@ -50,8 +54,8 @@ def layer_tree(profile: Profile, brief: bool) -> Table:
         ]
         return [*cells, *([""] * 4 if brief else _details(layer))]
 
-    whole = len(layers) == len(profile.layers)
-    title = "Layer" if whole else f"Layer ({len(layers)} of {len(profile.layers):,})"
+    whole = len(layers) == len(every)
+    title = "Layer" if whole else f"Layer ({len(layers)} of {len(every):,})"
     headers = [title, "Type", "Forward", "Backward", "Own", "Share", "", "FLOPs"]
     headers += ["Calls", "Parameters", "Saved", "Output"]
     depths = [depth[layer.path] for layer in layers]
@@ -83,21 +87,41 @@ def type_table(profile: Profile, most: int | None) -> Table:
     return Table(headers, "lrrrrr", rows).without_empty_columns()
 
 
-def call_table(profile: Profile, numbered: Sequence[tuple[int, CallRow]]) -> Table:
-    rows: list[list[Cell | str]] = [
-        [
-            str(number),
-            Cell(text.layer_name(call.path), "bad") if call.hot else text.layer_name(call.path),
-            call.type,
-            _time(call.forward_seconds),
-            _time(call.backward_seconds),
-            share_cell(call.seconds, profile.attributed_seconds),
-            _hot_cell(call.hot),
-        ]
-        for number, call in numbered
+def call_table(profile: Profile) -> Table:
+    hot = hot_paths(profile)
+    rows = [
+        [str(number), *_call_cells(call.path, [call], profile, hot), _hot_cell(call.path in hot)]
+        for number, call in enumerate(profile.calls, 1)
     ]
     headers = ["Call", "Layer", "Type", "Forward", "Backward", "Share", ""]
     return Table(headers, "rllrrrl", rows).without_empty_columns()
+
+
+def hot_table(profile: Profile) -> Table | str:
+    hot = hot_paths(profile)
+    rows: list[list[Cell | str]] = [
+        [
+            str(spot.indices[0] + 1),
+            *_call_cells(spot.name, spot.calls, profile, hot),
+            f"{len(spot.calls):,}",
+        ]
+        for spot in hot_spots(profile.calls, profile.layers)
+    ]
+    headers = ["First call", "Layer", "Type", "Forward", "Backward", "Share", "Calls"]
+    table = Table(headers, "rllrrrr", rows).without_empty_columns()
+    return table if rows else "No single call stands out."
+
+
+def _call_cells(
+    path: str, calls: Sequence[CallRow], profile: Profile, hot: frozenset[str]
+) -> list[Cell | str]:
+    return [
+        Cell(text.layer_name(path), "bad" if path in hot else ""),
+        calls[0].type,
+        _time(sum(call.forward_seconds for call in calls)),
+        _time(sum(call.backward_seconds for call in calls)),
+        share_cell(sum(call.seconds for call in calls), profile.attributed_seconds),
+    ]
 
 
 def _details(layer: Layer) -> list[Cell | str]:

@@ -16,9 +16,11 @@ _SPECIAL = re.compile(f"((?:{_LINKED})+)|{_MARKUP}")
 def to_markdown(document: Document) -> str:
     parts = [f"## {_escaped(document.title)}", _escaped(document.subtitle)]
     parts += [f"**{_escaped(document.answer)}**"] if document.answer.strip() else []
+    parts += [_escaped(document.explanation)] if document.explanation else []
     parts += [f"> {_escaped(note)}" for note in document.notes]
-    sections = [_section(each) for each in document.sections if each.only != "html"]
-    sections = [section for section in sections if section]
+    shown = [each for each in document.sections if each.only != "html"]
+    parts += [_section(each) for each in shown if each.is_beside_answer]
+    sections = [part for each in shown if not each.is_beside_answer and (part := _section(each))]
     parts += sections[:_OPEN_SECTIONS]
     if folded := sections[_OPEN_SECTIONS:]:
         parts += ["<details><summary>More</summary>", *folded, "</details>"]

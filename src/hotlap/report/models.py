@@ -93,7 +93,8 @@ def node_sections(nodes: Sequence[Node]) -> list[Section]:
             for node in sorted(nodes, key=lambda node: -node.seconds)[:most]
         ]
         table = Table(["Layers", "Kernel", "Time", "Share", "Node"], "llrrl", rows)
-        about = f"{len(nodes)} nodes take {text.duration(total)} a step in the engine's profiler."
+        count = text.plural(len(nodes), "node")
+        about = f"The engine's profiler gives {text.duration(total)} a step, in {count}."
         if any(node.launch_only for node in nodes):
             about += " These are the times to launch them: it can't see how long the GPU works."
         return Section("Inside the engine", [table.without_empty_columns(), about], only)

@@ -4,10 +4,10 @@ import textwrap
 from collections import defaultdict
 
 from hotlap.recipe import label
-from hotlap.report import charts, layer_tables, text
+from hotlap.report import charts, layer_tables, text, waste
 from hotlap.report.charts.limits import on_roofline
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
-from hotlap.report.framing import findings_section, framed, promise
+from hotlap.report.framing import findings_section, framed
 from hotlap.report.layer_tables import hot_paths, share_cell
 from hotlap.report.models import node_sections
 from hotlap.report.operators import operator_sections
@@ -24,6 +24,7 @@ _BINDING = 0.5
 def profile_document(profile: Profile) -> Document:
     findings = profile.findings
     sections = [
+        *waste.waste_of_steps(findings, _in_steps(profile)),
         *([findings_section(findings, only="html")] if findings else []),
         Section("Phases", _phases(profile)),
         *_line_sections(profile),
@@ -44,7 +45,12 @@ def profile_document(profile: Profile) -> Document:
         ("Tensors at the peak", text.memory(totals.peak_bytes or None)),
         ("Parameters", text.count(totals.parameters)),
     ]
-    return framed(profile, text.sentences(_bound(profile), _advice(profile)), sections, figures)
+    answer, cause = _advice(profile)
+    return framed(profile, answer, sections, figures, text.sentences(cause, _bound(profile)))
+
+
+def _in_steps(profile: Profile) -> float:
+    return profile.step.seconds / (profile.step.seconds + profile.validation_seconds)
 
 
 def _tokens_a_second(profile: Profile) -> str:
@@ -86,11 +92,21 @@ def _heaviest_type(profile: Profile) -> str:
     return ""
 
 
-def _advice(profile: Profile) -> str:
+def _advice(profile: Profile) -> tuple[str, str]:
+    """The answer, and its cause where that is not a part of it."""
     top = next((finding for finding in profile.findings if finding.max_gain), None)
     if top is None:
-        return "No single waste stands out; hotlap tune tries the speed-ups and checks each."
-    return f"{top.message} That could gain {promise(top)}, which has not been tried or checked."
+        return "No single waste stands out; hotlap tune tries the speed-ups and checks each.", ""
+    share = text.saving(waste.share_of_job(top, _in_steps(profile)).saved)
+    share = share if top.gain else share.replace("about", "up to")
+    untried = "The saving is a prediction, which has not been tried or checked."
+    if top.recipe:
+        answer = f"Try {top.recipe.replace(',', ', ')}, which could save {share} of the job's time."
+        return answer, f"{top.message} {untried} hotlap tune does both."
+    first, *advice = waste.sentences_of(top)
+    found = "; ".join([first, *(each[0].lower() + each[1:] for each in advice)])
+    found = found.removesuffix(", and profile again")
+    return f"{found} (that could save {share} of the job's time).", untried
 
 
 def _phases(profile: Profile) -> list[Block]:
@@ -140,10 +156,8 @@ def _layer_sections(profile: Profile) -> list[Section]:
         "Times include a layer's children; Own is without them. ± is the spread over steps. "
         + accounting,
     ]
-    calls = list(enumerate(profile.calls, 1))
-    hot = [(number, call) for number, call in calls if call.hot]
-    hot_calls = layer_tables.call_table(profile, hot) if hot else "No single call stands out."
-    order: list[Block] = [charts.call_order_chart(profile.calls), hot_calls]
+    hot_calls = layer_tables.hot_table(profile)
+    order: list[Block] = [charts.call_order_chart(profile.calls, profile.layers), hot_calls]
     return [
         Section("Layers", [layer_tables.layer_tree(profile, brief=True), accounting], "terminal"),
         Section("By type", [layer_tables.type_table(profile, _BRIEF_ROWS)], "terminal"),
@@ -151,14 +165,14 @@ def _layer_sections(profile: Profile) -> list[Section]:
         Section("Hot calls", order, "html"),
         Section("Layers", tree, "html"),
         Section("By type", [layer_tables.type_table(profile, None)], "html"),
-        Section("All calls", [layer_tables.call_table(profile, calls)], "html"),
+        Section("All calls", [layer_tables.call_table(profile)], "html"),
     ]
 
 
 def _accounting(profile: Profile) -> str:
     left = profile.totals.unattributed_seconds / profile.step.seconds
     note = (
-        f"Means of {profile.step.count:,} steps. Timing layers changed the step by "
+        f"Means of {text.plural(profile.step.count, 'step')}. Timing layers changed the step by "
         f"{profile.overhead:+.1%}; their own times and the other phases add up to "
         f"{1 - left:.1%} of an untimed step."
     )

@@ -72,7 +72,7 @@ def _data_names(study: Study) -> str:
 
 def _answer(study: Study, documents: dict[str, Document]) -> str:
     done = [step for step in study.steps if step.status == "complete"]
-    counts = [f"{len(done)} of {len(study.steps)} steps finished"]
+    counts = [f"{len(done)} of {text.plural(len(study.steps), 'step')} finished"]
     for status in ("unavailable", "failed"):
         if count := sum(step.status == status for step in study.steps):
             counts.append(f"{count} {status}")
@@ -80,10 +80,11 @@ def _answer(study: Study, documents: dict[str, Document]) -> str:
     if study.tables:
         found += winners(study, study.tables[0])
     elif len(study.steps) == 1:
-        found += [_marked_answer(step, documents[step.name]) for step in done if step.result]
+        found += [_marked_text(step, documents[step.name].answer) for step in done if step.result]
     else:
         for step in (step for step in done[:_ANSWERS] if step.result):
-            first = re.split(r"(?<=\.) (?=[A-Z])", _marked_answer(step, documents[step.name]))[0]
+            answer = _marked_text(step, documents[step.name].answer)
+            first = re.split(r"(?<=\.) (?=[A-Z])", answer)[0]
             found.append(f"{step.name}: {first}")
     if len(done) > 2 or len(done) < len(study.steps):
         found.append(f"{', '.join(counts)}.")
@@ -109,7 +110,7 @@ def _overview(study: Study, documents: dict[str, Document]) -> Section:
             step.name,
             Cell(step.status, TONES.get(step.status, "dim")),
             f"{step.result.elapsed_seconds:,.0f} s" if step.result else "",
-            _marked_answer(step, documents[step.name])
+            _marked_text(step, documents[step.name].answer)
             if step.status == "complete" and step.result
             else step.reason.partition("\n")[0],
         ]
@@ -123,7 +124,8 @@ def _overview(study: Study, documents: dict[str, Document]) -> Section:
 def _step_sections(step: StudyStep, document: Document, joined: bool) -> Iterator[Section]:
     """Where a summary table has the step's figures, only the page gives its details."""
     notes = [note for note in document.notes if note != text.GENERATED_DATA]
-    about = [step.about, document.subtitle, _marked_answer(step, document), *notes]
+    found = _marked_text(step, text.sentences(document.answer, document.explanation))
+    about = [step.about, document.subtitle, found, *notes]
     yield Section(step.name, [line for line in about if line], "html" if joined else None)
     for section in document.sections:
         if section.title != "Environment" and not (joined and section.only == "terminal"):
@@ -166,12 +168,8 @@ def _without_chance_scores(result: AnyRecord, step: StudyStep) -> AnyRecord:
     )
 
 
-def _marked_answer(step: StudyStep, document: Document) -> str:
-    return (
-        _ACCURACY.sub(rf"\g<0> {MARK}", document.answer)
-        if step.too_short_to_rank
-        else document.answer
-    )
+def _marked_text(step: StudyStep, words: str) -> str:
+    return _ACCURACY.sub(rf"\g<0> {MARK}", words) if step.too_short_to_rank else words
 
 
 def _of_step(block: Block, step: StudyStep) -> Block:

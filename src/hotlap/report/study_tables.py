@@ -12,7 +12,7 @@ from hotlap.report.variants import TONES
 from hotlap.results.schema import Comparison, Measured, Training, Variant
 from hotlap.results.study import Study, StudyStep, Summary
 from hotlap.results.training import Epoch, Score
-from hotlap.stats.speedup import Speedup
+from hotlap.stats.speedup import DRIFT_SPREAD, Speedup, of_separate_runs
 
 MARK = "†"
 
@@ -49,7 +49,12 @@ def winners(study: Study, summary: Summary) -> Iterator[str]:
     rows = [row for step in steps for row in _rows(step)]
     best = max(rows, key=lambda row: row.samples_per_second or 0)
     if best is not rows[0] and (gain := _over_first(best, rows[0])):
-        yield f"Most samples a second: {best.name}, at {gain:.2f}× those of {rows[0].name}."
+        speedup = of_separate_runs(gain)
+        figure = f"{text.ratio(speedup)}, allowing for drift between separate runs"
+        if speedup.verdict() == "faster":
+            yield f"Most samples a second: {best.name}, over {rows[0].name} by {figure}."
+        else:
+            yield f"No run is shown to be faster than {rows[0].name}; {best.name} has {figure}."
 
 
 def _rows(step: StudyStep) -> list[_Row]:
@@ -130,7 +135,9 @@ def rows_table(study: Study, summary: Summary) -> list[Block]:
 
     def speedup(row: _Row) -> str:
         ratio = _over_first(row, rows[0])
-        return text.ratio(row.speedup) if in_turns else f"{ratio:.2f}×" if ratio else ""
+        if in_turns:
+            return text.ratio(row.speedup)
+        return text.ratio(of_separate_runs(ratio)) if ratio and row is not rows[0] else ""
 
     body: list[list[Cell | str]] = [
         [
@@ -147,7 +154,10 @@ def rows_table(study: Study, summary: Summary) -> list[Block]:
     headers = ["Run", "Status", "Epoch", "Samples/s", "Speed-up", _metric_header(rows)]
     about = f"Speed-ups are over {'the baseline' if in_turns else 'the first row'}"
     if not in_turns:
-        about += ". The rows ran one after the other, so they drift with the machine"
+        about += (
+            ". The rows ran one after the other, so the intervals assume that the machine's "
+            f"speed drifts by {DRIFT_SPREAD:.0%}"
+        )
     about += ". Peak memory is that of tensors on a CUDA GPU, and of the process elsewhere."
     return [Table([*headers, "Peak memory"], "llrrrrr", body).without_empty_columns(), about]
 

@@ -20,7 +20,7 @@ _STYLES = {"good": "green", "bad": "red", "dim": "dim", "": ""}
 def show(document: Document, console: Console) -> None:
     """The answer comes last, where the eye is when the command ends."""
     console.print(plain(document.title, "bold"), plain(document.subtitle, "dim"), sep="\n")
-    for section in document.sections:
+    for section in sorted(document.sections, key=lambda each: each.is_beside_answer):
         if section.only == "html":
             continue
         if blocks := [part for block in section.blocks for part in _fitted(block, console.width)]:
@@ -31,6 +31,8 @@ def show(document: Document, console: Console) -> None:
     console.print()
     for note in document.notes:
         console.print(plain(note, "yellow"))
+    if document.explanation:
+        console.print(plain(document.explanation), end="\n\n")
     console.print(plain(document.answer, "bold"))
 
 

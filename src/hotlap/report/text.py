@@ -31,6 +31,14 @@ def duration(seconds: float | None) -> str:
     return f"{significant(seconds * 1e6)} µs" if seconds else "0"
 
 
+def long_duration(seconds: float) -> str:
+    """Of a whole job, whose estimate is good for two digits."""
+    for unit, scale, least in (("h", 3600, 2), ("min", 60, 2), ("s", 1, 1)):
+        if (value := seconds / scale) >= least:
+            return f"{value:,.{int(value < 9.95)}f} {unit}"
+    return duration(seconds)
+
+
 def trimmed(figure: str) -> str:
     """Without zeros after the point, for an axis, whose values are round."""
     return re.sub(r"(\.\d*[1-9])0+ |\.0+ ", r"\1 ", figure)
@@ -66,8 +74,18 @@ def count(value: float) -> str:
     return f"{value:.0f}" if value else ""
 
 
-def plural(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+def plural(number: float, thing: str) -> str:
+    ending = "" if number == 1 else "es" if thing.endswith(("ch", "ss")) else "s"
+    return f"{number:,.10g} {thing}{ending}"
+
+
+def times(number: float) -> str:
+    return "once" if number == 1 else plural(round(number, 2), "time")
+
+
+def saving(share: float) -> str:
+    """Of a time. Close to the whole, a prediction's last digits mean nothing."""
+    return "nearly all" if share > 0.95 else f"about {share:.0%}"
 
 
 def sentences(*parts: str) -> str:

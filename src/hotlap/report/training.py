@@ -101,7 +101,8 @@ def _answer(record: Training) -> str:
     if not record.epochs:
         return "No epoch has finished."
     if record.plan.dry_run:
-        return f"Dry run: {record.epochs[0].steps} steps worked, and no checkpoint was saved."
+        steps = text.plural(record.epochs[0].steps, "step")
+        return f"Dry run: {steps} worked, and no checkpoint was saved."
     seconds = text.duration(sum(epoch.seconds for epoch in record.epochs))
     answer = f"Trained {text.plural(len(record.epochs), 'epoch')} in {seconds}"
     if score := record.score:

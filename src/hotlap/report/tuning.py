@@ -17,6 +17,7 @@ from hotlap.report.variants import (
     phase_blocks,
     speed_table,
 )
+from hotlap.report.waste import waste_of_job
 from hotlap.report.whole_job import whole_job_blocks
 from hotlap.results.schema import Best, Tuning
 
@@ -37,7 +38,8 @@ def tuning_document(record: Tuning) -> Document:
     winner = record.best if record.best and record.best.speedup else None
     # With spaces, so that long names wrap between their settings.
     rows = [replace(row, name=row.name.replace(",", ", ")) for row in record.variants]
-    sections = _winner_sections(record, winner) if winner else []
+    sections = waste_of_job(record.findings, record.baseline.whole_job)
+    sections += _winner_sections(record, winner) if winner else []
     if record.findings:
         sections.append(findings_section(record.findings, only="html"))
     if rows:
@@ -52,7 +54,8 @@ def tuning_document(record: Tuning) -> Document:
     if timed := [row for row in rows if row.speedup]:
         each = [*phase_blocks(record.baseline, rows), cost_table(record.baseline, rows)]
         sections.append(Section("Phases, costs and checks", [*each, details(timed)], only="html"))
-    return framed(record, tuning_answer(record), sections, key_figures(record, winner))
+    answer, explanation = tuning_answer(record)
+    return framed(record, answer, sections, key_figures(record, winner), explanation)
 
 
 def _winner_sections(record: Tuning, best: Best) -> list[Section]:

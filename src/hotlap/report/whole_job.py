@@ -7,6 +7,14 @@ from hotlap.report.document import Block, Table
 from hotlap.results.schema import Measured, Variant, WholeJob
 
 
+def shortened(baseline: Measured, row: Variant | None) -> tuple[str, str] | None:
+    """The job's time without and with the row's recipe, if both are known and it is a gain."""
+    ours, theirs = row.whole_job if row else None, baseline.whole_job
+    if ours is None or theirs is None or ours.epochs_assumed or ours.seconds >= theirs.seconds:
+        return None
+    return text.long_duration(theirs.seconds), text.long_duration(ours.seconds)
+
+
 def whole_job_sentence(baseline: Measured, row: Variant | None) -> str:
     ours, theirs = row.whole_job if row else None, baseline.whole_job
     if ours is None:
@@ -21,6 +29,8 @@ def whole_job_sentence(baseline: Measured, row: Variant | None) -> str:
         if ours.validation_seconds is None
         else "set-up and validation"
     )
+    if shortened(baseline, row):  # the answer has the figures
+        return f"The whole job is estimated from a part of the data, with {counted}."
     return (
         f"The whole job, with {counted}, is estimated at {text.duration(ours.seconds)} "
         f"instead of {text.duration(theirs.seconds)}."
@@ -55,4 +65,4 @@ def whole_job_blocks(baseline: Measured, rows: Sequence[Variant]) -> list[Block]
 
 
 def _epochs(job: WholeJob) -> str:
-    return f"{round(job.epochs, 1):g} epochs" if job.epochs > 1 else "one epoch or less"
+    return text.plural(round(job.epochs, 1), "epoch") if job.epochs > 1 else "one epoch or less"

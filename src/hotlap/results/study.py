@@ -48,6 +48,8 @@ class Study(Struct, kw_only=True, tag_field="kind", tag="study"):
     notes: list[str] = []
     steps: list[StudyStep]
     tables: list[Summary] = []
+    # Where it last ran, which tells a copy of it how the paths in its settings have moved.
+    folder: str = ""
 
     @property
     def kind(self) -> str:

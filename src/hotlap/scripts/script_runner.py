@@ -16,6 +16,7 @@ from hotlap.errors import BadInput, HotlapError
 from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.processes.child import last_words
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 from hotlap.runners.ranks import Team
 from hotlap.runners.stepper import OutOfSteps, Steps
 from hotlap.scripts.applier import Applier
@@ -184,12 +185,13 @@ class ScriptRunner(HeldLoop):
         steps = self.finder.steps
         message = f"the script exited with code {code if isinstance(code, int) else 1}"
         kind = BadInput if code == _USAGE_ERROR and not steps else HotlapError
-        return kind("\n".join([f"{message} after {steps} step(s)", *said]))
+        return kind("\n".join([f"{message} after {plural(steps, 'step')}", *said]))
 
     def _too_short(self, problem: str) -> str:
         return (
-            f"the script ends after {self.length} step(s), which is too few to measure, and "
-            f"{problem}. Give it more epochs or data through its own options, after --"
+            f"the script ends after {plural(self.length or 0, 'step')}, which is too few to "
+            f"measure, and {problem}. Give it more epochs or data through its own options, "
+            "after --"
         )
 
     def _why_no_step(self) -> str:

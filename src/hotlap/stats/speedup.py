@@ -96,6 +96,12 @@ def estimate(pairs: Sequence[Sequence[float]], spread: float = PROCESS_SPREAD) -
     return Speedup(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 
+def of_separate_runs(ratio: float) -> Speedup:
+    """One run's speed over another's, which came at another time and so drifted from it."""
+    margin = math.exp(1.96 * math.sqrt(2) * DRIFT_SPREAD)
+    return Speedup(ratio, ratio / margin, ratio * margin)
+
+
 def _t_quantile(df: float) -> float:
     from scipy.special import stdtrit  # slow to import, and not needed to read a result
 

@@ -1,17 +1,21 @@
 """Finding a study that was stopped, and deciding which of its steps still stand."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 
 from hotlap.errors import BadInput
+from hotlap.report.text import plural
 from hotlap.results import folder as folders
 from hotlap.results.marks import is_in_use
 from hotlap.results.schema import AnyRecord
 from hotlap.results.study import Study, StudyStep
+from hotlap.targets.spec import HF
 from hotlap.training.state import CHECKPOINT
 
 _CHECKSUM = "_checksum"
+_PATHS = ("target", "data", "weights")
 
 
 def default_folder(study: Study) -> Path:
@@ -21,20 +25,24 @@ def default_folder(study: Study) -> Path:
         with suppress(BadInput, OSError):
             before = folders.read_record(folder)
             stopped = before.status in ("running", "interrupted") and not is_in_use(folder)
-            if stopped and isinstance(before, Study) and _plan(before) == _plan(study):
-                return folder
+            if stopped and isinstance(before, Study):
+                _follow_moved_files(before, study, folder)
+                if _plan(before) == _plan(study):
+                    return folder
     return fresh
 
 
 def take_over(study: Study, folder: Path) -> None:
     """Give `study` what is already done in `folder`, unless that was done with other settings."""
     earlier: dict[str, StudyStep] = {}
+    study.folder = str(folder.resolve())
     if (folder / folders.RESULT).exists():
         before = folders.read_record(folder)
         assert isinstance(before, Study), "claiming the folder has checked this"
         if before.name != study.name:
             raise BadInput(f"{folder} holds the study {before.name}. Choose another --out.")
         _require_same_machine(before, study, folder)
+        _follow_moved_files(before, study, folder)
         for step in before.steps:
             kept = step.status == "complete" and (folder / step.folder).exists()
             if kept and step.folder not in (each.folder for each in study.steps):
@@ -57,11 +65,31 @@ def result_in(folder: Path) -> AnyRecord | None:
     return None
 
 
+def _follow_moved_files(before: Study, study: Study, folder: Path) -> None:
+    """Give `before` the new path of each file that has only moved.
+
+    That is one with the same name and contents, or in the same place as seen from the folder.
+    """
+    settings = {step.folder: step.settings for step in study.steps}
+    for step in before.steps:
+        old, new = step.settings, settings.get(step.folder, {})
+        for key in (key for key in _PATHS if key in old and key in new):
+            was, now = (Path(each[key].removeprefix(HF)) for each in (old, new))
+            if not (was.is_absolute() and now.is_absolute()):
+                continue
+            checksum = old.get(key + _CHECKSUM)
+            is_same_file = checksum and checksum == new.get(key + _CHECKSUM)
+            came_along = before.folder and (
+                os.path.relpath(was, before.folder) == os.path.relpath(now, folder.resolve())
+            )
+            if came_along or (is_same_file and was.name == now.name):
+                old[key] = new[key]
+
+
 def _machine(study: Study) -> str:
     found = study.environment
-    return (
-        f"{found.device_name} ({found.cores} cores of {found.cpu}, torch {found.packages['torch']})"
-    )
+    cores = plural(found.cores, "core")
+    return f"{found.device_name} ({cores} of {found.cpu}, torch {found.packages['torch']})"
 
 
 def _require_same_machine(before: Study, study: Study, folder: Path) -> None:

@@ -25,6 +25,7 @@ from hotlap.pytorch.closeness import (
 )
 from hotlap.pytorch.tensors import holds_any
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 from hotlap.runners.runner import Runner
 from hotlap.trials.layout_rounding import layout_rounding
 from hotlap.trials.observation import Named, Observed, observe, set_weights, weights_of
@@ -227,7 +228,7 @@ def _check_short_run(runner: Runner, reference: Reference, on_step: OnStep, boun
     if not theirs:
         raise Rejected("the baseline's own loss isn't finite, so there is nothing to track")
     drift = abs(fmean(ours) - fmean(theirs)) / max(fmean(map(abs, theirs)), 1e-12)
-    summary = f"mean loss over {len(ours)} steps is {drift:.2%} from the baseline's"
+    summary = f"mean loss over {plural(len(ours), 'step')} is {drift:.2%} from the baseline's"
     if drift > bound:
         raise Rejected(f"{summary} (allowed: {bound:.0%})")
     return f"{summary} (bound {bound:.0%}); output error {error:.2%}"

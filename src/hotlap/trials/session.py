@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from hotlap.basics.pacing import Pacer
 from hotlap.knobs import registry
 from hotlap.recipe import Mode
+from hotlap.report.text import plural
 from hotlap.results.schema import Comparison, Variant, timestamp
 from hotlap.trials import rows
 from hotlap.trials.bench import ProcessBench
@@ -114,6 +115,6 @@ def _notes(bench: ProcessBench) -> list[str]:
     if environment.threads > environment.cores:
         notes.append(
             f"The baseline uses {environment.threads} threads, but this process may use "
-            f"{environment.cores} cores. Try threads={environment.cores}."
+            f"{plural(environment.cores, 'core')}. Try threads={environment.cores}."
         )
     return notes

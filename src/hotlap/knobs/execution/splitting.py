@@ -16,7 +16,11 @@ class _Splitting(Knob):
     order = 62
     needs: ClassVar = {"engine": "onnxruntime"}
     role = Role.SERVING
-    why_no_opportunity = "it is for batches of several samples on the CPU"
+
+    @classmethod
+    def why_untried(cls, situation: Situation) -> str:
+        too_few = f"a batch of {situation.batch_size} is too small to divide"
+        return cls.unavailable(1, situation) or too_few
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -30,6 +34,13 @@ class _Splitting(Knob):
 class Streams(_Splitting):
     name = "streams"
     summary = "Share a batch's samples among the engine's threads, instead of each operator"
+
+    @classmethod
+    def why_untried(cls, situation: Situation) -> str:
+        if situation.device == "cpu" and min(situation.threads, situation.cores) == 1:
+            lacking = "core" if situation.cores == 1 else "thread"
+            return f"it shares a batch among several {lacking}s, and the job has only one"
+        return super().why_untried(situation)
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:

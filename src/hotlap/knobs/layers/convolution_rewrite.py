@@ -9,6 +9,7 @@ from hotlap.knobs.base import NO_EFFECT, Knob, Role
 from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
 from hotlap.knobs.layers.rewriting import Rewrite, Rewriting
 from hotlap.pytorch.calls import Forward
+from hotlap.report.text import plural
 
 # The second is how a saved .pt2 file calls it.
 _CONVOLUTIONS = (torch.conv2d, torch.ops.aten.conv2d.default)
@@ -46,7 +47,7 @@ class ConvolutionRewrite(Knob):
 
     def read_back(self) -> str:
         if self._rewritten:
-            return f"{len(self._rewritten)} convolutions {self.what_it_does}"
+            return f"{plural(len(self._rewritten), 'convolution')} {self.what_it_does}"
         if self.context.backend == "compile":
             return "traced into the compiled graph, where it can't be counted"
         return NO_EFFECT + self.why_idle

@@ -14,6 +14,7 @@ from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.recording import Operator
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 
 _SMALLEST_SPEEDUP = 1.2
 # After so many calls with nothing won and nothing timed, only one in so many is looked at.
@@ -68,9 +69,9 @@ class Matmul(EagerRewrite):
             speed = f"at {statistics.median(won):.1f}× the speed"
             return f"{len(won)} of {len(timed)} kinds of product run in oneDNN, {speed}"
         if self._calls < 2 * TURNS and not all(contest.is_over for contest in timed):
-            return f"{len(timed)} kinds of product are still being timed"
+            return f"still timing {plural(len(timed), 'kind')} of product"
         if timed:
-            return f"{NO_EFFECT}oneDNN was no faster for {len(timed)} kinds of product"
+            return f"{NO_EFFECT}oneDNN was no faster for {plural(len(timed), 'kind')} of product"
         if not has_onednn():
             return self.no_effect("this build of PyTorch has no linear layer from oneDNN")
         return self.no_effect("no large fp32 product ran in a linear layer")

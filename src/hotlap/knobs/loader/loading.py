@@ -20,6 +20,7 @@ from hotlap.knobs.opportunities import (
 )
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Value
+from hotlap.report.text import plural
 from hotlap.results.schema import Risk
 
 # Below this share of the step, even free loading would gain less than can be shown.
@@ -70,7 +71,9 @@ class BatchSize(Knob):
         return ""
 
     def _loss(self) -> str:
-        return f"with drop_last, batches of {self.value} leave out {self._lost} more samples"
+        return (
+            f"with drop_last, batches of {self.value} leave out {plural(self._lost, 'more sample')}"
+        )
 
     def read_back(self) -> str:
         return f"batches of {self.value}" + (", repeating the example" if self._repeated else "")
@@ -218,7 +221,7 @@ class Prefetch(_LoaderSetting):
     def read_back(self) -> str:
         if self._problem and not self._changed:
             return NO_EFFECT + self._problem
-        return self.described(f"{self.value} batches ahead in each worker")
+        return self.described(f"{plural(self.value, 'batch')} ahead in each worker")
 
 
 class PinMemory(_LoaderSetting):

@@ -12,6 +12,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.machine import limits, memory
 from hotlap.recipe import Value
 from hotlap.report import text
+from hotlap.report.text import plural
 
 _FEWEST_FAULTS = 1000
 
@@ -33,7 +34,8 @@ class Threads(Knob):
             "oversubscribed",
             "More threads and workers want to run than there are cores, so they wait on "
             "each other.",
-            f"{threads} threads and {situation.workers} workers on {cores} usable cores",
+            f"{plural(threads, 'thread')} and {plural(situation.workers, 'worker')} "
+            f"on {plural(cores, 'usable core')}",
             max(0.0, 1 - cores / (threads + loading)),
         )
         counts = {fitting, cores, cores // 2, cores // 4, cores - situation.workers, 1}
@@ -57,7 +59,7 @@ class Threads(Knob):
         threads, cores = torch.get_num_threads(), limits.usable_cores()
         if threads == self._before:
             return f"{NO_EFFECT}PyTorch was already using {threads}"
-        crowded = f", on only {cores} cores" if threads > cores else ""
+        crowded = f", on only {plural(cores, 'core')}" if threads > cores else ""
         return f"{threads} instead of {self._before}{crowded}"
 
 

@@ -12,6 +12,7 @@ from hotlap.knobs.reuse.eager_only import NEEDS_EAGER, EagerOnly, unless_compili
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 from hotlap.unread.idle import IdleGradients
 from hotlap.unread.sparse import SparseGradients, tables_of
 
@@ -73,7 +74,7 @@ class Gradients(EagerOnly):
         idle = self._idle
         if idle.obstacle or not idle.passes:
             return NO_EFFECT + (idle.obstacle or self.why_no_opportunity)
-        return f"the gradients of {idle.weights} weights were skipped"
+        return f"the gradients of {plural(idle.weights, 'weight')} were skipped"
 
 
 class Embeddings(EagerOnly):

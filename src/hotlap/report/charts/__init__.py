@@ -1,6 +1,6 @@
 """The charts, each laid out as shapes from a part of a result."""
 
-from hotlap.report.charts.bars import phase_chart, share_change_chart, speedup_chart
+from hotlap.report.charts.bars import phase_chart, share_change_chart, speedup_chart, waste_chart
 from hotlap.report.charts.curves import (
     accuracy_chart,
     curve_chart,
@@ -24,4 +24,5 @@ __all__ = [
     "share_change_chart",
     "speedup_chart",
     "sweep_chart",
+    "waste_chart",
 ]

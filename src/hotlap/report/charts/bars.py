@@ -1,6 +1,7 @@
-"""Charts with a named row for each thing: speed-ups, phases, and changes of share."""
+"""Charts with a named row for each thing: speed-ups, phases, waste, and changes of share."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from hotlap.report import text
 from hotlap.report.document import Chart
@@ -10,13 +11,23 @@ from hotlap.results.profile import PHASES, Phases
 from hotlap.results.schema import Variant
 from hotlap.stats.speedup import BAND
 
-_ROW = 28
+_ROW, _CAPTIONED_ROW = 28, 42
 _VISIBLE = 0.001  # of a bar
 _WIDEST_NAME = 320
 _VERDICT_COLOURS = {"faster": "blue", "slower": "red", "rejected": "red", "failed": "red"}
 _FILLS = ("amber-fill", "amber-pale", "blue-fill", "blue-pale", "violet-fill", "grey-fill")
 _PHASE_COLOURS = dict(zip(PHASES, _FILLS, strict=True))
 _RATIO_TICKS = (2, 0.5, 5, 0.2, 10, 0.1, 20, 0.05, 50, 3, 0.3, 1.5, 0.7, 1.2, 0.8, 1.1, 0.9)
+
+
+class Share(NamedTuple):
+    """A part of a job's time. `saved` is what the `fix` would save, also as a share of the job."""
+
+    name: str
+    about: str
+    share: float
+    saved: float = 0.0
+    fix: str = ""
 
 
 def _names(names: Sequence[str], top: float) -> tuple[list[Shape], float, list[float]]:
@@ -82,7 +93,7 @@ def phase_chart(rows: Sequence[tuple[str, Phases]], shares: bool = False) -> Cha
             figure = share if shares else text.duration(seconds)
             tip = f"{name}: {phase} takes {text.duration(seconds)}, {share}"
             shapes.append(box(x, y - 11, max(width - 1.5, 0.5), 22, _PHASE_COLOURS[phase], tip))
-            for words in (f"{phase} {figure}", phase, phase[0]):
+            for words in (f"{phase} {figure}", phase):
                 if text_width(words) + 6 < width:
                     shapes.append(Label(x + width / 2 - 1, y, words, anchor="middle"))
                     break
@@ -90,6 +101,25 @@ def phase_chart(rows: Sequence[tuple[str, Phases]], shares: bool = False) -> Cha
         shapes.append(Label(x + 6, y, text.duration(phases.total), bold=True))
     title = "Each phase's share of a step" if shares else "The time of a step, by phase"
     return Chart("phases", title, 30 + _ROW * len(rows), shapes)
+
+
+def waste_chart(rows: Sequence[Share], title: str) -> Chart:
+    """Each as a bar within one that is the whole job, under a line that says what it is."""
+    shapes = legend([("amber", "predicted saving"), ("amber-fill", "the rest of that work")])
+    x = Scale(0, 1, 0, RIGHT - 340)
+    for index, row in enumerate(rows):
+        y = 24 + _CAPTIONED_ROW * index
+        figure = f"{row.share:.0%}"
+        if row.saved:
+            figure += f"; {row.fix or 'a fix'} could save {row.saved:.0%}"
+        shapes += [
+            Label(0, y + 8, fitted(row.about, RIGHT)),
+            box(0, y + 18, x(1), 14, "panel"),
+            box(0, y + 18, x(row.share), 14, "amber-fill" if row.saved else "grey-fill", row.name),
+            box(0, y + 18, x(row.saved), 14, "amber", row.name),
+            Label(x(1) + 10, y + 25, fitted(figure, RIGHT - x(1)), bold=index == 0),
+        ]
+    return Chart("waste", title, 24 + _CAPTIONED_ROW * len(rows), shapes)
 
 
 def share_change_chart(rows: Sequence[tuple[str, float, float]]) -> Chart:

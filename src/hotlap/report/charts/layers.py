@@ -7,51 +7,56 @@ from hotlap.report import text
 from hotlap.report.document import Chart
 from hotlap.report.drawing.plot import LEFT, Plot, legend
 from hotlap.report.drawing.shapes import WIDTH, Label, Shape, box, fitted, text_width, triangle
+from hotlap.report.repeats import hot_spots
 from hotlap.results.profile import CallRow, Layer
 
 _MOST_BARS = 430
-_KEY_COLUMNS, _KEY_WIDTH, _KEY_ROW = 4, 222, 18
+_KEY_COLUMNS, _KEY_WIDTH, _KEY_ROW = 2, 444, 18
 _FLAME_ROW, _FLAME_DEPTH = 24, 16
 _NARROWEST_FLAME = 1.5
 
 
-def call_order_chart(calls: Sequence[CallRow]) -> Chart:
+def call_order_chart(calls: Sequence[CallRow], layers: Sequence[Layer] = ()) -> Chart:
     """A bar for each call of a step: forward, with backward stacked on it."""
 
     def seconds(index: int) -> float:
         return calls[index].seconds
 
+    spots = hot_spots(calls, layers)
+    hot = {index for spot in spots for index in spot.indices}
     # With more calls than there is room for, a bar shows the longest of its neighbours.
     group = max(1, math.ceil(len(calls) / _MOST_BARS))
     shown = [
-        max(range(start, min(start + group, len(calls))), key=lambda i: (calls[i].hot, seconds(i)))
+        max(range(start, min(start + group, len(calls))), key=lambda i: (i in hot, seconds(i)))
         for start in range(0, len(calls), group)
     ]
     highest = max(map(seconds, shown), default=0) or 1e-6
     plot = Plot((0.5, max(len(shown), 1) * group + 0.5), (0, 1.25 * highest))
     plot.y_axis("time of a call", text.round_duration)
     width = min(0.8 * (plot.x(group) - plot.x(0)), 60)
-    hot = []
+    marks = {}
     for slot, index in enumerate(shown):
         call, x = calls[index], plot.x(slot * group + (group + 1) / 2)
         middle, top = plot.y(call.forward_seconds), plot.y(seconds(index))
-        name, colour = text.layer_name(call.path), "red" if call.hot else "blue"
+        name, colour = text.layer_name(call.path), "red" if index in hot else "blue"
         tip = f"{index + 1}. {name} ({call.type}): {text.duration(seconds(index))}"
         plot.shapes.append(box(x - width / 2, middle, width, plot.bottom - middle, colour, tip))
         if call.backward_seconds:
             plot.shapes.append(box(x - width / 2, top, width, middle - top, f"{colour}-fill", tip))
-        if call.hot:
+        if index in hot:
             plot.shapes.append(triangle(x, top - 9, "red", tip))
             plot.keep_clear(x, top - 9)
-            hot.append((x, top - 9, str(index + 1), fitted(name, _KEY_WIDTH - 60)))
-    # Hot calls are often neighbours, so the bars get numbers and the names go in a key below.
-    for place, (x, y, number, name) in enumerate(hot):
-        plot.name_above(x, y, number, "red", bold=True)
+            marks[slot] = x, top - 9
+    # Hot calls are often neighbours, so each spot's first bar gets a number, and a key names it.
+    for place, spot in enumerate(spots):
+        number, name = str(spot.indices[0] + 1), text.layer_name(spot.name)
+        name += f" ({len(spot.calls)} calls)" if len(spot.calls) > 1 else ""
+        plot.name_above(*marks[spot.indices[0] // group], number, "red", bold=True)
         row, column = divmod(place, _KEY_COLUMNS)
         left, middle = LEFT + column * _KEY_WIDTH, plot.height + 12 + row * _KEY_ROW
         plot.shapes.append(Label(left + 30, middle, number, "red", "end", bold=True))
-        plot.shapes.append(Label(left + 38, middle, name))
-    height = plot.height + (_KEY_ROW * math.ceil(len(hot) / _KEY_COLUMNS) + 4 if hot else 0)
+        plot.shapes.append(Label(left + 38, middle, fitted(name, _KEY_WIDTH - 50)))
+    height = plot.height + (_KEY_ROW * math.ceil(len(spots) / _KEY_COLUMNS) + 4 if hot else 0)
     grouped = f" (each bar is the longest of {group})" if group > 1 else ""
     plot.x_axis(f"calls, in the order of a step{grouped}", "{:,.0f}".format, whole=True)
     keys = [("blue", "forward")]
