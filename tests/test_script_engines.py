@@ -24,7 +24,8 @@ from hotlap.knobs.situation import Situation
 from hotlap.pytorch import weight_watch
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
-from hotlap.scripts.edits import Landmarks, script_edits
+from hotlap.scripts.edits import script_edits
+from hotlap.scripts.landmarks import Landmarks
 
 X = torch.randn(8, 8)
 # The guards are the same for every backend, and this one converts in milliseconds.

@@ -15,7 +15,8 @@ from hotlap.knobs.situation import Situation
 from hotlap.pytorch.places import Place
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
-from hotlap.scripts.edits import Landmarks, script_edits
+from hotlap.scripts.edits import script_edits
+from hotlap.scripts.landmarks import Landmarks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY = 1e-8  # as a factor of the loss, it takes every gradient below fp16's smallest number

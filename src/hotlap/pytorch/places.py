@@ -19,10 +19,11 @@ class Place(NamedTuple):
     file: str
     line: int
     text: str
+    path: str = ""
 
     @classmethod
     def at(cls, file: str, line: int) -> "Place":
-        return cls(Path(file).name, line, linecache.getline(file, line).strip())
+        return cls(Path(file).name, line, linecache.getline(file, line).strip(), file)
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}" + (f" (`{self.text}`)" if self.text else "")
@@ -38,6 +39,10 @@ def calling_place() -> Place | None:
 
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen", "<string"))
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith((*_LIBRARIES, *_PASSING_THROUGH, "<"))
 
 
 def name_of(module: nn.Module) -> str:

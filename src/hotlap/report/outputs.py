@@ -19,12 +19,13 @@ REPORT = "report.html"
 SUMMARY = "summary.md"
 CHARTS = "charts"
 RECIPE = tuning.RECIPE
+PATCH = tuning.PATCH
 PLAIN_CODE = "plain_pytorch.py"
 OPERATORS = "operators.txt"
 _TABLES = ["variants.csv", "epochs.csv", "phases.csv", "layers.csv", "calls.csv", "operators.csv"]
 _TABLES += ["nodes.csv", "models.csv", "inference.csv"]
 DOCUMENT_NAMES = [REPORT, SUMMARY, CHARTS]
-FILE_NAMES = [*DOCUMENT_NAMES, RECIPE, PLAIN_CODE, OPERATORS, *_TABLES]
+FILE_NAMES = [*DOCUMENT_NAMES, RECIPE, PATCH, PLAIN_CODE, OPERATORS, *_TABLES]
 
 
 def document_of(record: AnyRecord) -> Document:
@@ -52,6 +53,9 @@ def write_essentials(folder: Path, record: AnyRecord) -> None:
         write_text(folder / RECIPE, about + recipe.to_toml(record.best.recipe, record.job.mode))
         if record.best.code:
             write_text(folder / PLAIN_CODE, about + record.best.code)
+        if record.best.patch:
+            with replacing(folder / PATCH) as partial:  # as bytes, to keep the script's line ends
+                partial.write_bytes(record.best.patch.diff.encode())
 
 
 def write_reports(folder: Path, record: AnyRecord) -> None:

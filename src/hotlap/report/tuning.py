@@ -19,9 +19,9 @@ from hotlap.report.variants import (
 )
 from hotlap.report.waste import waste_of_job
 from hotlap.report.whole_job import whole_job_blocks
-from hotlap.results.schema import Best, Tuning
+from hotlap.results.schema import Best, Patch, Tuning
 
-RECIPE = "recipe.toml"
+RECIPE, PATCH = "recipe.toml", "changes.patch"
 _CAVEAT = (
     "These quick looks steered the search; only the winner's figure is final. "
     "The machine's speed drifts between them, so compare speed-ups, not step times."
@@ -86,8 +86,18 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
             if record.job.script
             else "The same in plain PyTorch"
         )
-        sections.append(Section(title, [Listing(best.code)]))
+        sections.append(Section(title, [Listing(best.code), *_patch_blocks(best.patch)]))
     return sections
+
+
+def _patch_blocks(patch: Patch | None) -> list[Block]:
+    if patch is None:
+        return []
+    what = "adds a call of hotlap.use" if patch.uses_hotlap else "does this in plain PyTorch"
+    return [
+        f"{PATCH} {what}. To apply it, run this in the run folder:",
+        Listing(f"patch -d {shlex.quote(patch.folder)} -p1 < {PATCH}"),
+    ]
 
 
 def _recipe_blocks(record: Tuning, best: Best) -> list[Block]:

@@ -140,9 +140,18 @@ class Contribution(Struct, kw_only=True):
     method: Literal["left out", "added", "together"]
 
 
+class Patch(Struct, kw_only=True):
+    """A unified diff of a script's files, whose paths start from `folder`."""
+
+    diff: str
+    folder: str
+    uses_hotlap: bool
+
+
 class Best(Variant, kw_only=True):
     contributions: list[Contribution] = []
     code: str = ""
+    patch: Patch | None = None
     # On the whole job, start-up included, where its length is known.
     saved_seconds: float | None = None
 

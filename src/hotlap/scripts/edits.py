@@ -1,78 +1,58 @@
 """A recipe as the few lines to change in the user's script."""
 
 import ast
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from hotlap.knobs import registry
-from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.places import Place
 from hotlap.recipe import Value, label
-from hotlap.scripts.held_loop import HeldLoop
+from hotlap.scripts.changes import changes_for
+from hotlap.scripts.landmarks import Landmarks
 
-# Putting another model in the place of the script's would change its class and its outputs.
-_USE = """\
-# Near the top. It takes each model at its first call, and leaves to PyTorch what it can't do:
-import hotlap
-hotlap.use("{recipe}", mode="{mode}")
-"""
+_USE = (
+    "# Near the top. It takes each model at its first call, and leaves to PyTorch what it can't do:"
+)
 
 
-@dataclass(frozen=True)
-class Landmarks:
-    """Each is None where a framework does it for the script."""
-
-    loader: Place | None
-    optimizer: Place | None
-    calls: dict[str, Place | None]
-    backwards: tuple[Place | None, ...] = ()
-    updates: tuple[Place | None, ...] = ()
-
-
-def landmarks_of(runner: HeldLoop) -> Landmarks:
-    finder = runner.finder
-    source = finder.feed.training
-    loader = finder.places.get(f"loader {id(source.dataset)}") if source else None
-    calls = {name: finder.places.get(f"call {name}") for name in finder.roots}
-    backwards, updates = tuple(finder.backward_places), tuple(finder.update_places)
-    return Landmarks(loader, finder.places.get("optimizer"), calls, backwards, updates)
+def use_lines(recipe: Mapping[str, Value], situation: Situation) -> list[str]:
+    return ["import hotlap", f'hotlap.use("{label(recipe)}", mode="{situation.mode}")']
 
 
 def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landmarks) -> str:
-    if any(knob.needs_hotlap for knob in registry.switched_on(recipe)):
-        return _USE.format(recipe=label(recipe), mode=situation.mode)
-    parts, edits = code_parts(recipe, situation), []
-    if process := [line for part in parts for line in part.process]:
-        imports = sorted({name for part in parts for name in part.imports})
-        edits.append(["# Near the top:", *(f"import {name}" for name in imports), *process])
-    if loader := {key: value for part in parts for key, value in part.loader.items()}:
-        listed = ", ".join(f"{key}={value}" for key, value in loader.items())
-        edits.append(_about(found.loader, f"give the DataLoader {listed}"))
-    if model := [line for part in parts for line in part.model]:
-        # In place, so that the keys of its checkpoints stay as they are.
-        model = [
-            re.sub(r"model = torch.compile\(model(, )?", "model.compile(", line) for line in model
-        ]
-        named = [re.sub(r"\bmodel(?=\.)", name, line) for name in found.calls for line in model]
-        edits.append(["# Once the model is made, before its optimizer:", *named])
-    for arguments in filter(None, (part.optimizer_arguments for part in parts)):
-        edits.append(_about(found.optimizer, f"give the optimizer {arguments}"))
-    for around in filter(None, (part.around_forward for part in parts)):
-        for name, place in found.calls.items():
-            wrapped = [f"with {around}:", f"    {place.text if place else f'output = {name}(...)'}"]
-            edits.append(
-                [_about(place, "wrap the call, and take .float() of its output")[0], *wrapped]
-            )
-    if any(part.scaled for part in parts):
+    changes, edits = changes_for(recipe, situation, found), []
+    if changes is None:
+        return "\n".join([_USE, *use_lines(recipe, situation), ""])
+    if changes.process:
+        imports = [f"import {name}" for name in changes.imports]
+        edits.append(["# After the script's own settings:", *imports, *changes.process])
+    if changes.options and found.framework:
+        edits.append(_give(found.options, found.framework.name, changes.options))
+    if changes.loader:
+        edits.append(_give(found.loader, "the DataLoader", changes.loader))
+    if changes.optimizer:
+        whom = "each optimizer" if situation.optimizers > 1 else "the optimizer"
+        edits.append(_give(found.optimizer, whom, changes.optimizer))
+    if changes.after_optimizer:
+        edits.append([*_about(found.optimizer, "after this statement"), *changes.after_optimizer])
+    if changes.models:
+        where = "before this statement" if found.start else "once the model is made"
+        edits.append([*_about(found.start, where), *changes.models])
+    for place in found.calls.values() if changes.around_calls else ():
+        assert place
+        statement = place.text if _parsed(place) else f"...  # the statement with: {place.text}"
+        wrapped = [f"with {', '.join(changes.around_calls)}:", f"    {statement}"]
+        edits.append([_about(place, "wrap the call, and take .float() of its output")[0], *wrapped])
+    if changes.is_scaled:
         edits += _scaler_edits(situation.device, found)
     return "\n\n".join("\n".join(lines) for lines in edits) + "\n" if edits else ""
 
 
+def _give(place: Place | None, whom: str, arguments: Mapping[str, str]) -> list[str]:
+    listed = ", ".join(f"{key}={value}" for key, value in arguments.items())
+    return _about(place, f"give {whom} {listed}")
+
+
 def _scaler_edits(device: str, found: Landmarks) -> list[list[str]]:
-    if not any(found.updates):
-        return [_about(None, "train in fp16 mixed precision, which brings its GradScaler")]
     edits = [["# Before the loop:", f'scaler = torch.amp.GradScaler("{device}")']]
     for place in found.backwards:
         loss, arguments = _method_call(place, "backward") or ("loss", "")
@@ -95,18 +75,22 @@ def _scaler_edits(device: str, found: Landmarks) -> list[list[str]]:
 
 def _method_call(place: Place | None, method: str) -> tuple[str, str] | None:
     """The object and the arguments, if the line is just one call of that method."""
-    try:
-        call = ast.parse(place.text if place else "", mode="eval").body
-    except SyntaxError:
-        return None
-    match call:
-        case ast.Call(ast.Attribute(owner, name), args, keywords) if name == method:
+    match _parsed(place):
+        case [ast.Expr(ast.Call(ast.Attribute(owner, name), args, keywords))] if name == method:
             if not (text := ast.unparse(owner)).endswith("autograd"):
                 return text, ", ".join(map(ast.unparse, [*args, *keywords]))
     return None
 
 
+def _parsed(place: Place | None) -> list[ast.stmt]:
+    """Empty if the line is only a part of a statement."""
+    try:
+        return [] if place is None or place.text.endswith(",") else ast.parse(place.text).body
+    except SyntaxError:
+        return []
+
+
 def _about(place: Place | None, change: str) -> list[str]:
     if place is None:
-        return [f"# Through your framework's options: {change}"]
+        return [f"# {change[0].upper()}{change[1:]}"]
     return [f"# {place.file}, line {place.line}: {change}", f"#     {place.text}"]

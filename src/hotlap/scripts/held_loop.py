@@ -4,6 +4,7 @@ so the profiler, autocast and every other thread-local setting see both alike.""
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from hotlap.data import sources
 from hotlap.knobs.situation import Situation
 from hotlap.machine.timers import timer_for
 from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.places import callers
 from hotlap.runners.confinement import Confinement
 from hotlap.runners.stepper import OutOfSteps, Stepper, Steps
 from hotlap.scripts.applier import Applier
@@ -98,6 +100,10 @@ class HeldLoop(Stepper):
 
     def batches_in_hand(self) -> int:
         return len(source.sizes) if (source := self.finder.feed.training) else 0
+
+    def frames(self) -> list[FrameType]:
+        """The stack of the loop where it is held, from the outermost frame in."""
+        return list(callers(self._loop.gr_frame))[::-1]
 
     def cycle(self) -> int:
         return self.finder.updates.cycle

@@ -13,6 +13,7 @@ from hotlap.knobs.plain_code import plain_code
 from hotlap.processes.workers import OutOfTime
 from hotlap.results.schema import Best, Contribution, Tuning, Variant, Verdict
 from hotlap.scripts.edits import script_edits
+from hotlap.scripts.patch_file import script_patch
 from hotlap.search import winners
 from hotlap.search.candidates import Candidates, Limits
 from hotlap.search.climb import PROMISING, Climb, saved_seconds
@@ -106,6 +107,7 @@ def tune(session: Session[Tuning], limits: Limits, models: Path) -> None:
         record.budget_needed = 10 * math.ceil((budget + _MARGIN * missing) / 10)
     if bench.landmarks:
         record.best.code = script_edits(record.best.recipe, situation, bench.landmarks)
+        record.best.patch = script_patch(record.best.recipe, situation, bench.landmarks)
     else:
         record.best.code = plain_code(record.best.recipe, situation)
     session.save()

@@ -17,7 +17,7 @@ from hotlap.results.models import Artifact
 from hotlap.results.schema import Risk
 from hotlap.results.training import Plan
 from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
-from hotlap.scripts.edits import Landmarks
+from hotlap.scripts.landmarks import Landmarks
 from hotlap.trials import verification
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Length, Stopped
 from hotlap.trials.full_training import FullTraining

@@ -27,7 +27,7 @@ from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts import scoring
-from hotlap.scripts.edits import Landmarks, landmarks_of
+from hotlap.scripts.landmarks import Landmarks, landmarks_of
 from hotlap.scripts.replay import replaying
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials import checks, texts

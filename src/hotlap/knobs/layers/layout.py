@@ -27,10 +27,12 @@ from hotlap.recipe import Value
 
 _CONVOLUTIONS = (torch.conv2d, torch.conv_transpose2d)
 _PLAIN_HOOK = """\
-def to_channels_last(module, args):
-    layout = torch.channels_last
-    return tuple(x.to(memory_format=layout) if getattr(x, "ndim", 0) == 4 else x for x in args)
-model.register_forward_pre_hook(to_channels_last)"""
+def to_channels_last(module, args, kwargs):
+    def converted(x):
+        is_images = torch.is_tensor(x) and x.ndim == 4
+        return x.to(memory_format=torch.channels_last) if is_images else x
+    return tuple(map(converted, args)), {key: converted(x) for key, x in kwargs.items()}
+model.register_forward_pre_hook(to_channels_last, with_kwargs=True)"""
 
 
 class ChannelsLast(Knob):
