@@ -122,6 +122,13 @@ def target_options(parser: argparse.ArgumentParser) -> None:
             )
         else:
             add(flag, dest=f"knob_{knob}", metavar="N", help=f"--set {knob}=N")
+    add = parser.add_argument_group("a script, where hotlap guessed wrongly").add_argument
+    add("--batch-dim", type=int, metavar="N", help="the batch's place in the model's input, from 0")
+    add(
+        "--no-grad-calls",
+        metavar="step|validation",
+        help="what a call without gradients is, if the model is in training mode",
+    )
     add = parser.add_argument_group("the run").add_argument
     add("--out", metavar="DIR", help="the run folder (by default a new one under runs/)")
     add("--json", action="store_true", help="print the result alone, as JSON")

@@ -83,6 +83,7 @@ class Profiler:
         self._tree, self._times = CallTree(runner.mode), StepTimes()
         self._overheads: deque[float] = deque(maxlen=1000)
         self._files: list[str] = []
+        self._is_trace_cut = False
         self._lines: list[ScriptLine] = []
         self._chores: dict[str, float] = {}
 
@@ -136,7 +137,7 @@ class Profiler:
                 break
         self._operators = operator_table(captured)
         self._memory = memory_profile(captured, runner, self._process_bytes)
-        write_trace(captured, folder / TRACE, self._description.job.data)
+        self._is_trace_cut = not write_trace(captured, folder / TRACE, self._description.job.data)
         self._files.append(TRACE)
         runs = int(min(max(_ENGINE_SECONDS / self._plan.step_seconds, 3), _ENGINE_RUNS))
         backend = runner.settings.backend
@@ -301,6 +302,10 @@ class Profiler:
         notes = (
             [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
         )
+        if isinstance(self._runner, ScriptRunner):
+            notes += self._runner.guesses.notes
+        if self._is_trace_cut:
+            notes.append(f"A step has so many operators that {TRACE} holds only the first of them.")
         if length := self._runner.length:
             notes.append(
                 f"The script ends after {plural(length, 'step')}, so it was run several times."

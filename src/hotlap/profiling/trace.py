@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,19 +10,30 @@ from pathlib import Path
 from hotlap.profiling.capture import Capture, TraceEvent
 
 _TRACK = 1  # no real thread has this id in a worker
+# About 20 MB. One step can have far more, as under LBFGS or with a loop over time.
+_MOST_EVENTS = 100_000
 
 
-def write_trace(capture: Capture, path: Path, data: str) -> None:
+def write_trace(capture: Capture, path: Path, data: str) -> bool:
+    """Returns whether it holds all of the captured steps, rather than only their beginning."""
+    start = capture.start
+    beyond = [event["ts"] for event in capture.events if event["ts"] >= start][_MOST_EVENTS:]
+    end = beyond[0] if beyond else math.inf
     pid = os.getpid()
     track = {"ph": "M", "pid": pid, "tid": _TRACK}
     events = [
         track | {"name": "thread_name", "args": {"name": "phases and layers"}},
         track | {"name": "thread_sort_index", "args": {"sort_index": -1}},
-        *({"ph": "X", "pid": pid, "tid": _TRACK} | span for span in _spans(capture)),
-        *(e for e in capture.trace["traceEvents"] if e["ph"] == "M" or e["ts"] >= capture.start),
+        *(
+            {"ph": "X", "pid": pid, "tid": _TRACK} | span
+            for span in _spans(capture)
+            if span["ts"] < end
+        ),
+        *(e for e in capture.trace["traceEvents"] if e["ph"] == "M" or start <= e["ts"] < end),
     ]
     content = {"displayTimeUnit": "ms", "otherData": {"data": data}, "traceEvents": events}
     path.write_text(json.dumps(content, separators=(",", ":")))
+    return not beyond
 
 
 def _spans(capture: Capture) -> Iterator[TraceEvent]:

@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -43,6 +43,13 @@ def is_users(frame: FrameType) -> bool:
 
 def is_users_file(path: str) -> bool:
     return not path.startswith((*_LIBRARIES, *_PASSING_THROUGH, "<"))
+
+
+def users_modules() -> dict[str, dict[str, Any]]:
+    """The variables of each of the user's own modules that is loaded, by its file."""
+    loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    by_file = {str(names.get("__file__")): names for names in loaded}
+    return {file: by_file[file] for file in by_file if file.endswith(".py") and is_users_file(file)}
 
 
 def name_of(module: nn.Module) -> str:

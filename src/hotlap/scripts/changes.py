@@ -8,6 +8,7 @@ from hotlap.knobs import registry
 from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.scripts.direct_calls import DIRECT_CALL
 from hotlap.scripts.landmarks import Landmarks
 
 
@@ -58,6 +59,8 @@ def changes_for(
                 return None
             changes.after_optimizer += lines
         if part.model:
+            if any(place and DIRECT_CALL.search(place.text) for place in found.calls.values()):
+                return None  # such a call goes past hooks and `compile`
             if not (lines := _for_each_model(part.model, found)):
                 return None
             changes.models += lines

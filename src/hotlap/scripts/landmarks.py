@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from hotlap.pytorch.places import Place, is_users_file
+from hotlap.pytorch.places import Place, is_users_file, users_modules
 from hotlap.scripts.frameworks import Framework, framework_of, is_hugging_face_trainer
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.source import CannotEdit, Source, callee
@@ -60,13 +60,10 @@ def landmarks_of(runner: HeldLoop) -> Landmarks:
 def _options_call(framework: Framework) -> Place | None:
     """If the user's code has just one."""
     found = set()
-    for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", {})
-        path = str(names.get("__file__"))
-        if path.endswith(".py") and is_users_file(path):
-            with suppress(CannotEdit, OSError):
-                calls = Source(Path(path).read_bytes()).calls()
-                found |= {Place.at(path, c.lineno) for c in calls if _makes(c, framework, names)}
+    for path, names in users_modules().items():
+        with suppress(CannotEdit, OSError):
+            calls = Source(Path(path).read_bytes()).calls()
+            found |= {Place.at(path, c.lineno) for c in calls if _makes(c, framework, names)}
     return found.pop() if len(found) == 1 else None
 
 

@@ -75,7 +75,8 @@ def replayed(call: ModelCall, roots: Mapping[str, Any]) -> Any:
         torch.set_grad_enabled(call.with_grad and torch.is_grad_enabled()),
         torch.autocast(kind, call.autocast) if call.autocast else nullcontext(),
     ):
-        return module(*args, **kwargs)
+        # As it was recorded, which is past any `__call__` of the model's own.
+        return nn.Module.__call__(module, *args, **kwargs)
 
 
 def record_step(runner: HeldLoop, advance: Callable[[], object]) -> RecordedStep:

@@ -22,6 +22,7 @@ from hotlap.runners.stepper import OutOfSteps, Steps
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.as_python import python_words, run_as_main
 from hotlap.scripts.containment import contain
+from hotlap.scripts.guesses import Guesses
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.patches import replace
 from hotlap.scripts.step_finder import StepFinder
@@ -55,6 +56,7 @@ class ScriptRunner(HeldLoop):
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
         self.applier.context.tolerance = packed.tolerance
         self.origin = Origin(self._spec.target, "the script's own data")
+        self.guesses = Guesses(self._spec.batch_dim, self._spec.no_grad_calls)
         self.runs = 0
         self.confines = False
         self._flags: TorchFlags | None = None
@@ -70,7 +72,7 @@ class ScriptRunner(HeldLoop):
         self.applier.context.ends_preparing |= self.runs > 1
         os.chdir(self._folder)
         seed_everything(self._spec.seed)
-        self.finder = StepFinder(self.applier, self)
+        self.finder = StepFinder(self.applier, self, self.guesses)
         if self.confines:
             self.finder.confine = lambda source: source.confinement.of(source.loader)
         self._loop = greenlet(self._run_script)
@@ -198,6 +200,11 @@ class ScriptRunner(HeldLoop):
         target = self._spec.target
         if self.runs > 1:
             return self._too_short("run again it takes none (does it resume from its own files?)")
+        if self.finder.backward_passes:
+            return (
+                f"{target} trains, but hotlap sees no call of a model in its steps. "
+                "Compute the output as model(x) or model.forward(x)"
+            )
         if self.finder.calls:
             return f"{target} calls a model, but never trains it. Did you mean --mode infer?"
         message = f"{target} never calls a model (a torch.nn.Module that has parameters)"

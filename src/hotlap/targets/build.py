@@ -20,6 +20,8 @@ from hotlap.targets.user_code import user_workload
 from hotlap.targets.weights import load_weights
 from hotlap.workload import Workload, move_to
 
+_FOR_SCRIPTS = ("target", "mode", "seed", "batch_dim", "no_grad_calls", "arguments")
+
 
 def check_target(spec: TargetSpec) -> None:
     """Refuse what is plainly wrong, before any process is started."""
@@ -53,7 +55,7 @@ def fetch_target(spec: TargetSpec, on_progress: OnProgress) -> None:
 def _check_script(spec: TargetSpec) -> None:
     for option in fields(spec):
         given = getattr(spec, option.name) != option.default
-        if given and option.name not in ("target", "mode", "seed", "arguments"):
+        if given and option.name not in _FOR_SCRIPTS:
             raise BadInput(
                 f"{flag(option.name)} doesn't apply to a script. "
                 f"Its own options go after two dashes: {spec.target} -- --its-option"

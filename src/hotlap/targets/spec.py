@@ -14,6 +14,7 @@ from hotlap.recipe import MODES, Mode
 # A script that is run as `python -m NAME` has this before its name.
 MODULE = "-m "
 HF = "hf:"
+NO_GRAD_CALLS = ("step", "validation")
 OPTIMIZERS = ("adam", "adamw", "sgd")
 
 
@@ -37,6 +38,9 @@ class TargetSpec:
     lr: float | None = None
     weight_decay: float | None = None
     max_new_tokens: int | None = None
+    # How to read a script's loop, where hotlap would otherwise guess.
+    batch_dim: int | None = None
+    no_grad_calls: str | None = None
     # A script's own arguments.
     arguments: tuple[str, ...] = ()
 
@@ -49,6 +53,12 @@ class TargetSpec:
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise BadInput(f"{flag(name)} must be at least 1, not {value}")
+        if not self.is_script:
+            self.refuse("batch_dim", "no_grad_calls", reason="it is for scripts")
+        if self.batch_dim is not None and self.batch_dim < 0:
+            raise BadInput(f"--batch-dim counts from 0, so it can't be {self.batch_dim}")
+        if self.no_grad_calls not in (None, *NO_GRAD_CALLS):
+            raise unknown("value of --no-grad-calls", self.no_grad_calls, NO_GRAD_CALLS)
         if self.optimizer not in (None, *OPTIMIZERS):
             raise unknown("optimizer", self.optimizer, OPTIMIZERS)
         if not all(0 <= (value or 0) < math.inf for value in (self.lr, self.weight_decay)):
