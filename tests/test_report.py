@@ -308,6 +308,7 @@ def test_a_profiles_answer_names_the_bound_the_change_and_its_gain():
     answer = outputs.document_of(record).answer
     assert answer == "Try workers=2, which could save about 40% of the job's time."
     finding.gain = finding.max_gain = 100
+    record.validation_seconds = 0
     shown = terminal.to_text(outputs.document_of(record))
     assert "could save nearly all of" in shown and "100.00×" not in shown
 

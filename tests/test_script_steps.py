@@ -1,9 +1,12 @@
 """Finding the steps, phases and models of unmodified scripts, and of a watched loop."""
 
 import json
+import runpy
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -13,6 +16,9 @@ from torch.utils.data import DataLoader
 
 import hotlap
 from hotlap.cli import main
+from hotlap.scripts.applier import Applier
+from hotlap.scripts.guesses import Guesses
+from hotlap.scripts.step_finder import StepFinder
 
 
 def profile(target, steps=None, **options):
@@ -62,6 +68,128 @@ def test_a_closure_is_not_charged_to_the_optimizer():
     )
     assert result["phases"]["forward"] > 0.02 > result["phases"]["optimizer"]
     assert result["step"]["samples"] == 8
+
+
+DIRECT = """
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 3))
+    def forward(self, x):
+        return x @ self.weight
+class Net(Base):
+    def forward(self, x):
+        return super().forward(x).relu()
+    def fit(self, x, y):
+        optimizer.zero_grad()
+        criterion(self.forward(x) + self.forward(x), y).backward()
+        optimizer.step()
+net = Net()
+optimizer = torch.optim.SGD(net.parameters())
+with torch.no_grad():
+    assert torch.equal(net(data[:4][0]), torch.compile(net, backend="eager")(data[:4][0]))
+for x, y in DataLoader(first(64), 8):
+    net.fit(x, y)
+"""
+
+
+def test_a_model_that_trains_through_its_own_forward_is_profiled():
+    result = profile(script(DIRECT), steps=3)
+    assert (result["step"]["samples"], result["layer"][""]["calls"]) == (8, 2)
+    assert result["totals"]["forward_flops"] == 2 * 2 * 8 * 8 * 3
+
+
+def attached(target, recipe=None, **answers):
+    """Runs a script in this process. Gives its variables, its steps and hotlap's notes."""
+    steps = []
+    listener = mock.Mock(ended=steps.append, called=lambda *given: given[-1]())
+    applier = Applier(recipe or {}, "train", Path(), pytest.fail)
+    finder = StepFinder(applier, listener, Guesses(**answers))
+    with ExitStack() as stack:
+        finder.attach(stack)
+        names = runpy.run_path(str(Path(target).absolute()))
+    return names, steps, " ".join(finder.guesses.notes)
+
+
+def test_a_recipe_reaches_a_direct_call_but_adds_no_hook_or_wrapper_to_it():
+    body = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(8, 3))
+        def forward(self, x):
+            return torch.relu(x) @ self.weight
+    net, hooked, wrapped, x, seen = Net(), Net(), Net(), data[:8][0], []
+    assert torch.equal(torch.jit.script(wrapped).forward(x), x.relu() @ wrapped.weight)
+    hooked.register_forward_hook(lambda *_: seen.append("hook"))
+    wrapped.forward = lambda x: seen.append("wrapper") or Net.forward(wrapped, x)
+    for each in (net, hooked, wrapped):
+        seen.append(each.forward(x).sub(x.relu() @ each.weight).any().item())
+    """
+    names, _, _ = attached(script(body), {"amp": "bf16"})
+    assert names["seen"] == [True, False, "wrapper", False]
+    assert not hasattr(torch.nn.Sequential.forward, "__wrapped__")
+
+
+SEQUENCES = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn = nn.Embedding(9, 4), nn.GRU(4, 6)
+    def forward(self, x, state=None):
+        return self.rnn(self.embed({}), state)[0]
+net = Net()
+net(torch.ones(35, 20).long(), {}).sum().backward()
+optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("inputs", "state", "answers", "samples", "flag"),
+    [
+        ("x", "torch.zeros(1, 20, 6)", {}, 20, ""),
+        ("x.t()", "torch.zeros(1, 35, 6)", {}, 35, ""),
+        ("x", "None", {}, 20, "--batch-dim 0."),
+        ("x.t()", "None", {}, 35, "--batch-dim 1."),
+        ("x", "None", {"batch_dim": 0}, 35, ""),
+    ],
+)
+def test_the_batch_of_a_sequence_is_found_or_said_to_be_a_guess(
+    inputs, state, answers, samples, flag
+):
+    _, (step,), notes = attached(script(SEQUENCES.format(inputs, state)), **answers)
+    assert (step.samples, notes.rpartition("pass ")[2]) == (samples, flag)
+
+
+@pytest.mark.parametrize(
+    ("name", "answers", "is_validation", "flag"),
+    [
+        ("x_test", {}, True, "--no-grad-calls step."),
+        ("latest", {}, False, "--no-grad-calls validation."),
+        ("latest", {"no_grad_calls": "validation"}, True, ""),
+    ],
+)
+def test_lbfgs_counts_its_samples_once_and_a_test_pass_needs_no_eval(
+    name, answers, is_validation, flag
+):
+    body = f"""
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5)
+    def closure():
+        optimizer.zero_grad()
+        loss = criterion(model(data[:97][0]), data[:97][1])
+        loss.backward()
+        return loss
+    def train_and_evaluate({name}):
+        for _ in range(2):
+            optimizer.step(closure)
+            with torch.no_grad():
+                model({name})
+    train_and_evaluate(data[:3][0])
+    """
+    _, steps, notes = attached(script(body), **answers)
+    assert (steps[0].samples, steps[1].validation_seconds > 0) == (97, is_validation)
+    assert steps[1].samples == 97
+    assert notes.rpartition("pass ")[2] == flag
 
 
 def test_updates_that_a_grad_scaler_skips_are_steps_too():

@@ -93,6 +93,7 @@ def test_tune_finds_a_gain_says_what_to_change_and_harms_nothing():
     best = tiny.tune(target, ["fused_optimizer"])
     assert best.recipe == {"fused_optimizer": "on"}
     assert "train.py, line 10: give the optimizer fused=True" in best.to_dict()["best"]["code"]
+    assert "lr=0.1, fused=True)" in (best.save("run") / "changes.patch").read_text()
     assert (Path("best.pt").read_text(), Path("log.txt").read_text()) == (
         "the user's own",
         "one line\n",

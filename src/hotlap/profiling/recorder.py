@@ -24,6 +24,7 @@ from hotlap.profiling.sites import Site
 from hotlap.pytorch.calls import REPLACES, Forward, calling, get_call, has_hooks
 from hotlap.pytorch.tensors import tensors_in
 from hotlap.runners.stepper import STEP_START, Stepper
+from hotlap.scripts.direct_calls import still_redirected
 
 # Each event is (kind, who, stamp, the number of the next autograd node).
 PHASE, ENTER, EXIT, NODE, PAUSE = range(5)
@@ -130,7 +131,8 @@ class Recorder(TorchFunctionMode):
         setattr(direct, REPLACES, vars(module).get("forward"))
         # With no hooks to run, `Module.__call__` only looks for them. Taking its place pays for
         # most of the wrapper. A recipe's own call stays, and reaches the wrapper through `forward`.
-        return direct if get_call(module) == module._call_impl else get_call(module), direct
+        call = direct if get_call(module) == module._call_impl else get_call(module)
+        return call, still_redirected(module, direct)
 
     def _wrapper(self, site: Site, inner: Forward) -> Forward:
         stamp, log, next_node, silent = (

@@ -12,6 +12,7 @@ from hotlap.report.layer_tables import hot_paths, share_cell
 from hotlap.report.models import node_sections
 from hotlap.report.operators import operator_sections
 from hotlap.report.ranks import ranks_sections
+from hotlap.report.repeats import folded
 from hotlap.results.profile import PHASES, Limit
 from hotlap.results.schema import Profile
 
@@ -203,7 +204,7 @@ def _roofline(profile: Profile) -> list[Block]:
         return [name, limit.bound, *(f"{share:.0%}" for share in shares)]
 
     roofline, peaks = profile.roofline, profile.roofline.peaks
-    heaviest = sorted(profile.layers, key=lambda layer: -layer.own_seconds)[:_BRIEF_ROWS]
+    heaviest = sorted(folded(profile.layers), key=lambda layer: -layer.own_seconds)[:_BRIEF_ROWS]
     rows = [row("the whole step", roofline.step)]
     rows += [row(text.layer_name(layer.path), layer.limit) for layer in heaviest if layer.limit]
     headers = ["Work", "Bound by", "Of that limit", "Of peak FLOP/s", "Of bandwidth"]

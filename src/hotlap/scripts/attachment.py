@@ -22,6 +22,7 @@ from hotlap.generation.hooks import Generation
 from hotlap.pytorch.calls import Forward, never_compile, without_wrappers
 from hotlap.pytorch.places import Place, calling_place, name_of
 from hotlap.scripts.applier import Applier
+from hotlap.scripts.direct_calls import watch_direct_calls
 from hotlap.scripts.loss_scaling import LossScaling
 from hotlap.scripts.patches import patch, replace
 
@@ -62,6 +63,7 @@ class Attachment:
 
         never_compile(call.__code__)  # or all modules would share this frame's recompile limit
         replace(stack, nn.Module, "__call__", call)
+        watch_direct_calls(stack, self.is_passive)
         patch(stack, DataLoader, "__iter__", self.outermost(self.iterate))
         patch(stack, Optimizer, "__init__", self._make_optimizer)
         for kind in (nn.Module, nn.RNNBase):
@@ -147,7 +149,7 @@ class Attachment:
         make(optimizer, *args, **kw)
         if not self.is_busy:
             self.note_optimizers([optimizer])
-            self.places.setdefault("optimizer", calling_place())
+            self.places[f"optimizer {id(optimizer)}"] = calling_place()
 
     def _outermost(self, call: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:

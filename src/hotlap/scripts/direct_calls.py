@@ -1,21 +1,23 @@
 """Seeing `model.forward(x)` as a call of the model, in code that is written that way."""
 
-import inspect
 import linecache
 import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import update_wrapper, wraps
+from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
-from hotlap.pytorch.calls import has_hooks
+from hotlap.pytorch.calls import REPLACES, Forward, has_hooks
 from hotlap.pytorch.places import is_users_file, users_modules
-from hotlap.scripts.patches import patch
+from hotlap.scripts.patches import patch, replace
 
 DIRECT_CALL = re.compile(r"(?<!super\(\))(?<!, self\))\.forward\(")
+_IS_DIRECT = "is_direct_call"
 
 
 def watch_direct_calls(stack: ExitStack, is_passive: Callable[[], bool]) -> None:
@@ -35,36 +37,55 @@ def watch_direct_calls(stack: ExitStack, is_passive: Callable[[], bool]) -> None
         if any(read.values()):
             owner: Any = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
             is_layer = owner.__module__.startswith("torch.") and owner is not nn.Sequential
-            if not is_layer and inspect.isfunction(forward := vars(owner)["forward"]):
-                owner.forward = _Forward(forward, is_passive)
-                stack.callback(setattr, owner, "forward", forward)
+            forward = vars(owner)["forward"]
+            if not (is_layer or hasattr(forward, _IS_DIRECT)) and isinstance(forward, FunctionType):
+                replace(stack, owner, "forward", _redirecting(forward, is_passive))
 
     patch(stack, nn.Module, "__init__", make)
 
 
-class _Forward:
-    """A class's `forward`. It is the plain one, except to a line of the user's that calls it."""
+def still_redirected(module: nn.Module, forward: Forward) -> Forward:
+    """For a wrapper that goes in the module's own `forward`, where it hides that of the class."""
+    is_direct = getattr(type(module).forward, _IS_DIRECT, None)
+    if is_direct is None:
+        return forward
 
-    def __init__(self, function: Any, is_passive: Callable[[], bool]) -> None:
-        self._function, self._is_passive = function, is_passive
+    @wraps(forward)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not is_direct(module):
+            return forward(*args, **kwargs)
+        return _call(module, *args, **kwargs)
 
-    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
-        if module is None or type(module).forward is not self._function:  # as through super()
-            return self._function.__get__(module, kind)
-        if not self._is_passive():
-            caller = sys._getframe(1)
-            path = caller.f_code.co_filename
-            is_call = DIRECT_CALL.search(linecache.getline(path, caller.f_lineno))
-            # Calling the module would run its hooks, which the user's line leaves out.
-            if is_call and is_users_file(path) and not has_hooks(module):
-                return partial(nn.Module.__call__, module)
-        return vars(module).get("forward") or self._function.__get__(module, kind)
+    return redirected
 
-    # With these it is asked even where the module has a `forward` of its own, as in a profile.
 
-    def __set__(self, module: nn.Module, forward: Any) -> None:
-        vars(module)["forward"] = forward
+def _redirecting(plain: FunctionType, is_passive: Callable[[], bool]) -> FunctionType:
+    def is_direct(module: nn.Module) -> bool:
+        if is_passive() or type(module).forward is not made:
+            return False
+        caller = sys._getframe(2)
+        path, own = caller.f_code.co_filename, vars(module).get("forward")
+        # Calling the module would also run its hooks, or run a wrapper of the user's again.
+        does_more = has_hooks(module) or (own is not None and getattr(own, REPLACES, own))
+        is_call = DIRECT_CALL.search(linecache.getline(path, caller.f_lineno))
+        return bool(is_call) and is_users_file(path) and not does_more
 
-    def __delete__(self, module: nn.Module) -> None:
-        if vars(module).pop("forward", None) is None:
-            raise AttributeError("forward")
+    # TorchScript looks up the names in the source of `plain` among this function's globals. So
+    # it gets those of `plain`, and can use none of its own.
+    in_compiler, call_module = is_compiling, _call
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if in_compiler() or not is_direct(self):
+            return plain(self, *args, **kwargs)
+        return call_module(self, *args, **kwargs)
+
+    # With code of its own, or all classes would share one limit on recompiling.
+    made = FunctionType(forward.__code__.replace(), plain.__globals__, closure=forward.__closure__)
+    update_wrapper(made, plain)
+    setattr(made, _IS_DIRECT, is_direct)
+    return made
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Past a `__call__` of the model's own, which may be what called `forward`."""
+    return nn.Module.__call__(module, *args, **kwargs)

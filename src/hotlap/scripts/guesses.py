@@ -5,6 +5,7 @@ on its arguments. None rests on what runs inside the model, which a recipe chang
 """
 
 import ast
+import inspect
 import linecache
 import re
 import sys
@@ -58,7 +59,7 @@ class Guesses:
             return loaded
         if self._batch_note:
             self._notes["batch"] = self._batch_note
-        return called
+        return called or loaded
 
     def note_training_call(self) -> None:
         if not self._training_functions:
@@ -94,7 +95,7 @@ class Guesses:
         for size in _sizes_of_states(layers, arguments):
             if size in shape[:2]:
                 return list(shape).index(size)
-        code = getattr(type(module).forward, "__code__", None)
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         dim = int(module in layers or _TRANSPOSING.isdisjoint(getattr(code, "co_names", ())))
         self._batch_note = (
             f"The model has layers that put the sequence first, and its input is "

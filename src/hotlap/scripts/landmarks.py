@@ -43,7 +43,8 @@ def landmarks_of(runner: HeldLoop) -> Landmarks:
     finder, frames = runner.finder, runner.frames()
     source = finder.feed.training
     loader = finder.places.get(f"loader {id(source.dataset)}") if source else None
-    optimizer = finder.places.get("optimizer")
+    made = [finder.places.get(f"optimizer {id(each)}") for each in runner.optimizers]
+    optimizer = made[0] if made else None
     calls = {name: finder.places.get(f"call {name}") for name in finder.roots}
     backwards, updates = tuple(finder.backward_places), tuple(finder.update_places)
     framework = framework_of(frames)

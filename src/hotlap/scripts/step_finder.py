@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from hotlap.data.batches import count_samples
 from hotlap.data.tokens import possible_text
 from hotlap.generation.facts import prompt_of, work_of
 from hotlap.generation.hooks import Generation
@@ -30,6 +29,7 @@ from hotlap.runners.stepper import LOADING, VALIDATION
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.feed import Feed, Source
+from hotlap.scripts.guesses import Guesses
 from hotlap.scripts.patches import patch
 from hotlap.scripts.updates import Updates, innermost
 
@@ -67,9 +67,11 @@ class Listener(Protocol):
 class StepFinder(Attachment):
     watches_backward = True
 
-    def __init__(self, applier: Applier, listener: Listener) -> None:
+    def __init__(
+        self, applier: Applier, listener: Listener, guesses: Guesses | None = None
+    ) -> None:
         super().__init__(applier)
-        self.listener = listener
+        self.listener, self.guesses = listener, guesses or Guesses()
         self.steps = 0
         self.phase = "other"
         self.feed, self.updates = Feed(), Updates()
@@ -189,8 +191,10 @@ class StepFinder(Attachment):
         if self.steps <= 1 and module is root:
             self.places.setdefault(f"call {self._name(root)}", calling_place())
         self._set_validating(False)
-        if len(self._input_sizes) <= self._passes:
-            self._input_sizes.append(count_samples([*args, kwargs, None, None]))
+        # Without gradients, a model that trains may be given other samples than the step's.
+        is_aside = id(root) in self._trained and not torch.is_grad_enabled()
+        if len(self._input_sizes) <= self._passes and not is_aside:
+            self._input_sizes.append(self.guesses.samples_in(module, args, kwargs))
             self._values += count_values((args, kwargs))
             self._texts.append(possible_text((args, kwargs)))
         self._enter("forward")  # it lasts until backward, so that the loss is in it
@@ -204,9 +208,10 @@ class StepFinder(Attachment):
         validating = self._validating_since is not None
         if not torch.is_grad_enabled():
             # A frozen teacher, or a target network, is part of the step.
-            return (
-                validating or not self._began or (id(root) in self._trained and not module.training)
-            )
+            if validating or not self._began or id(root) not in self._trained:
+                return validating or not self._began
+            return not module.training or self.guesses.is_validation()
+        self.guesses.note_training_call()
         self._trained.add(id(root))
         return validating and self.feed.may_be_validating and not module.training
 
@@ -313,7 +318,8 @@ class StepFinder(Attachment):
         self.updates.in_this_step.clear()
         self._input_sizes: list[int] = []
         self._texts: list[Any] = []
-        self._passes, self._values, self._has_closure = 0, 0, False
+        # The first step begins at a model's call, which may be inside a closure already.
+        self._passes, self._values, self._has_closure = 0, 0, bool(self._update_depth)
         self._waited = self._validation_seconds = 0.0
 
     def _end_step(self) -> None:
@@ -322,7 +328,8 @@ class StepFinder(Attachment):
         # Only with accumulation does each pass have samples of its own.
         repeats = self._has_closure or len(self.updates.last_step) > 1
         own = slice(1 if repeats else max(self._passes, 1))
-        samples = max(samples or sum(self._input_sizes[own]), 1)
+        loader = self.feed.training and self.feed.training.loader
+        samples = max(self.guesses.samples_of_step(samples, loader, sum(self._input_sizes[own])), 1)
         waited, validation = self._waited, self._validation_seconds
         step = Ended(samples, waited, validation, self._values, self._texts[own])
         self.steps += 1

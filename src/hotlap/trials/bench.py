@@ -1,7 +1,7 @@
 """The real executor: each entry in a worker process, checked against the baseline's reference."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +45,7 @@ _PACE_SECONDS, _PACE_SHARE = 8.0, 0.04
 class ProcessBench(Lanes):
     evaluation: Evaluation | None = None
     landmarks: Landmarks | None = None
+    guesses: Sequence[str] = ()
     recorded: Reference | None = None
     # How often the baseline has been scored, or found to have nothing to score.
     scorings = 0
@@ -68,6 +69,7 @@ class ProcessBench(Lanes):
             self.landmarks = worker.call(limit, verification.landmarks)
             self.scorings = int(not worker.call(limit, Trial.has_held_out_data))
             self._warm_up(baseline, worker, limit)
+            self.guesses = worker.call(limit, verification.guesses)
             job, steps = self.description.job, worker.call(limit, Trial.job_steps)
             epoch = worker.call(limit, Trial.epoch_steps)
             baseline.length = Length(steps, epoch, job.batch_size, job.mode == "train")

@@ -111,7 +111,7 @@ def _accuracy_notes(bench: ProcessBench) -> list[str]:
 
 
 def _notes(bench: ProcessBench) -> list[str]:
-    notes, environment = [], bench.description.environment
+    notes, environment = [*bench.guesses], bench.description.environment
     if environment.threads > environment.cores:
         notes.append(
             f"The baseline uses {environment.threads} threads, but this process may use "

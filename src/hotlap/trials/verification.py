@@ -177,5 +177,9 @@ def save(trial: Trial, reference: Reference, folder: Path, kind: Check) -> Artif
     return with_weights(artifact, model, calls[0], folder)
 
 
+def guesses(trial: Trial) -> list[str]:
+    return trial.runner.guesses.notes if isinstance(trial.runner, ScriptRunner) else []
+
+
 def landmarks(trial: Trial) -> Landmarks | None:
     return landmarks_of(trial.runner) if isinstance(trial.runner, ScriptRunner) else None
