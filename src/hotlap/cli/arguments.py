@@ -9,6 +9,7 @@ from hotlap.cli.options import (
     fraction,
     nproc_option,
     schedule_option,
+    script_options,
     seconds,
     target_options,
     tolerance_option,
@@ -19,6 +20,7 @@ _STEPS_HELP = "the whole job's steps, within which a recipe must pay back (by de
 
 def _profile(parser: argparse.ArgumentParser) -> None:
     target_options(parser)
+    script_options(parser)
     add = parser.add_argument
     add("--steps", type=int, metavar="N", help="steps to average over (what fits in a few seconds)")
     add("--profile", metavar="cprofile", help="also write a .prof file, for snakeviz")
@@ -90,6 +92,7 @@ def _view(parser: argparse.ArgumentParser) -> None:
 
 def _compare(parser: argparse.ArgumentParser) -> None:
     target_options(parser)
+    script_options(parser)
     add = parser.add_argument
     add("variants", nargs="*", metavar="VARIANT", help="knob=value[,knob=value], or a recipe file")
     add(
@@ -127,6 +130,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
 
 def _tune(parser: argparse.ArgumentParser) -> None:
     target_options(parser)
+    script_options(parser)
     add = parser.add_argument
     add(
         "--budget",

@@ -37,7 +37,7 @@ def run_folder(arguments: Namespace) -> Path | None:
 
 def run_and_show(arguments: Namespace, began: float) -> None:
     spec = TargetSpec(
-        **{field.name: getattr(arguments, field.name) for field in fields(TargetSpec)}
+        **{field.name: getattr(arguments, field.name, None) for field in fields(TargetSpec)}
     )
     if not getattr(arguments, "resume", False):  # its checkpoint's options count too
         spec.require_files()

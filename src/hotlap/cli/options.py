@@ -56,6 +56,16 @@ def nproc_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def script_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a script, where hotlap guessed wrongly").add_argument
+    add("--batch-dim", type=int, metavar="N", help="the batch's place in the model's input, from 0")
+    add(
+        "--no-grad-calls",
+        metavar="step|validation",
+        help="what a call without gradients is, if the model is in training mode",
+    )
+
+
 def target_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help=_TARGET_HELP)
     add = parser.add_argument_group("the workload").add_argument
@@ -122,13 +132,6 @@ def target_options(parser: argparse.ArgumentParser) -> None:
             )
         else:
             add(flag, dest=f"knob_{knob}", metavar="N", help=f"--set {knob}=N")
-    add = parser.add_argument_group("a script, where hotlap guessed wrongly").add_argument
-    add("--batch-dim", type=int, metavar="N", help="the batch's place in the model's input, from 0")
-    add(
-        "--no-grad-calls",
-        metavar="step|validation",
-        help="what a call without gradients is, if the model is in training mode",
-    )
     add = parser.add_argument_group("the run").add_argument
     add("--out", metavar="DIR", help="the run folder (by default a new one under runs/)")
     add("--json", action="store_true", help="print the result alone, as JSON")

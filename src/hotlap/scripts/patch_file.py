@@ -72,7 +72,7 @@ class _Editor:
             self._add_before_loop(lines, changes.imports)
         if changes.loader:
             idle = changes.loader.get("num_workers") == "0"
-            clashing = ("persistent_workers", "prefetch_factor", "timeout") if idle else ()
+            clashing = ("persistent_workers", "prefetch_factor", "timeout") * idle
             self._set(found.loader, "DataLoader", changes.loader, _LOADERS_FIRST, clashing)
         if changes.optimizer:
             if situation.optimizers > 1:

@@ -105,10 +105,10 @@ class Source:
     def _append(self, call: ast.Call, arguments: list[str]) -> None:
         start, end = self._span(call)
         close, listed = end - 1, ", ".join(arguments)
-        last = [*call.args, *call.keywords][-1:]
+        last = [each.lineno for each in call.keywords or call.args][-1:]
         ways = [(close, f", {listed}"), (close, f" {listed}" if last else listed)]
         if last and self._lines[(call.end_lineno or 0) - 1].lstrip().startswith(b")"):
-            indent = re.split(rb"\S", self._lines[last[0].lineno - 1])[0].decode()
+            indent = re.split(rb"\S", self._lines[last[0] - 1])[0].decode()
             own_lines = "".join(f"{indent}{each},{self._newline}" for each in arguments)
             ways.insert(0, (self._offset(call.end_lineno or 0), own_lines))
         for at, text in ways:  # which parses depends on whether a comma is there already
