@@ -40,6 +40,7 @@ from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
 from hotlap.profiling.trace import write_trace
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 from hotlap.results.profile import Batching, Roofline, ScriptLine, Totals
 from hotlap.results.schema import Profile, timestamp
 from hotlap.results.training import Ranks
@@ -89,6 +90,7 @@ class Profiler:
         self._tree, self._times = CallTree(runner.mode), StepTimes()
         self._overheads: deque[float] = deque(maxlen=1000)
         self._files: list[str] = []
+        self._is_trace_cut = False
         self._lines: list[ScriptLine] = []
         self._chores: dict[str, float] = {}
         self._generations: GenerationTimes | None = None
@@ -173,7 +175,7 @@ class Profiler:
         self._is_cut_short = captured.weights is not None
         self._operators = operator_table(captured)
         self._memory = memory_profile(captured, runner, self._process_bytes)
-        write_trace(captured, folder / TRACE, self._description.job.data)
+        self._is_trace_cut = not write_trace(captured, folder / TRACE, self._description.job.data)
         self._files.append(TRACE)
         runs = int(min(max(_ENGINE_SECONDS / self._plan.step_seconds, 3), _ENGINE_RUNS))
         backend = runner.settings.backend
@@ -363,8 +365,14 @@ class Profiler:
         notes = (
             [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
         )
+        if isinstance(self._runner, ScriptRunner):
+            notes += self._runner.guesses.notes
+        if self._is_trace_cut:
+            notes.append(f"A step has so many operators that {TRACE} holds only the first of them.")
         if length := self._runner.length:
-            notes.append(f"The script ends after {length} step(s), so it was run several times.")
+            notes.append(
+                f"The script ends after {plural(length, 'step')}, so it was run several times."
+            )
         if self._is_cut_short:
             notes.append("The trace and the tensors' peak are of a generation's first few tokens.")
         if self._runner.device.type == "cuda" and not any(row.kernel for row in self._operators):

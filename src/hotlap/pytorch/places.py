@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -19,10 +19,11 @@ class Place(NamedTuple):
     file: str
     line: int
     text: str
+    path: str = ""
 
     @classmethod
     def at(cls, file: str, line: int) -> "Place":
-        return cls(Path(file).name, line, linecache.getline(file, line).strip())
+        return cls(Path(file).name, line, linecache.getline(file, line).strip(), file)
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}" + (f" (`{self.text}`)" if self.text else "")
@@ -38,6 +39,17 @@ def calling_place() -> Place | None:
 
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen", "<string"))
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith((*_LIBRARIES, *_PASSING_THROUGH, "<"))
+
+
+def users_modules() -> dict[str, dict[str, Any]]:
+    """The variables of each of the user's own modules that is loaded, by its file."""
+    loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    by_file = {str(names.get("__file__")): names for names in loaded}
+    return {file: by_file[file] for file in by_file if file.endswith(".py") and is_users_file(file)}
 
 
 def name_of(module: nn.Module) -> str:

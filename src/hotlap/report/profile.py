@@ -4,15 +4,16 @@ import textwrap
 from collections import defaultdict
 
 from hotlap.recipe import label
-from hotlap.report import charts, layer_tables, text
+from hotlap.report import charts, layer_tables, text, waste
 from hotlap.report.charts.limits import on_roofline
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
-from hotlap.report.framing import findings_section, framed, promise
+from hotlap.report.framing import findings_section, framed
 from hotlap.report.generation import generation_figures, generation_sections
 from hotlap.report.layer_tables import hot_paths, share_cell
 from hotlap.report.models import node_sections
 from hotlap.report.operators import operator_sections
 from hotlap.report.ranks import ranks_sections
+from hotlap.report.repeats import folded
 from hotlap.results.profile import PHASES, Limit
 from hotlap.results.schema import Profile
 
@@ -25,6 +26,7 @@ _BINDING = 0.5
 def profile_document(profile: Profile) -> Document:
     findings = profile.findings
     sections = [
+        *waste.waste_of_steps(findings, _in_steps(profile)),
         *([findings_section(findings, only="html")] if findings else []),
         *generation_sections(profile),
         Section("Phases", _phases(profile)),
@@ -47,7 +49,12 @@ def profile_document(profile: Profile) -> Document:
         ("Tensors at the peak", text.memory(totals.peak_bytes or None)),
         ("Parameters", text.count(totals.parameters)),
     ]
-    return framed(profile, text.sentences(_bound(profile), _advice(profile)), sections, figures)
+    answer, cause = _advice(profile)
+    return framed(profile, answer, sections, figures, text.sentences(cause, _bound(profile)))
+
+
+def _in_steps(profile: Profile) -> float:
+    return profile.step.seconds / (profile.step.seconds + profile.validation_seconds)
 
 
 def _tokens_a_second(profile: Profile) -> str:
@@ -91,11 +98,21 @@ def _heaviest_type(profile: Profile) -> str:
     return ""
 
 
-def _advice(profile: Profile) -> str:
+def _advice(profile: Profile) -> tuple[str, str]:
+    """The answer, and its cause where that is not a part of it."""
     top = next((finding for finding in profile.findings if finding.max_gain), None)
     if top is None:
-        return "No single waste stands out; hotlap tune tries the speed-ups and checks each."
-    return f"{top.message} That could gain {promise(top)}, which has not been tried or checked."
+        return "No single waste stands out; hotlap tune tries the speed-ups and checks each.", ""
+    share = text.saving(waste.share_of_job(top, _in_steps(profile)).saved)
+    share = share if top.gain else share.replace("about", "up to")
+    untried = "The saving is a prediction, which has not been tried or checked."
+    if top.recipe:
+        answer = f"Try {top.recipe.replace(',', ', ')}, which could save {share} of the job's time."
+        return answer, f"{top.message} {untried} hotlap tune does both."
+    first, *advice = waste.sentences_of(top)
+    found = "; ".join([first, *(each[0].lower() + each[1:] for each in advice)])
+    found = found.removesuffix(", and profile again")
+    return f"{found} (that could save {share} of the job's time).", untried
 
 
 def _phases(profile: Profile) -> list[Block]:
@@ -145,10 +162,8 @@ def _layer_sections(profile: Profile) -> list[Section]:
         "Times include a layer's children; Own is without them. ± is the spread over steps. "
         + accounting,
     ]
-    calls = list(enumerate(profile.calls, 1))
-    hot = [(number, call) for number, call in calls if call.hot]
-    hot_calls = layer_tables.call_table(profile, hot) if hot else "No single call stands out."
-    order: list[Block] = [charts.call_order_chart(profile.calls), hot_calls]
+    hot_calls = layer_tables.hot_table(profile)
+    order: list[Block] = [charts.call_order_chart(profile.calls, profile.layers), hot_calls]
     return [
         Section("Layers", [layer_tables.layer_tree(profile, brief=True), accounting], "terminal"),
         Section("By type", [layer_tables.type_table(profile, _BRIEF_ROWS)], "terminal"),
@@ -156,14 +171,14 @@ def _layer_sections(profile: Profile) -> list[Section]:
         Section("Hot calls", order, "html"),
         Section("Layers", tree, "html"),
         Section("By type", [layer_tables.type_table(profile, None)], "html"),
-        Section("All calls", [layer_tables.call_table(profile, calls)], "html"),
+        Section("All calls", [layer_tables.call_table(profile)], "html"),
     ]
 
 
 def _accounting(profile: Profile) -> str:
     left = profile.totals.unattributed_seconds / profile.step.seconds
     note = (
-        f"Means of {profile.step.count:,} steps. Timing layers changed the step by "
+        f"Means of {text.plural(profile.step.count, 'step')}. Timing layers changed the step by "
         f"{profile.overhead:+.1%}; their own times and the other phases add up to "
         f"{1 - left:.1%} of an untimed step."
     )
@@ -194,7 +209,7 @@ def _roofline(profile: Profile) -> list[Block]:
         return [name, limit.bound, *(f"{share:.0%}" for share in shares)]
 
     roofline, peaks = profile.roofline, profile.roofline.peaks
-    heaviest = sorted(profile.layers, key=lambda layer: -layer.own_seconds)[:_BRIEF_ROWS]
+    heaviest = sorted(folded(profile.layers), key=lambda layer: -layer.own_seconds)[:_BRIEF_ROWS]
     rows = [row("the whole step", roofline.step)]
     rows += [row(text.layer_name(layer.path), layer.limit) for layer in heaviest if layer.limit]
     headers = ["Work", "Bound by", "Of that limit", "Of peak FLOP/s", "Of bandwidth"]

@@ -17,10 +17,11 @@ from hotlap.report.variants import (
     phase_blocks,
     speed_table,
 )
+from hotlap.report.waste import waste_of_job
 from hotlap.report.whole_job import whole_job_blocks
-from hotlap.results.schema import Best, Tuning
+from hotlap.results.schema import Best, Patch, Tuning
 
-RECIPE = "recipe.toml"
+RECIPE, PATCH = "recipe.toml", "changes.patch"
 _CAVEAT = (
     "These quick looks steered the search; only the winner's figure is final. "
     "The machine's speed drifts between them, so compare speed-ups, not step times."
@@ -37,7 +38,8 @@ def tuning_document(record: Tuning) -> Document:
     winner = record.best if record.best and record.best.speedup else None
     # With spaces, so that long names wrap between their settings.
     rows = [replace(row, name=row.name.replace(",", ", ")) for row in record.variants]
-    sections = _winner_sections(record, winner) if winner else []
+    sections = waste_of_job(record.findings, record.baseline.whole_job)
+    sections += _winner_sections(record, winner) if winner else []
     if record.findings:
         sections.append(findings_section(record.findings, only="html"))
     if rows:
@@ -52,7 +54,8 @@ def tuning_document(record: Tuning) -> Document:
     if timed := [row for row in rows if row.speedup]:
         each = [*phase_blocks(record.baseline, rows), cost_table(record.baseline, rows)]
         sections.append(Section("Phases, costs and checks", [*each, details(timed)], only="html"))
-    return framed(record, tuning_answer(record), sections, key_figures(record, winner))
+    answer, explanation = tuning_answer(record)
+    return framed(record, answer, sections, key_figures(record, winner), explanation)
 
 
 def _winner_sections(record: Tuning, best: Best) -> list[Section]:
@@ -83,8 +86,18 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
             if record.job.script
             else "The same in plain PyTorch"
         )
-        sections.append(Section(title, [Listing(best.code)]))
+        sections.append(Section(title, [Listing(best.code), *_patch_blocks(best.patch)]))
     return sections
+
+
+def _patch_blocks(patch: Patch | None) -> list[Block]:
+    if patch is None:
+        return []
+    what = "adds a call of hotlap.use" if patch.uses_hotlap else "does this in plain PyTorch"
+    return [
+        f"{PATCH} {what}. To apply it, run this in the run folder:",
+        Listing(f"patch -d {shlex.quote(patch.folder)} -p1 < {PATCH}"),
+    ]
 
 
 def _recipe_blocks(record: Tuning, best: Best) -> list[Block]:

@@ -16,11 +16,13 @@ from hotlap.errors import BadInput, HotlapError
 from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.processes.child import last_words
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 from hotlap.runners.ranks import Team
 from hotlap.runners.stepper import OutOfSteps, Steps
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.as_python import python_words, run_as_main
 from hotlap.scripts.containment import contain
+from hotlap.scripts.guesses import Guesses
 from hotlap.scripts.hand_loops import Loop
 from hotlap.scripts.held_loop import HeldLoop
 from hotlap.scripts.patches import replace
@@ -56,6 +58,7 @@ class ScriptRunner(HeldLoop):
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
         self.applier.context.tolerance = packed.tolerance
         self.origin = Origin(self._spec.target, "the script's own data")
+        self.guesses = Guesses(self._spec.batch_dim, self._spec.no_grad_calls)
         self.runs = 0
         self.confines = False
         self._flags: TorchFlags | None = None
@@ -72,7 +75,7 @@ class ScriptRunner(HeldLoop):
         self.applier.context.ends_preparing |= self.runs > 1
         os.chdir(self._folder)
         seed_everything(self._spec.seed)
-        self.finder = StepFinder(self.applier, self)
+        self.finder = StepFinder(self.applier, self, self.guesses)
         self.finder.loops.loop = self._token_loop
         if self.confines:
             self.finder.confine = lambda source: source.confinement.of(source.loader)
@@ -192,18 +195,24 @@ class ScriptRunner(HeldLoop):
         steps = self.finder.steps
         message = f"the script exited with code {code if isinstance(code, int) else 1}"
         kind = BadInput if code == _USAGE_ERROR and not steps else HotlapError
-        return kind("\n".join([f"{message} after {steps} step(s)", *said]))
+        return kind("\n".join([f"{message} after {plural(steps, 'step')}", *said]))
 
     def _too_short(self, problem: str) -> str:
         return (
-            f"the script ends after {self.length} step(s), which is too few to measure, and "
-            f"{problem}. Give it more epochs or data through its own options, after --"
+            f"the script ends after {plural(self.length or 0, 'step')}, which is too few to "
+            f"measure, and {problem}. Give it more epochs or data through its own options, "
+            "after --"
         )
 
     def _why_no_step(self) -> str:
         target = self._spec.target
         if self.runs > 1:
             return self._too_short("run again it takes none (does it resume from its own files?)")
+        if self.finder.backward_passes:
+            return (
+                f"{target} trains, but hotlap sees no call of a model in its steps. "
+                "Compute the output as model(x) or model.forward(x)"
+            )
         if self.finder.calls:
             return f"{target} calls a model, but never trains it. Did you mean --mode infer?"
         message = f"{target} never calls a model (a torch.nn.Module that has parameters)"

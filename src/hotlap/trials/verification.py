@@ -27,7 +27,7 @@ from hotlap.runners.predictor import Predictor
 from hotlap.runners.runner import Runner
 from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts import scoring
-from hotlap.scripts.edits import Landmarks, landmarks_of
+from hotlap.scripts.landmarks import Landmarks, landmarks_of
 from hotlap.scripts.replay import replaying
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.trials import checks, texts
@@ -175,6 +175,10 @@ def save(trial: Trial, reference: Reference, folder: Path, kind: Check) -> Artif
         return save_whole(trial.runner, model, forward_probe(calls[0]), folder)
     artifact = save_artifact(trial.runner, calls, folder, verify)
     return with_weights(artifact, model, calls[0], folder)
+
+
+def guesses(trial: Trial) -> list[str]:
+    return trial.runner.guesses.notes if isinstance(trial.runner, ScriptRunner) else []
 
 
 def landmarks(trial: Trial) -> Landmarks | None:
