@@ -124,7 +124,9 @@ def test_a_model_in_bf16():
 def test_without_a_compiler_it_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", "false")
-    monkeypatch.setattr("hotlap.knobs.generation.matvec.kernel", matvec.kernel.__wrapped__)
+    monkeypatch.setattr(matvec, "kernel", matvec.kernel.__wrapped__)
+    unbuilt = matvec.why_no_kernel.__wrapped__
+    monkeypatch.setattr("hotlap.knobs.generation.matvec.why_no_kernel", unbuilt)
     model = generator("gpt2")
     tuned, settings = under(LEAN, model)
     assert_same(model, tuned)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hotlap.basics.files import expanded
 from hotlap.cli.consoles import console
@@ -36,9 +36,8 @@ def run_folder(arguments: Namespace) -> Path | None:
 
 
 def run_and_show(arguments: Namespace, began: float) -> None:
-    spec = TargetSpec(
-        **{field.name: getattr(arguments, field.name, None) for field in fields(TargetSpec)}
-    )
+    given: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(TargetSpec)}
+    spec = TargetSpec(**given)
     if not getattr(arguments, "resume", False):  # its checkpoint's options count too
         spec.require_files()
     check_knob_names(arguments)

@@ -3,27 +3,18 @@
 Many rows, as in a prompt, are bound by arithmetic and not by memory, and run the layer itself.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from hotlap.pytorch.calls import Forward, get_call
-
-_MOST_ROWS = 8
-# The int8 kernel reads this many values at a time, past the end of a shorter row.
-_INT8_BLOCK = 16
+from hotlap.nn.matvec import MOST_ROWS, Matrix
+from hotlap.pytorch.calls import Forward
 
 
 def small_layers(model: nn.Module, kind: str) -> dict[nn.Module, Forward]:
     """The call for each layer that can have one."""
     found = ((layer, weight_of(layer)) for layer in model.modules())
-    return {
-        layer: _Small(layer, weight, _in_int8 if kind == "int8" else _in_bf16)
-        for layer, weight in found
-        if weight is not None and weight.shape[1] % _INT8_BLOCK == 0
-    }
+    return {layer: _Small(layer, weight, kind) for layer, weight in found if weight is not None}
 
 
 def weight_of(layer: nn.Module) -> torch.Tensor | None:
@@ -38,31 +29,28 @@ def weight_of(layer: nn.Module) -> torch.Tensor | None:
 
 
 class _Small:
-    def __init__(
-        self, layer: nn.Module, weight: torch.Tensor, shrink: Callable[[torch.Tensor], Forward]
-    ) -> None:
-        self._plain, self._bias = get_call(layer), layer._parameters.get("bias")
-        self._weight, self._shrink = weight, shrink
+    def __init__(self, layer: nn.Module, weight: torch.Tensor, kind: str) -> None:
+        self._plain, self._bias = layer._call_impl, layer._parameters.get("bias")
+        self._weight, self._kind = weight, kind
         self._multiply: Forward | None = None
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        rows = values.reshape(-1, values.shape[-1])
-        if len(rows) > _MOST_ROWS:
+        if not 0 < values.numel() <= MOST_ROWS * values.shape[-1]:
             return self._plain(values)
-        if self._multiply is None:  # an encoder's layers never get here
+        if self._multiply is None:  # an encoder's layers seldom get here
             with torch.inference_mode(False):
-                self._multiply = self._shrink(self._weight)
-        output = self._multiply(rows.bfloat16().contiguous()).to(values.dtype)
-        return (output if self._bias is None else output + self._bias).view(*values.shape[:-1], -1)
+                self._multiply = self._shrunk()
+        return self._multiply(values).to(values.dtype)
 
-
-def _in_bf16(weight: torch.Tensor) -> Forward:
-    small = weight.to(torch.bfloat16, memory_format=torch.contiguous_format)
-    return lambda rows: F.linear(rows, small)
-
-
-def _in_int8(weight: torch.Tensor) -> Forward:
-    scales = (weight.abs().amax(1).float() / 127).clamp(min=1e-20).bfloat16()
-    small = (weight / scales.float()[:, None]).round_().clamp_(-127, 127)
-    small = small.to(torch.int8, memory_format=torch.contiguous_format)
-    return lambda rows: torch._weight_int8pack_mm(rows, small, scales)
+    def _shrunk(self) -> Forward:
+        weight, bias, scales = self._weight, self._bias, None
+        if self._kind == "int8":
+            scales = (weight.abs().amax(1).float() / 127).clamp(min=1e-30)
+            small = (weight / scales[:, None]).round_().to(torch.int8)
+        else:
+            small = weight.to(torch.bfloat16)
+        if not small.is_cpu:
+            bias = None if bias is None else bias.detach().bfloat16()
+            return lambda values: F.linear(values.bfloat16(), small, bias)
+        matrix = Matrix(small, bias, scales)
+        return lambda values: matrix(values.float())

@@ -63,6 +63,15 @@ class Matrix:
 
 
 @cache
+def why_no_kernel() -> str:
+    try:
+        kernel()
+    except OSError as error:
+        return f"its kernel can't be built: {error}"
+    return ""
+
+
+@cache
 def kernel() -> Any:
     function = load_library(Path(__file__).with_suffix(".c"), "matvec").matvec
     function.argtypes = [*[ctypes.c_void_p] * 5, *[ctypes.c_int64] * 3, *[ctypes.c_int] * 2]

@@ -10,7 +10,8 @@ from hotlap.generation import hooks
 from hotlap.generation.ctranslate.decoders import Decoder, Hypothesis, Speech
 from hotlap.generation.ctranslate.requests import Refused, Request
 from hotlap.generation.hooks import Decoding, Generation
-from hotlap.pytorch.calls import Forward, calling, get_call
+from hotlap.generation.wrapping import wrapping
+from hotlap.pytorch.calls import Forward
 
 _ENCODER_ARGUMENTS = {"input_ids", "input_features", "attention_mask", "return_dict"}
 # With these, `generate` hands the encoder's output to code that is not the model's.
@@ -41,11 +42,11 @@ class Serving:
         with ExitStack() as stack:
             stack.enter_context(hooks.decoding_by(model, self._decode))
             if model.config.is_encoder_decoder and not has_readers:
-                for part, around in ((model.get_encoder(), self._encode), (model, self._call)):
-                    stack.enter_context(calling(part, _around(get_call(part), around)))
+                stack.enter_context(wrapping(model.get_encoder(), self._encode, takes_args=True))
+                stack.enter_context(wrapping(model, self._call, takes_args=True))
             yield
 
-    def _encode(self, encode: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _encode(self, encode: Forward, kwargs: dict[str, Any], *args: Any) -> Any:
         from transformers.modeling_outputs import BaseModelOutput
 
         model: Any = self._generation.model
@@ -79,7 +80,7 @@ class Serving:
             self._encoded = features.clone(), decoder.encode(features).to(features.dtype)
         return self._encoded[1]
 
-    def _call(self, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, call: Forward, kwargs: dict[str, Any], *args: Any) -> Any:
         self._catch_up(kwargs)
         return call(*args, **kwargs)
 
@@ -147,10 +148,6 @@ class _Watcher:
             raise self._error
         if self._request.streamer is not None:
             self._request.streamer.end()
-
-
-def _around(call: Forward, around: Callable[[Forward, Any, Any], Any]) -> Forward:
-    return lambda *args, **kwargs: around(call, args, kwargs)
 
 
 def _sequences(decoding: Decoding, request: Request, found: list[Hypothesis]) -> torch.Tensor:

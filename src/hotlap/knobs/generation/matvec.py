@@ -15,7 +15,7 @@ from hotlap.knobs.base import NO_EFFECT, Code, Context
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
-from hotlap.nn.matvec import MOST_ROWS, kernel
+from hotlap.nn.matvec import MOST_ROWS, why_no_kernel
 from hotlap.pytorch.calls import Forward
 from hotlap.recipe import Value
 from hotlap.report.text import plural
@@ -31,7 +31,7 @@ class Matvec(GenerationKnob):
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)
         self._models: WatchedModels[LeanLayers] = WatchedModels()
-        self._tally, self._reason, self._unbuilt = Tally(), "", ""
+        self._tally, self._reason = Tally(), ""
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -72,18 +72,10 @@ class Matvec(GenerationKnob):
     def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if (watched := self._models.of(decoding.model)) is None:
             return run(decoding)
-        if reason := self._why_unbuilt() or watched.obstacle():
+        if reason := why_no_kernel() or watched.obstacle():
             if reason != self._reason and self.context.is_real:
                 self.context.on_fall_back(self.name, f"leaves some calls alone: {reason}")
             self._reason = reason
             return run(decoding)
         with watched.form(lambda _: LeanLayers(decoding.model, self._tally)).serving(decoding):
             return run(decoding)
-
-    def _why_unbuilt(self) -> str:
-        if not self._unbuilt:
-            try:
-                kernel()
-            except OSError as error:
-                self._unbuilt = f"its kernel can't be built: {error}"
-        return self._unbuilt

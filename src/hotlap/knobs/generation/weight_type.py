@@ -13,7 +13,8 @@ from hotlap.knobs.base import NO_EFFECT, Code, Context
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
-from hotlap.pytorch.calls import Forward, calling
+from hotlap.nn.matvec import why_no_kernel
+from hotlap.pytorch.calls import SLOT, Forward, calling
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
 
@@ -55,16 +56,18 @@ class WeightType(GenerationKnob):
     @contextmanager
     def while_generating(self, generation: Generation) -> Iterator[None]:
         watched = self._models.of(generation.model)
+        unbuilt = why_no_kernel() if self.context.device.type == "cpu" else ""
         with ExitStack() as stack:
-            if watched and (reason := watched.obstacle()):
+            if watched and (reason := unbuilt or watched.obstacle()):
                 if reason != self._reason and self.context.is_real:
                     self.context.on_fall_back(self.name, f"leaves some calls alone: {reason}")
                 self._reason = reason
             elif watched:
                 layers = watched.form(lambda _: small_layers(generation.model, self.value))
                 self._layers = max(self._layers, len(layers))
-                for layer, call in layers.items():
-                    stack.enter_context(calling(layer, call))
+                # Another thread's generation may have put them there already.
+                for layer in [layer for layer in layers if SLOT not in vars(layer)]:
+                    stack.enter_context(calling(layer, layers[layer]))
             yield
 
     def read_back(self) -> str:
