@@ -1,6 +1,7 @@
 """Generated texts are checked as text: planted faults are rejected, and near ties are not."""
 
 import json
+import threading
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -89,7 +90,7 @@ def test_a_text_that_stops_early_is_rejected():
     model = generator("llama")
     generations = recorded(model, min_new_tokens=10)
     check = check_of(model, lambda decoding, plain: plain(decoding)[:, :-1])
-    with pytest.raises(Rejected, match=r"ends before|padded"):
+    with pytest.raises(Rejected, match="ends before"):
         check.exact(generations)
 
 
@@ -101,6 +102,60 @@ def test_a_recipe_that_changes_the_model_itself_is_not_its_own_judge():
         check_of(model).exact(generations)
     with pytest.raises(Rejected):
         check_of(model).approximate(generations, 0.01)
+
+
+def test_a_length_penalty_does_not_widen_a_near_tie_of_beams():
+    model = generator("t5")
+    options = {"num_beams": 3, "length_penalty": 4.0, "min_new_tokens": 20, "max_new_tokens": 20}
+    generations = recorded(model, count=2, **options)
+    with pytest.raises(Rejected, match="another text"):
+        check_of(model, noise(1.0)).exact(generations)
+
+
+def test_beams_must_keep_to_their_bans():
+    model = generator("llama")
+    options = {"num_beams": 3, "num_return_sequences": 2, "suppress_tokens": list(range(3, 90))}
+    generations = recorded(model, count=1, **options)
+    unbanned = transformers.LogitsProcessorList()
+    check = check_of(model, lambda decoding, plain: plain(replace(decoding, processors=unbanned)))
+    with pytest.raises(Rejected, match="options ban"):
+        check.approximate(generations, 0.01)
+
+
+class Captioner(torch.nn.Module, transformers.GenerationMixin):
+    """Like BLIP, it leaves the decoding to a part, and gives that embeddings."""
+
+    def __init__(self):
+        super().__init__()
+        self.writer = generator("llama")
+        self.config, self.dtype = self.writer.config, torch.float32
+
+    def generate(self, input_ids, **options):
+        embedded = self.writer.get_input_embeddings()(input_ids).flip(-1)
+        return self.writer.generate(inputs_embeds=embedded, **options)
+
+
+def test_a_model_that_leaves_decoding_to_a_part_is_checked():
+    model = Captioner()
+    model.writer.lm_head.weight.data[5::2] = model.writer.lm_head.weight.data[4::2]
+    generations = recorded(model)
+    check_of(model.writer, noise(1e-5))
+    assert "near tie" in check_of(model).exact(generations)
+    check_of(model.writer, noise(2.0))
+    with pytest.raises(Rejected, match="a token differs"):
+        check_of(model).exact(generations)
+
+
+def test_arguments_that_cannot_be_copied_do_not_stop_the_job():
+    model, cancelled = generator("llama"), threading.Event()
+
+    def cancel(ids, scores):
+        return torch.full((len(ids),), cancelled.is_set())
+
+    assert "same tokens" in check_of(model).exact(recorded(model, stopping_criteria=[cancel]))
+    generations = recorded(model, logits_processor=[lambda _, scores: scores + cancelled.is_set()])
+    with pytest.raises(Rejected, match="can't be copied"):
+        check_of(model).exact(generations)
 
 
 def test_sampling_may_draw_otherwise_but_not_from_another_distribution():

@@ -68,7 +68,7 @@ def noting(found: list[Generating]) -> Iterator[None]:
 
     def observe(generation: Generation, run: Callable[[], Any]) -> Any:
         with (
-            hooks.decoding_by(generation.model, decode),
+            hooks.all_decoding_by(generation.model, decode),
             encoding_once(generation.model, lambda: repeats.append(None), only_counts=True),
         ):
             return run()

@@ -14,7 +14,6 @@ from hotlap.errors import Rejected
 from hotlap.generation import hooks
 from hotlap.generation.facts import sequences_of
 from hotlap.generation.hooks import Decoding, Generation
-from hotlap.pytorch.calls import calling
 from hotlap.pytorch.tensors import map_tensors
 
 _OF_ONE_PASS = {"cache", "past_key_values", "cache_position", "streamer", "synced_gpus"}
@@ -47,10 +46,17 @@ class Forced:
     def beam_scores(self) -> torch.Tensor:
         return self.chosen.where(self.real, 0).sum(1) / self.real.sum(1) ** self.length_penalty
 
+    @property
+    def beam_ties(self) -> torch.Tensor:
+        """How far rounding can move each of those. The tokens' errors add up at random."""
+        return self.tie * self.real.sum(1) ** (0.5 - self.length_penalty)
+
 
 def force(generation: Generation, results: Sequence[Any]) -> list[Forced]:
     """`results` are what the generation's decodings gave, in order."""
     found: list[Forced] = []
+    if not results:
+        raise Rejected("a text differs, and the model decodes in a way that hotlap can't follow")
 
     def decode(decoding: Decoding, _: Callable[[Decoding], Any]) -> Any:
         if len(found) == len(results):
@@ -60,7 +66,7 @@ def force(generation: Generation, results: Sequence[Any]) -> list[Forced]:
         return result
 
     model: Any = generation.model
-    with hooks.untuned(model), calling(model, None), hooks.decoding_by(model, decode):
+    with hooks.untuned(model), hooks.all_decoding_by(model, decode):
         model.generate(*generation.args, **generation.kwargs)
     return found
 
@@ -78,8 +84,10 @@ def _forced(decoding: Decoding, sequences: torch.Tensor) -> Forced:
         if finished.all():
             raise Rejected("its text goes on after the place where the baseline would stop")
         scores = scores.to(sequences.device, torch.float32, copy=True)
-        # Processors are made for all the beams, and don't change the scores of what they allow.
-        scores = scores if has_beams else decoding.processors(sequences[:, :at], scores)
+        if not has_beams:
+            scores = decoding.processors(sequences[:, :at], scores)
+        elif (_is_banned(decoding, sequences[:, : at + 1], scores) & ~finished).any():
+            raise Rejected("its text has a token that the options ban there")
         columns.append((*_summary(scores.log_softmax(1), sequences[:, at]), ~finished))
         finished = finished | decoding.stopping(sequences[:, : at + 1], None)
     if not finished.all():
@@ -89,6 +97,17 @@ def _forced(decoding: Decoding, sequences: torch.Tensor) -> Forced:
     tie = _LEAST_TIE + 2 * torch.finfo(logits.dtype).eps * largest
     penalty, samples = config.length_penalty, bool(config.do_sample)
     return Forced(chosen, best, expected, variance, real, tie, has_beams, penalty, samples)
+
+
+def _is_banned(decoding: Decoding, sequences: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Each sequence's last token. The processors are made for all of a prompt's beams."""
+    beams, returned = decoding.config.num_beams, decoding.config.num_return_sequences
+    banned = torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
+    for rank in range(returned) if decoding.processors else ():
+        ids, given = (t[rank::returned].repeat_interleave(beams, 0) for t in (sequences, scores))
+        allowed = decoding.processors(ids[:, :-1], given).gather(1, ids[:, -1:])
+        banned[rank::returned] = allowed[::beams, 0].isneginf()
+    return banned
 
 
 def _summary(scores: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -111,6 +130,10 @@ def _logits(decoding: Decoding, sequences: torch.Tensor, rows: torch.Tensor) -> 
         given["position_ids"] = torch.cat([positions, later], -1)
     if "logits_to_keep" in given:
         given["logits_to_keep"] = new
-    inputs = model.prepare_inputs_for_generation(ids, **given | {"use_cache": False})
+    if not prefix and (embedded := given.get("inputs_embeds")) is not None:
+        later = model.get_input_embeddings()(ids[:, length:])
+        given["inputs_embeds"] = torch.cat([embedded, later], 1)
+    given |= {"use_cache": False, "is_first_iteration": True}
+    inputs = model.prepare_inputs_for_generation(ids, **given)
     logits: torch.Tensor = model(**inputs).logits[:, -new:]
     return logits

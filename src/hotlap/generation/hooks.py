@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from hotlap.basics.importing import when_imported
-from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.calls import Forward, calling
 
 _MIXIN_MODULE = "transformers.generation.utils"
 _DECODING_METHODS = {"_sample": "tokens", "_beam_search": "beams", "_assisted_decoding": "drafts"}
@@ -94,11 +94,12 @@ def tunings_of(model: nn.Module) -> Sequence[Tuning]:
 
 @contextmanager
 def untuned(model: nn.Module) -> Iterator[None]:
-    tunings = _TUNINGS.pop(model, ())
-    try:
+    """The model and its parts are without a recipe, in their generations and their calls."""
+    with ExitStack() as stack:
+        for part in generators_in(model).values():
+            stack.callback(_TUNINGS.__setitem__, part, _TUNINGS.pop(part, ()))
+            stack.enter_context(calling(part, None))
         yield
-    finally:
-        _TUNINGS[model] = tunings
 
 
 @contextmanager
@@ -121,6 +122,15 @@ def decoding_by(model: nn.Module, decoder: Decoder) -> Iterator[None]:
         yield
     finally:
         _RUNNING.decoders.pop()
+
+
+@contextmanager
+def all_decoding_by(model: nn.Module, decoder: Decoder) -> Iterator[None]:
+    """Also those of its parts, to which a model such as BLIP leaves the decoding."""
+    with ExitStack() as stack:
+        for part in generators_in(model).values():
+            stack.enter_context(decoding_by(part, decoder))
+        yield
 
 
 def enter(generation: Generation, run: Callable[[], Any]) -> Any:

@@ -16,15 +16,21 @@ _MOST_OUTSIDE = 0.02
 
 def require_near_ties(ours: Sequence[Forced], theirs: Sequence[Forced]) -> None:
     """Each of these texts is one that the model could give, if it rounded a little differently."""
-    for each in (*ours, *theirs):
+    if any(not each.has_beams and each.regret.max() > each.tie for each in theirs):
+        raise Rejected(
+            "the model no longer gives the baseline's text without the recipe: "
+            "the recipe has changed it, or the job changes it between generations"
+        )
+    for each in ours:
         if not each.has_beams and (gap := float(each.regret.max())) > each.tie:
             raise Rejected(
                 f"a token differs from the baseline's by {gap:.2g} in log probability, "
                 f"where a near tie is within {each.tie:.1g}"
             )
     for one, other in zip(ours, theirs, strict=False):
-        gap = float((one.beam_scores - other.beam_scores).abs().max())
-        if one.has_beams and gap > one.tie:
+        gaps = (one.beam_scores - other.beam_scores).abs()
+        if one.has_beams and (gaps > one.beam_ties).any():
+            gap = float(gaps.max())
             raise Rejected(f"its beam search ends on another text, whose score is {gap:.2g} away")
 
 

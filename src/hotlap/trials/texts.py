@@ -1,12 +1,14 @@
 """Recording the baseline's generations, and holding a variant to their texts."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import nn
 
@@ -19,7 +21,7 @@ from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.wording import reader_for
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
-from hotlap.pytorch.closeness import least_exact_bound, worst_gap
+from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, worst_gap
 from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in
 from hotlap.report.text import plural
 from hotlap.results.schema import ChangedText
@@ -28,9 +30,9 @@ from hotlap.scripts.held_loop import HeldLoop, holding
 
 MOST_GENERATIONS = 12
 _MOST_SHOWN = 5
-_GREEDY = {"do_sample": False, "num_return_sequences": 1}
+_GREEDY: dict[str, Any] = {"do_sample": False, "num_return_sequences": 1}
 # For scores that `generate` returns beside the tokens.
-_SCORE_BOUND = 1e-3
+_SCORE_BOUND, _ROUNDINGS = 1e-3, 8
 
 
 @dataclass
@@ -51,7 +53,8 @@ class RecordedGeneration:
     # The model's class, and its place among the job's generators of that class.
     model: tuple[str, int]
     args: Any
-    kwargs: dict[str, Any]
+    # None if they can't be copied.
+    kwargs: dict[str, Any] | None
     autocast: torch.dtype | None
     seed: int
     made: Made
@@ -64,8 +67,7 @@ def recording(runner: Stepper, found: list[RecordedGeneration]) -> Iterator[None
         name = next((name for name, each in _generators(runner).items() if each is model), None)
         if name is None or len(found) == MOST_GENERATIONS:
             return run()
-        kept = {key: value for key, value in generation.kwargs.items() if key != "streamer"}
-        args, kwargs = _copied((generation.args, kept))
+        args, kwargs = _copied_arguments(generation)
         kind = devices.device_of(model).type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         output, made = _making(model, run, len(found))
@@ -87,11 +89,13 @@ class TextCheck:
     def exact(self, recorded: Sequence[RecordedGeneration]) -> str:
         sampled: list[Forced] = []
         for each in recorded:
-            if (made := self._differing_from(each)) is None:
+            if (made := self._differing_from(each, 0.0)) is None:
                 continue
-            if made.samples:
-                sampled += self._force(each, made)
-                judging.require_near_ties(self._force_greedy(each), [])
+            if made.samples or each.made.samples:
+                forced = self._force(each, made)  # Whisper samples only some stretches
+                sampled += [one for one in forced if one.samples]
+                greedy = [one for one in forced if not (one.samples or one.has_beams)]
+                judging.require_near_ties([*greedy, *self._force_greedy(each)], [])
             else:
                 judging.require_near_ties(self._force(each, made), self._force(each, each.made))
         if sampled:
@@ -104,13 +108,13 @@ class TextCheck:
         return f"the same tokens in {plural(self._texts, 'text')}{ties}"
 
     def approximate(self, recorded: Sequence[RecordedGeneration], tolerance: float) -> str:
-        made = [self._differing_from(each) for each in recorded]
+        made = [self._differing_from(each, LOOSE_OUTPUT_BOUND) for each in recorded]
         if not self._differing:
             return f"the same tokens in {plural(self._texts, 'text')}"
         ours: list[Forced] = []
         theirs: list[Forced] = []
         for each, other in zip(recorded, made, strict=True):
-            if each.made.samples:
+            if each.made.samples or (other and other.samples):
                 ours += self._force_greedy(each)
             else:
                 theirs += (own := self._force(each, each.made))
@@ -121,26 +125,29 @@ class TextCheck:
         except Rejected as error:
             raise Rejected(f"{changed}; {error}") from None
 
-    def _differing_from(self, recorded: RecordedGeneration) -> Made | None:
+    def _differing_from(self, recorded: RecordedGeneration, score_bound: float) -> Made | None:
         made, expected = self._make(recorded), recorded.made
         ours, theirs = made.sequences, expected.sequences
         if len(ours) != len(theirs) or type(made.output) is not type(expected.output):
             raise Rejected("generate returns something else than the baseline's does")
         self._texts += len(theirs)
         if torch.equal(ours, theirs):
-            _require_scores(made.output, expected.output)
+            rounding = _ROUNDINGS * torch.finfo(self._model_of(recorded).dtype).eps
+            _require_scores(made.output, expected.output, max(score_bound, _SCORE_BOUND, rounding))
             return None
+        decoded = ([sequences_of(r).tolist() for r in each.results] for each in (made, expected))
+        if made.results and operator.eq(*decoded):
+            raise Rejected("generate returns other tokens than the ones that were decoded")
         rows = [row for row in range(len(ours)) if not _is_same_text(ours[row], theirs[row])]
-        if not rows:
-            raise Rejected("its texts are padded to another length than the baseline's")
+        rows = rows or [0]  # what looked like padding was a token
         self._differing += len(rows)
         if not made.samples:
             self._show(recorded, ours, rows[: _MOST_SHOWN - len(self.changed)])
         return made
 
     def _show(self, recorded: RecordedGeneration, ours: torch.Tensor, rows: list[int]) -> None:
-        model: Any = self._models[recorded.model]
-        prompts = prompt_of(Generation(model, recorded.args, recorded.kwargs))
+        model = self._model_of(recorded)
+        prompts = prompt_of(Generation(model, recorded.args, recorded.kwargs or {}))
         if prompts is None or prompts.is_floating_point():
             prompts = ours[:, :0]
         start = 0 if model.config.is_encoder_decoder else prompts.shape[1]
@@ -167,13 +174,22 @@ class TextCheck:
                 raise Rejected(why) from None
 
     def _force_greedy(self, recorded: RecordedGeneration) -> list[Forced]:
-        greedy = replace(recorded, kwargs=recorded.kwargs | _GREEDY)
+        # Whisper goes by its temperature alone.
+        is_whisper = self._model_of(recorded).config.model_type == "whisper"
+        options = _GREEDY | ({"temperature": 0.0} if is_whisper else {})
+        greedy = replace(recorded, kwargs=(recorded.kwargs or {}) | options)
         return self._force(greedy, self._make(greedy))
+
+    def _model_of(self, recorded: RecordedGeneration) -> Any:
+        if (model := self._models.get(recorded.model)) is None:
+            raise Rejected(f"it never generates with {recorded.model[0]}, as the baseline does")
+        return model
 
     @contextmanager
     def _replaying(self, recorded: RecordedGeneration) -> Iterator[Generation]:
-        if (model := self._models.get(recorded.model)) is None:
-            raise Rejected(f"it never generates with {recorded.model[0]}, as the baseline does")
+        if recorded.kwargs is None:
+            raise Rejected("its texts can't be checked, as an argument of generate can't be copied")
+        model = self._model_of(recorded)
         kind, dtype = devices.device_of(model).type, recorded.autocast
         with torch.no_grad(), torch.autocast(kind, dtype) if dtype else nullcontext():
             yield Generation(model, *_copied((recorded.args, recorded.kwargs)))
@@ -206,10 +222,29 @@ def _making(model: nn.Module, run: Callable[[], Any], seed: int) -> tuple[Any, M
         made.samples |= bool(decoding.config.do_sample)
         return result
 
-    with seeded(seed), hooks.decoding_by(model, decode):
+    with seeded(seed), hooks.all_decoding_by(model, decode):
         output = run()
     made.output = _copied(_without_cache(output))
     return output, made
+
+
+def _copied_arguments(generation: Generation) -> tuple[Any, dict[str, Any] | None]:
+    """Without the streamer, and without criteria that wait for another thread to cancel."""
+    kwargs = {name: value for name, value in generation.kwargs.items() if name != "streamer"}
+    if criteria := kwargs.get("stopping_criteria"):
+        kwargs["stopping_criteria"] = type(criteria)(filter(_can_be_stored, criteria))
+    if not _can_be_stored((generation.args, kwargs)):
+        return (), None
+    args, kwargs = _copied((generation.args, kwargs))
+    return args, kwargs
+
+
+def _can_be_stored(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def _copied(tree: Any) -> Any:
@@ -230,8 +265,7 @@ def _is_same_text(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return torch.equal(short, long[: len(short)]) and bool((rest == long[-1]).all())
 
 
-def _require_scores(ours: Any, theirs: Any) -> None:
+def _require_scores(ours: Any, theirs: Any, allowed: float) -> None:
     found, expected = list(tensors_in(ours)), list(tensors_in(theirs))
-    allowed = max(_SCORE_BOUND, least_exact_bound(expected))
     if (gap := worst_gap(found, expected)).error > allowed:
         raise Rejected(f"beside the same tokens, {gap.described(allowed)}")
