@@ -109,7 +109,7 @@ def test_subnormal_weights_and_reading_values_are_named():
 
 def test_a_chain_of_tiny_layers_is_overhead_bound_and_nothing_else():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(50)))
-    result = tiny.profile(model, torch.randn(1, 8), "infer", steps=200)
+    result = tiny.profile(model, torch.randn(2, 8), "infer", steps=200)
     assert result["roofline"]["step"]["bound"] == "overhead"
     assert result["finding"].keys() - {"noisy-machine", "hot-layer"} == {"overhead-bound"}
 

@@ -139,4 +139,4 @@ def test_tune_reads_a_scripts_length_and_reports_the_time_saved():
     record = result.to_dict()
     assert (result.recipe, record["job_steps"]) == ({"threads": 1}, 500)
     assert record["best"]["saved_seconds"] == pytest.approx(500 * 2 * 0.06, rel=0.3)
-    assert "Over the job's 500 steps" in " ".join(str(result).split())
+    assert "cut the whole job from about" in " ".join(str(result).split())

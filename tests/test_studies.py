@@ -171,9 +171,10 @@ def test_hardware():
         gain = epochs[0]["seconds"] / epoch["seconds"]
         assert float(row["speedup_over_first"]) == pytest.approx(gain)
         assert (epoch["samples"], int(row["peak_bytes"])) == (32, epoch["peak_bytes"])
-        assert f"{gain:.2f}× {epoch['metric']:.2%}" in shown
+        assert f"{epoch['metric']:.2%}" in shown
+        assert row is rows[0] or f"{gain:.2f}× (" in shown
     best = max(epochs[0]["seconds"] / epoch["seconds"] for epoch in epochs)
-    assert (f"at {best:.2f}× those of CPU, one thread" in page) == (best > 1)
+    assert (f"{best:.2f}× (" in page and "drift between separate runs" in page) == (best > 1)
 
 
 def test_activations(monkeypatch):

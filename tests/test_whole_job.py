@@ -57,7 +57,7 @@ class Remembering(Dataset):
 
 
 class Limited(Knob):
-    def cached_share(self, growth):
+    def cached_share(self, growth, samples):
         room, data = self.value
         return min(1.0, room / (len(data.seen) * growth))
 

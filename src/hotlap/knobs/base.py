@@ -242,8 +242,8 @@ class Knob:
         """Check what replaying the baseline's batches can't show. Raises Rejected if it fails."""
         return ""
 
-    def cached_share(self, growth: float) -> float:
-        """With `fills_cache`: the share it would serve of `growth` times the samples so far."""
+    def cached_share(self, growth: float, samples: float) -> float:
+        """With `fills_cache`: the share it would serve of `samples`, `growth` times those seen."""
         return 1.0
 
     def compilations(self) -> int:

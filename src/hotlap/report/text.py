@@ -75,7 +75,7 @@ def count(value: float) -> str:
 
 
 def plural(number: float, thing: str) -> str:
-    ending = "" if number == 1 else "es" if thing.endswith(("ch", "ss")) else "s"
+    ending = "" if number == 1 else "es" if thing.endswith(("tch", "ss")) else "s"
     return f"{number:,.10g} {thing}{ending}"
 
 

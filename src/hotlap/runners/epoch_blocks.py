@@ -43,7 +43,8 @@ class EpochBlocks:
         if (confinement := runner.confinement()) and confinement is self._first_confinement:
             batches = epoch_length(runner.data or ()) or 1
             growth = max(1.0, batches / max(confinement.new_batches, 1))
-            shares = (knob.cached_share(growth) for knob in runner.settings.knobs)
+            samples = batches * later.samples / len(later.each)
+            shares = (knob.cached_share(growth, samples) for knob in runner.settings.knobs)
             self._cached_share = min(shares, default=1.0)
         steps = whole_job(filling, later, epochs, self._cached_share)
         self._slowness = _per_sample(filling) / _per_sample(steps)

@@ -81,11 +81,13 @@ class DataCache(Knob):
     def check(self) -> str:
         return "" if self._first is None else check_fetching(self._first, caches=True)
 
-    def cached_share(self, growth: float) -> float:
+    def cached_share(self, growth: float, samples: float) -> float:
         """A trial seldom reads from the disk, so what would go there counts for half."""
         if self._cache is None or not (needed := sum(self._cache.store.sizes) * growth):
             return 1.0
-        memory, disk = self._cache.store.room
+        if (store := self._cache.store).is_full:  # its size has stopped growing with the samples
+            needed = max(needed, sum(store.sizes) * samples / max(store.tally[KEPT], 1))
+        memory, disk = store.room
         return (min(needed, memory) + min(needed, memory + disk)) / 2 / needed
 
     def read_back(self) -> str:

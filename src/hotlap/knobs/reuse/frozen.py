@@ -98,7 +98,7 @@ class Frozen(EagerOnly):
             return ""
         return f"cached values match in a batch of other neighbours (error {max(errors):.1e})"
 
-    def cached_share(self, growth: float) -> float:
+    def cached_share(self, growth: float, samples: float) -> float:
         """A batch is served only if all its samples are kept, which shuffling makes rare."""
         store = self._store
         return float(not store.is_full and store.bytes * growth <= store.limit)
