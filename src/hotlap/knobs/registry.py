@@ -143,12 +143,19 @@ def under(recipe: Mapping[str, Value], situation: Situation) -> Situation:
 
 
 def opportunities(knob: type[Knob], situation: Situation) -> list[Opportunity]:
-    def is_fit(each: type[Knob]) -> bool:
-        # A model that is called with a growing cache can't be exported or compiled as it is.
-        return not situation.generating or each.role is Role.SETTING or each.suits_generation
+    is_fit = situation.mode in knob.modes and _suits(knob, situation)
+    found = knob.opportunities(situation) if is_fit else []
+    return [e for e in found if all(_suits(find_knob(name), situation) for name in e.settings)]
 
-    found = knob.opportunities(situation) if situation.mode in knob.modes and is_fit(knob) else []
-    return [each for each in found if all(is_fit(find_knob(name)) for name in each.settings)]
+
+def why_untried(knob: type[Knob], situation: Situation) -> str:
+    reason = knob.why_untried(situation)
+    return reason if _suits(knob, situation) or not reason else "it doesn't speed up generate"
+
+
+def _suits(knob: type[Knob], situation: Situation) -> bool:
+    """A model that is called with a growing cache can't be exported or compiled as it is."""
+    return not situation.generating or knob.role is Role.SETTING or knob.suits_generation
 
 
 def risks(recipe: Mapping[str, Value], base: Mapping[str, Value], mode: Mode) -> set[Risk]:

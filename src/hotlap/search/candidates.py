@@ -40,7 +40,7 @@ class Candidates:
         for knob, some in found.items():
             reasons = [self._barred(each) or self._why_unavailable(each, others) for each in some]
             self.opportunities += [each for each, why in zip(some, reasons, strict=True) if not why]
-            reason = next(filter(None, [*reasons, knob.why_untried(here)]), None)
+            reason = next(filter(None, [*reasons, registry.why_untried(knob, here)]), None)
             if reason and all(reasons) and situation.mode in knob.modes:
                 self.untried[knob.name] = reason
         self.opportunities.sort(key=lambda each: -each.gain)

@@ -99,6 +99,8 @@ def _accuracy_notes(bench: ProcessBench) -> list[str]:
     if bench.description.job.script and evaluation:
         count = f"{len(evaluation.scores):,} {evaluation.samples}"
         return [f"Approximate variants were held to {evaluation.name} on {count}."]
+    if bench.description.situation.generating:
+        return ["Variants were held to the baseline's texts, and not to a metric of your own."]
     if bench.description.job.script:
         return [f"{ACCURACY_UNCHECKED}: variants were held to the script's outputs and loss."]
     if evaluation is None:
