@@ -29,6 +29,6 @@ def beginnings(count):
 
 
 def report(texts):
-    """Each text has its own digest, so that runs can be compared."""
-    digests = (hashlib.sha256(text.strip().encode()).hexdigest()[:6] for text in texts)
+    """A digest of each text, without its spaces, which tokenizers tidy in different ways."""
+    digests = (hashlib.sha256("".join(text.split()).encode()).hexdigest()[:6] for text in texts)
     print(f"{texts[0]!r}\ntexts {' '.join(digests)}")

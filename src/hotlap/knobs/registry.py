@@ -155,7 +155,8 @@ def why_untried(knob: type[Knob], situation: Situation) -> str:
 
 def _suits(knob: type[Knob], situation: Situation) -> bool:
     """A model that is called with a growing cache can't be exported or compiled as it is."""
-    return not situation.generating or knob.role is Role.SETTING or knob.suits_generation
+    is_aside = knob.role is Role.SETTING and not knob.hides_layers
+    return not situation.generating or is_aside or knob.suits_generation
 
 
 def risks(recipe: Mapping[str, Value], base: Mapping[str, Value], mode: Mode) -> set[Risk]:

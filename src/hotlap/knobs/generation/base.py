@@ -21,7 +21,7 @@ def token_by_token(situation: Situation) -> Bottleneck:
     share = situation.recording.phase_share("forward")
     return Bottleneck(
         "token-by-token",
-        "Each new token reads all the weights and runs the model's Python code again.",
+        "Each new token reads all the weights again.",
         f"generating takes {share:.0%} of the step",
         share,
     )

@@ -14,8 +14,8 @@ from hotlap.generation.processors import cheaper
 from hotlap.generation.replay.steps import Steps, Tally
 from hotlap.generation.watched import PerModel
 from hotlap.knobs.base import NO_EFFECT, Code, Context
-from hotlap.knobs.generation.base import GenerationKnob, token_by_token
-from hotlap.knobs.opportunities import Opportunity, relieving
+from hotlap.knobs.generation.base import GenerationKnob
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.recipe import Value
@@ -32,7 +32,14 @@ class Decode(GenerationKnob):
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if situation.generating is None or situation.generating.new_tokens < 2:
             return []
-        return [relieving({cls.name: "replayed"}, token_by_token(situation), 0.25)]
+        share = situation.recording.phase_share("forward")
+        found = Bottleneck(
+            "decoding-in-python",
+            "Each new token runs the model's Python code again, with the same outcome.",
+            f"generating takes {share:.0%} of the step",
+            share,
+        )
+        return [relieving({cls.name: "replayed"}, found, 0.2)]
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:

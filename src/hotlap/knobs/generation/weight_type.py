@@ -42,7 +42,7 @@ class WeightType(GenerationKnob):
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if (found := situation.generating) is None:
             return []
-        parts = {"int8": 0.45} | ({"bf16": 0.3} if found.dtype.itemsize > 2 else {})
+        parts = {"int8": 0.4} | ({"bf16": 0.25} if found.dtype.itemsize > 2 else {})
         slow = token_by_token(situation)
         return [relieving({cls.name: value}, slow, part) for value, part in parts.items()]
 
