@@ -16,6 +16,8 @@ from hotlap.pytorch.tensors import count_values
 
 # About how many tokens of a prompt cost as much as one new token.
 _PROMPT_TOKENS_FOR_ONE = 16
+# And how many frames of audio as much as one token of a prompt.
+_FRAMES_FOR_A_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,13 @@ def prompt_of(generation: Generation) -> torch.Tensor | None:
 
 def work_of(generation: Generation, result: Any) -> int:
     """In new tokens. Dividing by it lets steps with long and short texts be compared."""
-    prompt, made = count_values(prompt_of(generation)), sequences_of(result).numel()
-    if not generation.model.config.is_encoder_decoder:  # type: ignore[union-attr]
-        made -= prompt
-    return max(1, made + prompt // _PROMPT_TOKENS_FOR_ONE)
+    prompt, made = prompt_of(generation), sequences_of(result).numel()
+    read = count_values(prompt)
+    if prompt is not None and prompt.is_floating_point():
+        read = len(prompt) * prompt.shape[-1] // _FRAMES_FOR_A_TOKEN
+    elif not generation.model.config.is_encoder_decoder:  # type: ignore[union-attr]
+        made -= read
+    return max(1, made + read // _PROMPT_TOKENS_FOR_ONE)
 
 
 def work_of_call(rows: int, length: int) -> int:

@@ -62,11 +62,12 @@ class GenerationEngine(GenerationKnob):
         engine = {cls.name: _SAMPLING if found.samples else "ctranslate2"}
         slow = token_by_token(situation)
         in_int8 = relieving(engine | {"weight_type": "int8"}, slow, 0.7)
-        return [in_int8] if found.engine_differs else [relieving(engine, slow, 0.4), in_int8]
+        exact = relieving(engine, slow, 0.6 if found.encodes_again else 0.4)
+        return [in_int8] if found.engine_differs else [exact, in_int8]
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
-        return 2 + situation.parameters / 3e7
+        return 1 + situation.parameters / 8e7
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
