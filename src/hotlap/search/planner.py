@@ -60,6 +60,7 @@ class Planner:
         left = seconds_left - self._costs.timing()
         ranked = sorted(self._open(best), key=lambda each: -each.worth)
         fitting = [each for each in ranked if each.seconds <= left]
+        known = self._candidates.with_added(best, self._remembered)
         if self._tried or not self._remembered:
             # One slow step at a time: the first gives an answer, and the next builds on its work.
             fitting = [e for e in fitting if self._costs.unprepared(e.recipe) < 2] or fitting
@@ -69,11 +70,10 @@ class Planner:
             untried = [each for each in ranked if not self._tried or self._is_new(each.recipe)]
             least = min((each.seconds for each in untried), default=0.0)
             cheap = [each.recipe for each in untried if each.seconds <= _NEARLY_AS_CHEAP * least]
+            cheap.sort(key=lambda recipe: recipe != known)
             return cheap[:1] if may_fit else []
-        if not self._tried:
-            known = self._candidates.with_added(best, self._remembered)
-            if self._remembered and any(each.recipe == known for each in fitting):
-                return [known]
+        if not self._tried and self._remembered and any(each.recipe == known for each in fitting):
+            return [known]
         if not self._tried:  # an early answer, if one costs little of the budget
             quick = (each for each in fitting if self._costs.preparing(each.recipe) < SLOW_SECONDS)
             first = next(quick, None)
