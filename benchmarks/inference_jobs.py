@@ -22,7 +22,7 @@ from whole_jobs import Failed, compile_hotlap, hardware, in_turns, kept_run, pos
 
 CASES = {
     "distilgpt2": ["continue_texts.py"],
-    "smollm2": ["continue_texts.py", "--model=HuggingFaceTB/SmolLM2-135M", "--steps=12"],
+    "smollm2": ["continue_texts.py", "--model=HuggingFaceTB/SmolLM2-135M", "--steps=10"],
     "t5": ["summarize.py"],
     "whisper": ["transcribe.py"],
     "embed": ["embed.py"],
@@ -44,7 +44,14 @@ def tuned(folder, kind, script, arguments, budget):
     options = [f"--budget={budget}", "--out", run, *(["--exact"] if kind == "exact" else [])]
     tune = [*HOTLAP, "tune", script, *options, "--", *arguments]
     kept_run(folder, f"tune-{kind}", tune, cold=True)  # or it would start from another job's winner
-    return json.loads((run / "result.json").read_text())
+    result = json.loads((run / "result.json").read_text())
+    rejected = [row for row in result["variants"] if row["verdict"] == "rejected"]
+    lines = [f"- {kind}: {knobs(result['best']['recipe'])}; {result['best']['check']}"]
+    return ["--recipe", run], lines + [f"  - rejected {r['name']}: {r['reason']}" for r in rejected]
+
+
+def given(kind, recipe):
+    return ["--set", recipe], [f"- {kind}: `{recipe}` (given, and not checked here)"]
 
 
 def agreement(folder, variant):
@@ -84,27 +91,25 @@ def compare(name, args):
         kept_run(folder, "speech", [sys.executable, JOBS / "speech.py", folder])
         arguments.append(f"--data={folder}")
     kept_run(folder, "download", [sys.executable, script, *arguments, "--steps=1"], online=True)
-    kinds = "exact", "approximate"
-    searches = {kind: tuned(folder, kind, script, arguments, args.budget) for kind in kinds}
+    recipes = {
+        kind: given(kind, recipe) if recipe else tuned(folder, kind, script, arguments, args.budget)
+        for kind, recipe in (("exact", args.exact), ("approximate", args.approximate))
+    }
     starts = {
         "plain": [sys.executable, script],
         "by-hand": [sys.executable, by_hand],
         "by-hand-int8": [sys.executable, by_hand, "--int8"],
-        **{kind: [*HOTLAP, "run", script, "--recipe", folder / kind, "--"] for kind in kinds},
+        **{kind: [*HOTLAP, "run", script, *words, "--"] for kind, (words, _) in recipes.items()},
     }
     commands = {variant: [*starts[variant], *arguments] for variant in VARIANTS}
     for variant, command in commands.items():
         if variant != "plain":
-            kept_run(folder, f"convert-{variant}", [*command, "--steps=2"], online=True)
+            kept_run(folder, f"convert-{variant}", [*command, "--steps=1"], online=True)
         if name == "embed":
             command.append(f"--save={folder / variant}.npy")
     text = speed_table(folder, in_turns(folder, commands, args.rounds))
-    print(f"### {name}\n\n{text}")
-    for kind, result in searches.items():
-        print(f"- {kind}: {knobs(result['best']['recipe'])}; {result['best']['check']}")
-        for row in (each for each in result["variants"] if each["verdict"] == "rejected"):
-            print(f"  - rejected {row['name']}: {row['reason']}")
-    print(flush=True)
+    lines = [line for _, own in recipes.values() for line in own]
+    print(f"### {name}", "", text, *lines, "", sep="\n", flush=True)
 
 
 def main():
@@ -112,6 +117,8 @@ def main():
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(CASES)}; by default all")
     parser.add_argument("--rounds", type=positive, default=3, help="runs of each variant (3)")
     parser.add_argument("--budget", type=positive, default=120, help="for each search (120)")
+    for kind in ("exact", "approximate"):
+        parser.add_argument(f"--{kind}", metavar="RECIPE", help="in place of that search")
     parser.add_argument("--work", type=Path, help="by default a new folder under runs/")
     args, failed = parser.parse_intermixed_args(), False
     if set(args.jobs) - set(CASES):

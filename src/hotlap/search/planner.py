@@ -59,7 +59,10 @@ class Planner:
             self._best, self._raced = dict(best), []
         left = seconds_left - self._costs.timing()
         ranked = sorted(self._open(best), key=lambda each: -each.worth)
-        fitting = [each for each in ranked if each.seconds <= left]
+        least = min((each.seconds for each in ranked), default=math.inf)
+        # Where only one trial fits, a guess that is a second longer mustn't decide which it is.
+        most = max(left, _NEARLY_AS_CHEAP * least) if not self._tried and least <= left else left
+        fitting = [each for each in ranked if each.seconds <= most]
         known = self._candidates.with_added(best, self._remembered)
         if self._tried or not self._remembered:
             # One slow step at a time: the first gives an answer, and the next builds on its work.
