@@ -224,7 +224,8 @@ def test_a_model_is_converted_once_and_stays_as_it_was(monkeypatch):
     model, written, write = generator("llama"), [], converting._write
     model.lm_head.weight.data[5] += 0.25  # which no other test has converted
     monkeypatch.setattr(converting, "_write", lambda *given: written.append(write(*given)))
-    for _ in range(2):
+    for process in range(2):
+        model.generation_config._original_object_hash = process
         tuned, settings = under(f"{ENGINE},weight_type=int8", model)
         tuned.generate(**prompts(model), max_new_tokens=3)
         assert was_served(settings)

@@ -141,5 +141,7 @@ def _described(value: Any, depth: int) -> Iterator[Any]:
     yield getattr(value, "__qualname__", type(value).__qualname__), code and code.co_firstlineno
     inside = value if isinstance(value, tuple) else _container(value)
     if depth and inside and not isinstance(inside, set):
-        for item in inside.values() if isinstance(inside, dict) else inside:
+        if isinstance(inside, dict):  # Python's hashes differ between processes
+            inside = [item for name, item in inside.items() if not str(name).endswith("_hash")]
+        for item in inside:
             yield from _described(item, depth - 1)
