@@ -50,7 +50,7 @@ class _Small:
         else:
             small = weight.to(torch.bfloat16)
         if not small.is_cpu:
-            bias = None if bias is None else bias.detach().bfloat16()
-            return lambda values: F.linear(values.bfloat16(), small, bias)
+            small_bias = None if bias is None else bias.detach().bfloat16()
+            return lambda values: F.linear(values.bfloat16(), small, small_bias)
         matrix = Matrix(small, bias, scales)
         return lambda values: matrix(values.float())

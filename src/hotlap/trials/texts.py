@@ -201,7 +201,9 @@ def first_generation(
     """The job's one generator, and how it was first called."""
     if len({each.model for each in recorded}) > 1:
         raise HotlapError("the step generates with several models")
-    return _generators(runner)[recorded[0].model], Call(recorded[0].args, recorded[0].kwargs)
+    if (kwargs := recorded[0].kwargs) is None:
+        raise HotlapError("an argument of generate can't be copied")
+    return _generators(runner)[recorded[0].model], Call(recorded[0].args, kwargs)
 
 
 def _generators(runner: Stepper) -> dict[tuple[str, int], nn.Module]:
@@ -235,8 +237,7 @@ def _copied_arguments(generation: Generation) -> tuple[Any, dict[str, Any] | Non
         kwargs["stopping_criteria"] = type(criteria)(filter(_can_be_stored, criteria))
     if not _can_be_stored((generation.args, kwargs)):
         return (), None
-    args, kwargs = _copied((generation.args, kwargs))
-    return args, kwargs
+    return _copied(generation.args), _copied(kwargs)
 
 
 def _can_be_stored(value: object) -> bool:
