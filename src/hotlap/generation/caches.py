@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 # The argument has had both names.
-_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values")
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
-    return next((arguments[name] for name in _NAMES if arguments.get(name) is not None), None)
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
 def halves_of(cache: Any) -> tuple[Any, ...]:

@@ -24,7 +24,6 @@ _FRAMES_FOR_A_TOKEN = 4
 class Generating:
     """Of one decoding."""
 
-    model_class: str
     is_encoder_decoder: bool
     dtype: torch.dtype
     prompts: int
@@ -52,7 +51,6 @@ def noting(found: list[Generating]) -> Iterator[None]:
         config, (rows, length) = decoding.config, decoding.input_ids.shape
         found.append(
             Generating(
-                model_class=type(decoding.model).__name__,
                 is_encoder_decoder=decoding.model.config.is_encoder_decoder,
                 dtype=decoding.model.dtype,
                 prompts=rows // copies_in(decoding),

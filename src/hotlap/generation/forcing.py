@@ -12,11 +12,12 @@ import torch
 
 from hotlap.errors import Rejected
 from hotlap.generation import hooks
+from hotlap.generation.caches import CACHE_NAMES
 from hotlap.generation.facts import sequences_of
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.pytorch.tensors import map_tensors
 
-_OF_ONE_PASS = {"cache", "past_key_values", "cache_position", "streamer", "synced_gpus"}
+_OF_ONE_PASS = {*CACHE_NAMES, "cache_position", "streamer", "synced_gpus"}
 _LEAST_TIE = 1e-3
 
 

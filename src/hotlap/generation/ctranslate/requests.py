@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from hotlap.generation.caches import CACHE_NAMES
 from hotlap.generation.hooks import Decoding
 
 # Arguments that say nothing of what is computed.
 _BOOKKEEPING = {"use_cache", "logits_to_keep", "cache_position", "encoder_outputs", "streamer"}
-_CACHES = ("cache", "past_key_values")
 _PLAIN_CACHES = ("DynamicCache", "EncoderDecoderCache", "StaticCache")
 # Beyond these, a model attends in ways that the probe of its conversion has not seen.
 _LIMITS = ("max_position_embeddings", "original_max_position_embeddings", "sliding_window")
@@ -87,7 +87,7 @@ def _require(holds: object, what: str) -> None:
 
 def _check_arguments(decoding: Decoding) -> None:
     for name, value in decoding.kwargs.items():
-        if name in _CACHES and value is not None:
+        if name in CACHE_NAMES and value is not None:
             is_own = not getattr(value, "_is_user_defined", False) and not value.get_seq_length()
             _require(is_own and type(value).__name__ in _PLAIN_CACHES, "a cache of the caller's")
         elif name == "decoder_attention_mask":
