@@ -116,6 +116,14 @@ def test_a_fingerprint_follows_settings_and_code_but_not_inputs():
     assert of(one) != of(other)
 
 
+def test_a_fingerprint_leaves_out_what_the_first_call_imports(monkeypatch):
+    Path("imported_late.py").write_text("def scale():\n    return 2\n\nSCALE = scale()\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    model = tiny.Function(lambda _, x: x * __import__("imported_late").SCALE)
+    first, second = (fingerprint(model, [torch.randn(2, 8)]) for _ in range(2))
+    assert first == second is not None
+
+
 def test_the_shelf_drops_what_is_damaged_or_oldest_and_may_be_read_only(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
     monkeypatch.setattr(shelf, "MOST_BYTES", 25)

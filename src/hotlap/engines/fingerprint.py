@@ -26,23 +26,17 @@ def fingerprint(model: nn.Module, tensors: Tensors) -> str | None:
         return None
     tensors = [tensor.clone() for tensor in tensors]
     operators = _Operators(tensors)
-    called: dict[CodeType, None] = {}
-
-    def note(frame: FrameType, event: str, _: object) -> None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if event == "call" and package not in _VERSIONED:
-            called[frame.f_code] = None
-
+    called = _Called()
     try:
         with torch.no_grad(), operators:
-            sys.setprofile(note)
+            sys.setprofile(called.note)
             try:
                 outputs = model(*tensors)
             finally:
                 sys.setprofile(None)
         operators.note(outputs)
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
-        return digest([*operators.parts, layers, *map(_essence, called)])
+        return digest([*operators.parts, layers, *map(_essence, called.codes)])
     except Exception:
         return None
 
@@ -52,6 +46,25 @@ def _essence(code: object) -> object:
     if isinstance(code, CodeType):
         return code.co_code, code.co_names, [_essence(each) for each in code.co_consts]
     return sorted(map(repr, code)) if isinstance(code, frozenset) else code
+
+
+class _Called:
+    """The code that a call runs, but for imports, which only the first call makes."""
+
+    def __init__(self) -> None:
+        self.codes: dict[CodeType, None] = {}
+        self._import: FrameType | None = None
+
+    def note(self, frame: FrameType, event: str, _: object) -> None:
+        if self._import:
+            if event == "return" and frame is self._import:
+                self._import = None
+        elif event == "call":
+            module = str(frame.f_globals.get("__name__"))
+            if module == "importlib._bootstrap":
+                self._import = frame
+            elif module.partition(".")[0] not in _VERSIONED:
+                self.codes[frame.f_code] = None
 
 
 class _Operators(TorchDispatchMode):
