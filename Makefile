@@ -2,30 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo bench bench-gpu bench-inference bench-jobs test test-gpu lint install
+.PHONY: demo bench bench-gpu bench-steps test test-gpu lint install
 
 demo: $(INSTALLED)
-	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
-	$(BIN)/hotlap tune resnet20 --budget 180 --out $$run-train; \
-	$(BIN)/hotlap tune resnet20 --mode infer --batch-size 1 --budget 120 --out $$run-infer; \
-	echo; echo "Training report:  $$run-train/report.html"; \
-	echo "Inference report: $$run-infer/report.html"
+	$(BIN)/python examples/make_photos.py runs/photos
+	$(BIN)/hotlap tune examples/scripts/transfer.py --budget 50 -- runs/photos
 
-# DATA is CIFAR-10's Python folder. docs/benchmarks.md has the options.
+# Whole scripts: plain, fixed by hand and under hotlap. docs/benchmarks.md explains DATA.
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/race/main.py "$(DATA)" $(OPTIONS)
+	$(BIN)/python benchmarks/whole_jobs.py $(if $(DATA),--data "$(DATA)") $(OPTIONS)
 
 # It needs no data and no network. docs/gpus.md has the options.
 bench-gpu: $(INSTALLED)
 	$(BIN)/python benchmarks/gpu/main.py $(OPTIONS)
 
-# Whole scripts: plain, fixed by hand and under hotlap. OPTIONS=--help lists the options.
-bench-jobs: $(INSTALLED)
-	$(BIN)/python benchmarks/whole_jobs.py $(OPTIONS)
-
-# The same for scripts that generate or embed.
-bench-inference: $(INSTALLED)
-	$(BIN)/python benchmarks/inference_jobs.py $(OPTIONS)
+# The steps of image models. DATA is CIFAR-10's Python folder.
+bench-steps: $(INSTALLED)
+	$(BIN)/python benchmarks/race/main.py "$(DATA)" $(OPTIONS)
 
 # Idle OpenMP threads would spin on the core that the other half of the tests is using.
 test: $(INSTALLED)

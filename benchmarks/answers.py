@@ -6,7 +6,6 @@ Times are taken from outside. It downloads MiniLM and ResNet-18 from Hugging Fac
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,10 +13,9 @@ import time
 from pathlib import Path
 from statistics import geometric_mean
 
+from outside import HOTLAP, JOBS, cold_caches
 from race.turns import Loop, take_turns
 
-JOBS = Path(__file__).resolve().parent / "jobs"
-HOTLAP = [sys.executable, "-m", "hotlap"]
 # Each with its budget and its target.
 CASES = {
     "resnet20-train": (40, ["resnet20", "--batch-size", "32"]),
@@ -27,14 +25,6 @@ CASES = {
     "classify": (75, [JOBS / "classify.py", "--exact"]),
     "classify-workload": (75, [f"{JOBS}/classify_in_turns.py:workload", "--mode=infer", "--exact"]),
 }
-
-
-def cold_caches(folder):
-    """Downloaded models stay where they are."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    models = os.environ.get("HF_HOME", usual / "huggingface")
-    caches = {"HF_HOME": models, "XDG_CACHE_HOME": folder, "TORCHINDUCTOR_CACHE_DIR": folder / "i"}
-    return os.environ | {name: str(path) for name, path in caches.items()}
 
 
 def timed(command, environment):

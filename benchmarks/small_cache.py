@@ -9,9 +9,17 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from answers import HOTLAP, JOBS
+from outside import (
+    HOTLAP,
+    JOBS,
+    compile_hotlap,
+    in_turns,
+    kept_run,
+    positive,
+    printed_after,
+    speedup,
+)
 from recording import interval, table
-from whole_jobs import compile_hotlap, in_turns, kept_run, positive, spread
 
 PHOTO_BYTES, MIB = 640 * 480 * 3, 2**20
 
@@ -36,14 +44,13 @@ def main():
         return max(each[key] for each in runs[name]) / MIB
 
     def row(name):
-        pairs = zip(runs["plain"], runs[name], strict=True)
         return [
             name,
             f"{median(each['seconds'] for each in runs[name]):.1f}",
-            interval(spread([plain["seconds"] / ours["seconds"] for plain, ours in pairs])),
+            interval(speedup(runs["plain"], runs[name])),
             f"{largest(name, 'cache_bytes'):,.1f} MiB",
             f"{largest(name, 'peak_bytes'):,.0f} MiB",
-            f"{runs[name][0]['loss']:.6f}",
+            printed_after("mean loss", runs[name][0]),
         ]
 
     print(f"The decoded photos take {10 * limit:,.0f} MiB, and the limit is {limit:,.1f} MiB.\n")

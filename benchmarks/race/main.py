@@ -1,6 +1,6 @@
-"""hotlap against hand tuning and its peers. It writes the tables in docs/benchmarks.md.
+"""The steps of image models: hotlap against hand tuning and its peers.
 
-make bench DATA=CIFAR10_PY_FOLDER, or python benchmarks/race/main.py CIFAR10_PY_FOLDER [PART...]
+make bench-steps DATA=CIFAR10_PY_FOLDER, or python benchmarks/race/main.py FOLDER [PART...]
 
 Each finished case is kept in --work, so the same command goes on after an interruption.
 """
@@ -19,7 +19,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))  # for what the ben
 import measuring
 import tables
 from cases import Case
-from recording import kept, publish
+from recording import kept
 
 BENCHMARKS = Path(__file__).resolve().parent.parent
 TRAINING_BATCHES = {"resnet20": 128, "resnet18": 64, "resnet50": 64, "convnext": 8}
@@ -58,6 +58,10 @@ def printed(file, *command):
     return file.read_text()
 
 
+def show(title, text):
+    print(f"\n### {title}\n\n{text}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the cifar-10-batches-py folder")
@@ -67,14 +71,13 @@ def main():
     )
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 64], help="in inference")
     parser.add_argument("--budget", type=int, default=300, help="seconds for each search")
-    parser.add_argument("--work", type=Path, default=Path("runs/bench"))
-    parser.add_argument("--page", type=Path, default=BENCHMARKS.parent / "docs" / "benchmarks.md")
+    parser.add_argument("--work", type=Path, default=Path("runs/bench-steps"))
     args = parser.parse_args()
     if not (args.data / "test_batch").is_file() or set(args.parts) - set(PARTS):
         parser.error(f"give CIFAR-10's Python folder, and then any of {', '.join(PARTS)}")
-    parts, work, page = args.parts or PARTS, args.work.absolute(), args.page
+    parts, work = args.parts or PARTS, args.work.absolute()
     peers, peak = peers_python(work), measuring.peak_flops()
-    publish(page, "peak", f"The machine's peak is {peak / 1e9:.0f} GFLOP/s.")
+    print(f"The machine's peak is {peak / 1e9:.0f} GFLOP/s.")
 
     def case_of(job, name, batch_size):
         return Case(
@@ -86,7 +89,7 @@ def main():
         for name in args.models:
             case = case_of("train", name, TRAINING_BATCHES[name])
             trained.append(measured(case, lambda c: measuring.training(c, args.budget, peers)))
-            publish(page, "training", tables.training(trained, peak))
+        show("Training", tables.training(trained, peak))
     if "inference" in parts:
         for name in args.models:
             source = case_of("weights", name, TRAINING_BATCHES[name])
@@ -94,16 +97,16 @@ def main():
             for batch_size in args.batch_sizes:
                 case = replace(case_of("infer", name, batch_size), weights=weights)
                 inferred.append(measured(case, lambda c: measuring.inference(c, args.budget)))
-                publish(page, "fp32", tables.inference(inferred, peak, "exact", ""))
-                publish(page, "int8", tables.inference(inferred, peak, "any", " int8"))
-                publish(page, "agreement", tables.agreement(trained, inferred))
+        show("Inference in fp32", tables.inference(inferred, peak, "exact", ""))
+        show("Inference with int8 allowed", tables.inference(inferred, peak, "any", " int8"))
+        show("Reported against measured", tables.agreement(trained, inferred))
     if "overhead" in parts:
         script = BENCHMARKS / "profiler_overhead.py"
-        publish(page, "overhead", printed(work / "overhead.md", peers, script))
+        show("The cost of profiling", printed(work / "overhead.md", peers, script))
     for part in ("identical", "planted"):
         if part in parts:
             command = sys.executable, BENCHMARKS / "calibration.py", part
-            publish(page, part, printed(work / f"{part}.md", *command))
+            show(f"Verdicts: {part}", printed(work / f"{part}.md", *command))
 
 
 if __name__ == "__main__":
