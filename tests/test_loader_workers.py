@@ -306,6 +306,23 @@ def test_lasting_workers_start_again_only_when_the_data_set_has_changed():
     assert values(loader)[9][0] == 7
 
 
+def test_lasting_workers_see_a_new_item_that_has_the_address_of_the_old_one():
+    dataset = Samples(lambda self, index: self.weights[index], weights=np.ones(100).tolist())
+    loader = in_workers(dataset, "workers=1")
+    assert values(loader)[9] == 1
+    dataset.weights[9] = None  # Python gives its memory to the next float
+    dataset.weights[9] = float(len(dataset))
+    assert values(loader)[9] == 32
+
+
+def test_lasting_workers_see_a_change_inside_an_array_of_objects():
+    rows = np.array([{"label": 0} for _ in range(32)])
+    loader = in_workers(Samples(lambda self, i: self.rows[i]["label"], rows=rows), "workers=1")
+    assert values(loader)[9] == 0
+    rows[9]["label"] = 7
+    assert values(loader)[9] == 7
+
+
 def test_lasting_workers_shuffle_as_the_main_process_does():
     dataset, orders = Samples(lambda _, index: index), []
     for loader in (DataLoader(dataset, 4, shuffle=True), in_workers(dataset, shuffle=True)):

@@ -103,6 +103,8 @@ class Reach:
         self.shared_values: dict[str, Any] = {}
         self.code: set[CodeType] = set()
         self._long: dict[str, Any] = {}
+        # The items whose addresses were last summed, so that no new item can get one of those.
+        self._summed: list[Any] = []
         self._is_whole, self._computes_names = True, False
         self._readings: list[_Reading] = []
         self._names = {*_ENTRIES, *_ALSO_CALLED}
@@ -145,16 +147,21 @@ class Reach:
     def contents(self) -> tuple[dict[str, int], bool]:
         """Checksums of what `changed` only samples, and whether the two together see everything."""
         sums, room, is_whole = {}, _THOROUGH_BYTES, self._is_whole
+        long, summed = list(self._long.items()), []
         for name, found in self.arrays.items():
             array = as_array(found)
             if array is None or array.nbytes > room:
                 is_whole = False
             else:
                 sums[name], room = zlib.crc32(array.tobytes()), room - array.nbytes
-        for name, found in self._long.items():
+                if array.dtype == object:  # its bytes are only addresses
+                    long.append((name, array.ravel()))
+        for name, found in long:
             items = list(itertools.islice(items_of(found), _THOROUGH_ITEMS))
-            sums[name] = hash(tuple(map(id, items)))
+            sums[name] = hash((sums.get(name), *map(id, items)))
+            summed.append(items)
             is_whole &= len(items) == len(found) and all(map(is_constant, items))
+        self._summed = summed
         return sums, is_whole
 
     def _visit(self, name: str, found: Any, is_users: bool) -> None:
