@@ -2,9 +2,11 @@
 
 import hashlib
 import io
+import os
 import pickle
 import tarfile
 import threading
+import time
 import unicodedata
 import zipfile
 from functools import partial
@@ -290,6 +292,21 @@ def test_the_decoded_cache_follows_the_files_and_is_optional(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", "file")
     assert (first_image() == 7).all()
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_file_that_is_replaced_by_one_of_the_same_size_and_date_is_read_again(is_packed):
+    for shade in (1, 2):
+        files = [Path("set", name, f"{n}.bmp") for name in "ab" for n in range(2)]
+        for file in files:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (8, 8), shade).save(file)
+        with tarfile.open("set.tar", "w") as tar:
+            tar.add("set")
+        for file in (*files, "set.tar"):
+            os.utime(file, (0, 0))  # as `cp -p` and `tar x` set it
+        assert (read("set.tar" if is_packed else "set").train.images.decoded() == shade).all()
+        time.sleep(0.05)  # a file's times are coarse
 
 
 def test_the_pipelines_check_passes_it_and_catches_a_missing_augmentation(monkeypatch):

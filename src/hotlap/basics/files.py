@@ -25,6 +25,12 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
+def stamp(path: str | Path) -> bytes:
+    """It changes with the file, even where `cp -p` or `tar` sets the time of modification back."""
+    status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+    return os.fsencode(f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}\0")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` if the block ends normally."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from hotlap.basics.files import cache_folder
+from hotlap.basics.files import cache_folder, stamp
 from hotlap.errors import BadInput, HotlapError, one_line
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
@@ -22,8 +22,7 @@ def is_archive(path: Path) -> bool:
 
 def unpacked(archive: Path) -> Path:
     """The folder with the archive's files. It appears whole or not at all."""
-    status = archive.stat()
-    key = os.fsencode(f"{archive.resolve()} {status.st_size} {status.st_mtime_ns}")
+    key = stamp(archive.resolve())
     stem = archive.name.partition(".")[0] or "data"
     folder = cache_folder() / "unpacked" / hashlib.sha256(key).hexdigest()[:16] / stem
     if folder.is_dir():

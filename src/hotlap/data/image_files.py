@@ -1,7 +1,6 @@
 """Images that stay in their files until they are asked for."""
 
 import hashlib
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from hotlap.basics.files import cache_folder, replacing
+from hotlap.basics.files import cache_folder, replacing, stamp
 from hotlap.errors import BadInput, one_line
 
 _SAMPLED = 16
@@ -39,6 +38,7 @@ class ImageFiles:
         return np.asarray(image)
 
     def take(self, indices: Sequence[int] | NDArray[np.int64], axis: int = 0) -> "ImageFiles":
+        """As an array's, along the samples."""
         return ImageFiles([self.paths[index] for index in indices], self.side)
 
     def decoding_seconds(self) -> float:
@@ -74,8 +74,7 @@ class ImageFiles:
     def _cache_file(self) -> Path:
         digest = hashlib.sha256(f"{_DECODING_VERSION} {self.side}".encode())
         for path in self.paths:
-            status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
-            digest.update(os.fsencode(f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+            digest.update(stamp(path))
         return cache_folder() / "decoded" / f"{digest.hexdigest()[:24]}.npy"
 
 
