@@ -49,7 +49,7 @@ class Padding(Deferral):
         return [relieving({cls.name: way}, found, _SAVED[way]) for way in ways]
 
     def calls(self, forward: Forward, model: nn.Module, setup: Any) -> Any:
-        from hotlap.deferred.trimming import TrimmedCalls
+        from hotlap.deferred.trimming.calls import TrimmedCalls
 
         if self.value == "pack":
             return super().calls(forward, model, setup)

@@ -1,16 +1,15 @@
 """Cutting a padded batch into pieces with less padding, and putting their outputs together."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from hotlap.deferred.layout import RowIds
 from hotlap.deferred.nodes import RowMask, index_on
-from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in
+from hotlap.deferred.trimming.leaves import tensor_leaves
+from hotlap.pytorch.tensors import map_tensors, tensors_in
 
 _MOST_PIECES = 4
 
@@ -93,9 +92,16 @@ def left_out(call: Any, pieces: Sequence[Piece], shape: Sequence[int]) -> tuple[
 
 
 def joined(
+    outputs: list[Any], pieces: Sequence[Piece], axes: list[Axes], real: RowMask
+) -> list[torch.Tensor]:
+    """Each output of the whole batch. Of one that has positions, a row for each real token."""
+    columns = zip(axes, *map(tensor_leaves, outputs), strict=True)
+    return [_joined_parts(parts, pieces, each, real) for each, *parts in columns]
+
+
+def _joined_parts(
     parts: Sequence[torch.Tensor], pieces: Sequence[Piece], axes: Axes, real: RowMask
 ) -> torch.Tensor:
-    """An output of the whole batch. Of one that has positions, a row for each real token."""
     if axes.positions is None and len(parts) == 1:
         return parts[0]
     assert axes.samples is not None
@@ -114,42 +120,3 @@ def joined(
 
 def by_token(tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
     return tensor.movedim(tuple(axes), (0, 1)).flatten(0, 1)  # type: ignore[arg-type]
-
-
-def leaves_in(tree: Any) -> Iterator[Any]:
-    """Also those inside any object, such as a cache of keys and values."""
-    if isinstance(tree, tuple | list):
-        for item in tree:
-            yield from leaves_in(item)
-    elif (items := named_items(tree) or _attributes(tree)) is not None:
-        for item in items.values():
-            yield from leaves_in(item)
-    else:
-        yield tree
-
-
-def map_leaves(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    """A copy with each of those tensors changed."""
-    if isinstance(tree, torch.Tensor):
-        return change(tree)
-    if isinstance(tree, tuple | list):
-        changed = [map_leaves(change, item) for item in tree]
-        return type(tree)(*changed) if hasattr(tree, "_fields") else type(tree)(changed)
-    if (items := named_items(tree) or _attributes(tree)) is None:
-        return tree
-    result = copy.copy(tree)
-    for name, item in list(items.items()):
-        if items is tree:
-            result[name] = map_leaves(change, item)
-        else:
-            object.__setattr__(result, name, map_leaves(change, item))
-    return result
-
-
-def is_stateless(leaf: object) -> bool:
-    return isinstance(leaf, torch.Tensor | str | int | float | torch.dtype | torch.device | None)
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    is_opaque = isinstance(value, torch.Tensor | nn.Module) or callable(value)
-    return None if is_opaque else getattr(value, "__dict__", None)
