@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hotlap.data.images import ImageData, Split, split_by_seed
 from hotlap.errors import BadInput, one_line
+from hotlap.report.text import plural
 
 _IMAGES = ("x", "images", "imgs", "data")
 _LABELS = ("y", "labels", "targets", "target")
@@ -33,7 +34,9 @@ def read_npz(path: Path, seed: int) -> ImageData:
     pairs = [(_channels_last(images, path), _flat(labels, path)) for images, labels in pairs]
     for images, labels in pairs:
         if len(images) != len(labels):
-            raise BadInput(f"{path} has {len(images):,} images but {len(labels):,} labels")
+            raise BadInput(
+                f"{path} has {plural(len(images), 'image')} but {plural(len(labels), 'label')}"
+            )
     if sum(len(labels) for _, labels in pairs) < 2:
         raise BadInput(f"{path} has one image, so none can be held out")
     if len({labels.dtype.kind == "U" for _, labels in pairs}) > 1:

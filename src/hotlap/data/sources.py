@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from hotlap.data import batches
 from hotlap.errors import BadInput, Unavailable
+from hotlap.report.text import plural
 
 DEFAULT_BATCH_SIZE = 32
 _REPLAYED_BATCHES = 32
@@ -76,10 +77,7 @@ def with_batch_size(source: Iterable[Any], size: int) -> Iterable[Any]:
     if isinstance(source, DataLoader):
         if type(source.batch_sampler) is not BatchSampler:
             raise Unavailable("the loader makes its own batches, so their size can't be changed")
-        # Not len() of an iterable data set's sampler, which is endless.
-        is_stream = isinstance(source.dataset, IterableDataset)
-        counted = source.dataset if is_stream else source.batch_sampler.sampler
-        if isinstance(counted, Sized):
+        if isinstance(counted := _samples_of(source, source.batch_sampler), Sized):
             _require_samples(len(counted), size)
         sampler = copy.copy(source.batch_sampler)
         sampler.batch_size = size
@@ -123,10 +121,12 @@ def dropped_samples(source: Iterable[Any]) -> int:
     batcher = getattr(source, "batch_sampler", None)
     if not (isinstance(source, DataLoader) and type(batcher) is BatchSampler and batcher.drop_last):
         return 0
-    counted: Any = (
-        source.dataset if isinstance(source.dataset, IterableDataset) else batcher.sampler
-    )
-    return (epoch_length(counted) or 0) % batcher.batch_size
+    return (epoch_length(_samples_of(source, batcher)) or 0) % batcher.batch_size
+
+
+def _samples_of(loader: DataLoader[Any], batcher: BatchSampler) -> Any:
+    """What has the length of an epoch. An iterable data set's sampler is endless."""
+    return loader.dataset if isinstance(loader.dataset, IterableDataset) else batcher.sampler
 
 
 def endless(source: Iterable[Any], on_epoch: Callable[[], None] = lambda: None) -> Iterator[Any]:
@@ -154,4 +154,4 @@ def queue_depth(source: Iterable[Any]) -> int:
 
 def _require_samples(count: int, size: int) -> None:
     if count < size:
-        raise Unavailable(f"the data has only {count} samples")
+        raise Unavailable(f"the data has only {plural(count, 'sample')}")

@@ -18,6 +18,7 @@ from hotlap.data.loaders.reach import Reach
 from hotlap.data.loaders.rows import Row
 from hotlap.data.loaders.streams import Pass, Reading, has_indices, read, takes_any_size
 from hotlap.errors import Rejected
+from hotlap.report.text import plural
 
 # Over whole batches, since a collate function may draw once for all the samples of one.
 _STANDARD_ERRORS = 4
@@ -42,9 +43,9 @@ def check_stream(given: Iterable[Any], tuned: Iterable[Any]) -> str:
     )
     theirs = _read(given, how, None)
     ours = _read(tuned, how, theirs)
-    lengths = [sources.epoch_length(each) for each in (tuned, given)]
-    if is_indexed and lengths[0] != lengths[1]:
-        raise Rejected(f"its loader gives {lengths[0]} batches in an epoch, not {lengths[1]}")
+    length, given_length = map(sources.epoch_length, (tuned, given))
+    if is_indexed and length != given_length:
+        raise Rejected(f"the number of its batches in an epoch is {length}, not {given_length}")
     is_whole = all(each.is_whole for each in theirs)
     dataset = getattr(tuned, "dataset", None)
     rounding = dataset.rounding if isinstance(dataset, BatchedImages) else 0.0
@@ -106,7 +107,7 @@ def _require_same_samples(
         fixed = [name for name in fixed if not _is_within(ours, theirs, name, rounding)]
     found, expected = _keys(ours, fixed), _keys(theirs, fixed)
     if missing := (Counter(expected) - Counter(found)).total():
-        share = f"{missing} of {len(theirs)} samples"
+        share = f"{missing:,} of {plural(len(theirs), 'sample')}"
         if set(found) <= set(expected):
             raise Rejected(f"its loader repeats some samples, in the place of {share}")
         if all(sorted(_keys(ours, [name])) == sorted(_keys(theirs, [name])) for name in fixed):
@@ -149,7 +150,7 @@ def _require_same_variety(
             ]
             raise Rejected(
                 f"its loader's samples vary {'less' if is_less else 'more'} from epoch to epoch: "
-                f"{counts[0]} were distinct, and {counts[1]} of the baseline's"
+                f"it gave {plural(counts[0], 'distinct sample')}, and the baseline {counts[1]:,}"
             )
 
 
@@ -199,7 +200,7 @@ def _standard_errors(differences: Sequence[float]) -> float:
 def _summary(
     ours: list[Pass], theirs: list[Pass], drawn: list[str], is_matched: bool, is_whole: bool
 ) -> str:
-    part = "" if is_whole else f"the first {len(theirs[0].rows)} samples of "
+    part = "" if is_whole else f"the first {plural(len(theirs[0].rows), 'sample')} of "
     extent = f"in {part}{len(theirs)} epochs"
     if not is_matched:
         return f"the loader repeats no more samples {extent}; they could not be matched one to one"
