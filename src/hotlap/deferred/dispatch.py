@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._dynamo.eval_frame import skip_code
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -15,9 +14,10 @@ from hotlap.deferred import gradients
 from hotlap.deferred.layout import NoRule
 from hotlap.deferred.operands import RULES, STARTERS, functions_named, is_pending
 from hotlap.deferred.rules import loss, per_token, views  # noqa: F401
-from hotlap.deferred.tape import Ambient, Tape, why_not_now
+from hotlap.deferred.tape import Tape, why_not_now
 from hotlap.deferred.tensor import Deferred, deferred_in, made_real
 from hotlap.pytorch.aliases import has_plain_memory
+from hotlap.pytorch.calls import never_compile
 from hotlap.pytorch.tensors import tensors_in
 
 _KNOWN_TYPES = {torch.Tensor, nn.Parameter, Deferred}
@@ -130,8 +130,7 @@ def _by_rule(tape: Tape, func: Any, args: Any, kwargs: Any) -> Any:
     target = args[0]
     if not is_pending(target) or len(target.family.living()) > 1 or "out" in kwargs:
         raise NoRule
-    ambient = target.ref.node.ambient
-    if ambient[:3] != Ambient.now(ambient.device_type)[:3]:
+    if not target.ref.node.ambient.has_current_grad_mode():
         raise NoRule
     if "inplace" in kwargs:
         kwargs["inplace"] = False
@@ -199,11 +198,11 @@ def give_functions_real_tensors() -> None:
         data = made_real(data) if isinstance(data, Deferred) else data
         return plain_parameter(cls, data, *args, **kwargs)
 
-    skip_code(apply.__code__)
+    never_compile(apply.__code__)
     nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[assignment, method-assign]
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
 
 
 Deferred.dispatch = staticmethod(dispatch)
 for _function in (dispatch, Deferred.__torch_function__, Deferring.__torch_function__):
-    skip_code(_function.__code__)
+    never_compile(_function.__code__)

@@ -129,6 +129,10 @@ class Ambient(NamedTuple):
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return cls(kind, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
+    def has_current_grad_mode(self) -> bool:
+        now = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return (self.has_grad, self.is_inference) == now
+
     def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.autocast if self.autocast and dtype != torch.float64 else dtype
 

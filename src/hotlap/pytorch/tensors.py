@@ -76,17 +76,20 @@ def leaves_of(outputs: Iterable[object]) -> list[torch.Tensor]:
     """The tensors into whose `grad` a backward pass from these would accumulate."""
     tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
     leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
+    nodes = (node for node in nodes_of(tensors) if type(node).__name__ == "AccumulateGrad")
+    return leaves + [node.variable for node in nodes]
+
+
+def nodes_of(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Each node of autograd's graph that a backward pass from these would reach."""
     seen: set[Any] = {tensor.grad_fn for tensor in tensors if tensor.grad_fn}
     waiting = list(seen)
     while waiting:
-        node = waiting.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            leaves.append(node.variable)
+        yield (node := waiting.pop())
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 waiting.append(earlier)
-    return leaves
 
 
 def count_values(value: Any) -> int:

@@ -6,7 +6,7 @@ is for. So `requires_grad`, `torch.autograd.grad` and the gradients of inputs ar
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -17,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hotlap.pytorch.tensors import nodes_of
 from hotlap.unread import watching
 from hotlap.unread.foresight import mention_of_gradients
 from hotlap.unread.watching import Access
@@ -93,7 +94,7 @@ class IdleGradients(watching.Listener):
             return ()
         needed = [root for root in roots if root.is_leaf and root.requires_grad]
         idle: list[torch.Tensor] = []
-        for node in (graph := list(_nodes_of(roots))):
+        for node in (graph := list(nodes_of(roots))):
             if isinstance(node, BackwardCFunction):
                 kind = node._forward_cls  # type: ignore[attr-defined]
                 if not kind.__module__.startswith(_PURE_FUNCTIONS):
@@ -151,14 +152,3 @@ def _saved_by(kind: type) -> list[str]:
 
 def _refuse_second_pass(_: None) -> torch.Tensor:
     raise RuntimeError("Trying to backward through the graph a second time: use retain_graph=True")
-
-
-def _nodes_of(roots: tuple[torch.Tensor, ...]) -> Iterator[Any]:
-    seen: set[Any] = {root.grad_fn for root in roots if root.grad_fn}
-    waiting = list(seen)
-    while waiting:
-        yield (node := waiting.pop())
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                waiting.append(earlier)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageOps
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from hotlap.data.fetching import pending, tensors
@@ -119,10 +119,6 @@ def as_given(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 def device_of(dataset: Any) -> torch.device | None:
     return dataset.hotlap_ways.device if isinstance(dataset, Fetched) else None
-
-
-def can_be_fetched(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def with_cache(loader: DataLoader[Any], cache: Cache) -> DataLoader[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from hotlap.data.batched import padded_windows
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 # The name of an in-place method of tensors, and a number or one for each channel.
 Arithmetic = tuple[str, float | tuple[float, ...]]
 
@@ -74,7 +74,7 @@ class Draft:
         return values if kind is None or kind is torch.Tensor else values.as_subclass(kind)
 
 
-def finished(drafts: Sequence[Draft], device: torch.device = _CPU) -> torch.Tensor:
+def finished(drafts: Sequence[Draft], device: torch.device = CPU) -> torch.Tensor:
     """Drafts of one group as a batch, with torchvision's arithmetic in torchvision's order."""
     plan = drafts[0].plan
     size = (plan.height, plan.width)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from hotlap.data.fetching.drafts import Draft, finished
+from hotlap.data.fetching.drafts import Draft, Plan, finished
 
 
 class Pending(torch.Tensor):
@@ -20,12 +20,7 @@ class Pending(torch.Tensor):
 
     @staticmethod
     def of(draft: Draft) -> "Pending":
-        plan = draft.plan
-        pending: Pending = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-            _pending_class(plan.kind),
-            (plan.channels, plan.height, plan.width),
-            dtype=torch.float32 if plan.arithmetic else torch.uint8,
-        )
+        pending: Pending = without_values(_pending_class(draft.plan.kind), draft.plan)
         pending.draft = draft
         return pending
 
@@ -48,6 +43,13 @@ class Pending(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what passes the other by, such as `torch.tensor(sample)`."""
         return func(*_computed(args), **_computed(kwargs or {}))
+
+
+def without_values(kind: type[Any], plan: Plan, *leading: int) -> Any:
+    """A tensor of this class, with the shape and dtype that the plan gives."""
+    shape = (*leading, plan.channels, plan.height, plan.width)
+    dtype = torch.float32 if plan.arithmetic else torch.uint8
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
 
 
 @cache

@@ -9,13 +9,15 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from hotlap.data.fetching import tensors
-from hotlap.data.fetching.dataset import Cache, as_given, can_be_fetched, with_batching, with_cache
+from hotlap.data.fetching.dataset import Cache, as_given, with_batching, with_cache
+from hotlap.data.fetching.drafts import CPU
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.store import FOUND, KEPT, Store
 from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching
 from hotlap.data.loaders.apart import apart
 from hotlap.data.loaders.probing import rehearsal
 from hotlap.data.loaders.rows import digest_of
+from hotlap.data.loaders.streams import has_indices
 from hotlap.errors import HotlapError, Rejected
 
 _MEMORY = 2**28
@@ -23,7 +25,6 @@ _SAMPLES, _FEWEST_SAMPLES = 32, 2
 _PASS_SECONDS = 0.1
 _MOST_SECONDS = 10
 _INDEXING_SAVES = 0.9
-_CPU = torch.device("cpu")
 
 
 class Savings(NamedTuple):
@@ -34,7 +35,7 @@ class Savings(NamedTuple):
 
 
 def savings_of(loader: Any) -> Savings:
-    if not can_be_fetched(loader):
+    if not has_indices(loader):
         return Savings()
     if tensors.holds_tensors(loader.dataset):
         return Savings(batching=_INDEXING_SAVES * (loader.collate_fn is default_collate))
@@ -51,7 +52,7 @@ def check_fetching(loader: DataLoader[Any], caches: bool) -> str:
 
 def _ways(loader: DataLoader[Any]) -> tuple[Any, Any, Any, Tally, Tally]:
     store, batching = Store(_MEMORY, None, Tally()), Batching(Tally())
-    batched = with_batching(loader, batching, _CPU) if loader._auto_collation else loader
+    batched = with_batching(loader, batching, CPU) if loader._auto_collation else loader
     cache = Cache(store)
     return (
         with_cache(loader, cache),
@@ -123,4 +124,5 @@ def _compare(loader: DataLoader[Any], caches: bool) -> str:
     if not (kept[FOUND] if caches else made[TRANSFORMED] or made[INDEXED]):
         return ""
     how = "from the cache" if caches else "in a batch"
-    return f"{count} samples are identical {how}, with the same random draws"
+    subject = "1 sample is" if count == 1 else f"{count} samples are"
+    return f"{subject} identical {how}, with the same random draws"

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from hotlap.data.fetching.drafts import Draft
-from hotlap.data.fetching.pending import Pending, batch_of
+from hotlap.data.fetching.drafts import CPU, Draft
+from hotlap.data.fetching.pending import Pending, batch_of, without_values
 
-_CPU = torch.device("cpu")
 _ATTRIBUTES = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_nested")
 _QUESTIONS = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
@@ -23,17 +22,12 @@ class Unfinished(Pending):
 
     @staticmethod
     def holding(drafts: Sequence[Draft]) -> "Unfinished":
-        plan = drafts[0].plan
-        batch: Unfinished = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-            Unfinished,
-            (len(drafts), plan.channels, plan.height, plan.width),
-            dtype=torch.float32 if plan.arithmetic else torch.uint8,
-        )
+        batch: Unfinished = without_values(Unfinished, drafts[0].plan, len(drafts))
         batch.drafts = drafts
         return batch
 
     def compute(self) -> torch.Tensor:
-        return batch_of(self.drafts, _CPU)
+        return batch_of(self.drafts, CPU)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -42,7 +36,7 @@ class Unfinished(Pending):
             if func in _QUESTIONS:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
-            if (device := _destination(func, args[1:], kwargs)) != _CPU:
+            if (device := _destination(func, args[1:], kwargs)) != CPU:
                 return func(batch_of(batch.drafts, device), *args[1:], **kwargs)
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -50,4 +44,4 @@ class Unfinished(Pending):
 def _destination(func: Any, args: Any, kwargs: Any) -> torch.device:
     is_move = func is torch.Tensor.to or func is torch.Tensor.cuda
     # The call itself, on an empty tensor, reads its arguments in all their forms.
-    return func(torch.empty(0, 0, 0, 0, device=_CPU), *args, **kwargs).device if is_move else _CPU
+    return func(torch.empty(0, 0, 0, 0, device=CPU), *args, **kwargs).device if is_move else CPU

@@ -112,9 +112,8 @@ def _refuse_by_kind(loader: DataLoader[Any], reach: Reach) -> None:
     if isinstance(dataset, IterableDataset):
         # The probe sees only the start of an epoch, and a counter may be at its end.
         for code in reach.code:
-            if code.co_flags & inspect.CO_GENERATOR:
-                kept = mentions(code).assigned_attributes
-                for name in kept if code.co_name == "__iter__" else ():
+            if code.co_flags & inspect.CO_GENERATOR and code.co_name == "__iter__":
+                for name in mentions(code).assigned_attributes:
                     if isinstance(getattr(dataset, name, None), int | float):
                         raise Rejected(f"`dataset.{name}` is set by __iter__, in a worker's copy")
     if loader.persistent_workers and hasattr(dataset, "set_epoch"):

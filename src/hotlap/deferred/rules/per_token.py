@@ -131,10 +131,8 @@ def einsum(tape: Tape, func: Any, equation: str, *operands: Any) -> Any:
 def _linear(
     tape: Tape, function: Callable[..., Any], input: Any, weight: torch.Tensor, bias: Any
 ) -> Deferred:
-    ambient, parts = (
-        Ambient.now(input.device.type),
-        [t for t in (input, weight, bias) if t is not None],
-    )
+    ambient = Ambient.now(input.device.type)
+    parts = [t for t in (input, weight, bias) if t is not None]
     dtypes = {ambient.product_dtype(each.dtype) for each in parts}
     if len(dtypes) > 1 or not input.is_floating_point() or input.shape[-1] != weight.shape[1]:
         raise NoRule

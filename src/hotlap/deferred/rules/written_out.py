@@ -73,8 +73,8 @@ def product(tape: Tape, left: torch.Tensor, right: torch.Tensor) -> Deferred:
     if (scores := _scores_of(left)) and scores.is_normalized:
         weights, value = ref_of(tape, left), ref_of(tape, right)
         written = weights, (*scores.steps, weights.node)
-        grads = [left, right]
-        return attention(tape, scores.query, scores.key, value, scores.terms, dtype, grads, written)
+        given = [left, right]
+        return attention(tape, scores.query, scores.key, value, scores.terms, dtype, given, written)
     query, turned = ref_of(tape, left), ref_of(tape, _turned(right))
     key = turned._replace(layout=_turned_layout(turned)) if is_pending(right) else turned
     like = torch.empty(*left.shape[:-1], right.shape[-1], dtype=dtype, device="meta")
@@ -192,8 +192,7 @@ def _scores_of(tensor: object) -> Any:
         return None
     query, key = node.scores.query.layout.shape, node.scores.key.layout.shape
     is_as_made = tensor.ref.layout == matrix(query[:-1], key[-2:-1]) and not tensor.ref.is_detached
-    is_same_setting = node.ambient[:3] == Ambient.now(node.device.type)[:3]
-    return node.scores if is_as_made and is_same_setting else None
+    return node.scores if is_as_made and node.ambient.has_current_grad_mode() else None
 
 
 def _turned(keys: torch.Tensor) -> torch.Tensor:

@@ -20,12 +20,7 @@ from hotlap.deferred.tensor import made_real
 from hotlap.deferred.trimming import cuts
 from hotlap.deferred.trimming.comparing import axes_of_outputs, have_same_gradients, rehearse
 from hotlap.deferred.trimming.cuts import Axes, Piece
-from hotlap.deferred.trimming.leaves import (
-    given_values,
-    is_stateless,
-    map_leaves,
-    tensor_leaves,
-)
+from hotlap.deferred.trimming.leaves import given_values, is_stateless, map_leaves, tensor_leaves
 from hotlap.deferred.trimming.outputs import Cut, padded_call
 from hotlap.engines.model_state import ModelState
 from hotlap.pytorch.calls import Forward

@@ -12,9 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from hotlap.deferred.trimming.cuts import Axes, Piece
-from hotlap.deferred.trimming.leaves import (
-    leaves_in,
-)
+from hotlap.deferred.trimming.leaves import leaves_in
 from hotlap.pytorch.calls import rehearsing
 from hotlap.pytorch.closeness import distance, least_exact_bound, size
 from hotlap.pytorch.tensors import tensors_in

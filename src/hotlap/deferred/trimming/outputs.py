@@ -13,9 +13,7 @@ from hotlap.deferred.tape import Tape
 from hotlap.deferred.tensor import Deferred
 from hotlap.deferred.trimming import cuts
 from hotlap.deferred.trimming.cuts import Axes
-from hotlap.deferred.trimming.leaves import (
-    tensor_leaves,
-)
+from hotlap.deferred.trimming.leaves import tensor_leaves
 from hotlap.engines.model_state import ModelState
 from hotlap.errors import HotlapError
 from hotlap.pytorch.aliases import has_plain_memory

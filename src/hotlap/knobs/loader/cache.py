@@ -8,10 +8,11 @@ from torch.utils.data import DataLoader
 
 from hotlap.basics.files import cache_folder
 from hotlap.data.batched import BatchedImages
-from hotlap.data.fetching.dataset import Cache, can_be_fetched, with_cache
+from hotlap.data.fetching.dataset import Cache, with_cache
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.store import FOUND, KEPT, Store
 from hotlap.data.fetching.trying import check_fetching
+from hotlap.data.loaders.streams import has_indices
 from hotlap.errors import BadInput
 from hotlap.knobs.base import NO_EFFECT, Code, Context, Knob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving, waiting_for_data
@@ -68,7 +69,7 @@ class DataCache(Knob):
         return Code(process=advice)
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
-        if not (isinstance(loader, DataLoader) and can_be_fetched(loader)):
+        if not (isinstance(loader, DataLoader) and has_indices(loader)):
             return loader
         if isinstance(loader.dataset, BatchedImages):
             return loader

@@ -10,11 +10,12 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from hotlap.data.batched import BatchedImages, already_batched
-from hotlap.data.fetching.dataset import can_be_fetched, with_batching
+from hotlap.data.fetching.dataset import with_batching
 from hotlap.data.fetching.shared import Tally
 from hotlap.data.fetching.transforms import INDEXED, TRANSFORMED, Batching
 from hotlap.data.fetching.trying import check_fetching
 from hotlap.data.images import ImageDataset
+from hotlap.data.loaders.streams import has_indices
 from hotlap.data.sources import reconfigured
 from hotlap.errors import Rejected
 from hotlap.knobs.base import NO_EFFECT, Code, Context, Knob
@@ -85,7 +86,7 @@ class Pipeline(Knob):
         self._batching.waits_for_gpu = is_moved_by_script and context.device.type == "cuda"
 
     def on_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
-        if not (isinstance(loader, DataLoader) and can_be_fetched(loader)):
+        if not (isinstance(loader, DataLoader) and has_indices(loader)):
             return loader
         if not loader._auto_collation:
             return loader
