@@ -147,7 +147,7 @@ class Reach:
     def contents(self) -> tuple[dict[str, int], bool]:
         """Checksums of what `changed` only samples, and whether the two together see everything."""
         sums, room, is_whole = {}, _THOROUGH_BYTES, self._is_whole
-        long, summed = list(self._long.items()), []
+        long, summed = list(self._long.items()), list[Any]()
         for name, found in self.arrays.items():
             array = as_array(found)
             if array is None or array.nbytes > room:
