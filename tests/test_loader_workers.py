@@ -315,6 +315,15 @@ def test_lasting_workers_see_a_new_item_that_has_the_address_of_the_old_one():
     assert values(loader)[9] == 32
 
 
+def test_lasting_workers_see_new_keys_for_the_same_values():
+    labels = {index: index for index in range(100)}
+    loader = in_workers(Samples(lambda self, i: self.labels[i], labels=labels), "workers=1")
+    assert values(loader)[9] == 9
+    labels.clear()
+    labels.update({{9: 10, 10: 9}.get(label, label): label for label in range(100)})
+    assert values(loader)[9] == 10
+
+
 def test_lasting_workers_see_a_change_inside_an_array_of_objects():
     rows = np.array([{"label": 0} for _ in range(32)])
     loader = in_workers(Samples(lambda self, i: self.rows[i]["label"], rows=rows), "workers=1")

@@ -158,8 +158,9 @@ class Reach:
                     long.append((name, array.ravel()))
         for name, found in long:
             items = list(itertools.islice(items_of(found), _THOROUGH_ITEMS))
-            sums[name] = hash((sums.get(name), *map(id, items)))
-            summed.append(items)
+            keys = list(itertools.islice(found, _THOROUGH_ITEMS)) if isinstance(found, dict) else []
+            sums[name] = hash((sums.get(name), *map(id, items), *map(id, keys)))
+            summed += items, keys
             is_whole &= len(items) == len(found) and all(map(is_constant, items))
         self._summed = summed
         return sums, is_whole
