@@ -16,6 +16,9 @@ import hotlap
 from hotlap import Workload
 from hotlap.engines import half_precision
 from hotlap.engines.int8 import Quantizer, Scheme
+from hotlap.engines.openvino_runtime import OpenVino
+from hotlap.engines.session import Setup
+from hotlap.engines.signature import WrongCall
 from hotlap.engines.tensorrt_runtime import shape_range
 
 
@@ -43,6 +46,17 @@ def test_static_int8_runs_integer_kernels(engine):
     assert 1e-4 < error < 0.05
     assert settings.read_back()["int8"].startswith("2 of 2 kernels are integer")
     assert settings.backend.footprint().file_bytes < sum(2 * p.numel() for p in model.parameters())
+
+
+def test_openvino_does_not_broadcast_one_sample_into_a_file_of_fixed_size():
+    text = """<ir_version: 9, opset_import: ["" : 18]>
+    negated (float[4, 3] x) => (float[4, 3] y) { y = Neg(x) }"""
+    onnx.save(onnx.parser.parse_model(text), "fixed.onnx")
+    session, batch = OpenVino(Path("fixed.onnx"), Setup(torch.device("cpu"))), torch.randn(4, 3)
+    for _ in range(2):
+        assert torch.equal(session(batch)[0], -batch)
+        with pytest.raises(WrongCall, match="exported for shapes"):
+            session(batch[:1])
 
 
 class Fragile(nn.Module):

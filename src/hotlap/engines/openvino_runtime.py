@@ -156,12 +156,11 @@ class OpenVino(Session):
 
     def _request(self, tensors: Tensors, number: int) -> _Request:
         shapes = [tensor.shape for tensor in tensors]
-        if self._first is None:
-            require_fit(self.shapes, tensors)
-            self._first = shapes
-        fixed = shapes == self._first
+        fixed = self._first in (None, shapes)
         if fixed not in self._compiled:
+            require_fit(self.shapes, tensors)  # a fixed size's buffer would broadcast a size of 1
             self._compiled[fixed] = self._compile(tensors if fixed else None)
+            self._first = self._first or shapes
             self.preparations += 1
         requests = self._requests[fixed]
         while len(requests) <= number:
