@@ -16,6 +16,7 @@ import hotlap
 from hotlap import Workload
 from hotlap.machine import limits
 from hotlap.processes import launchers
+from hotlap.trials import lanes
 
 
 def misbehave(model, x):
@@ -53,6 +54,12 @@ def test_crashes_hangs_and_dead_loaders_cost_one_row_each():
     assert "test_compare_faults.py" in rows[2].reason
     assert rows[-1].speedup is not None
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_long_timeout_gives_the_baseline_more_time_to_start(monkeypatch):
+    monkeypatch.setattr(lanes, "FIRST_CALL_SECONDS", 1e-3)
+    workload = Workload(torch.nn.Linear(8, 2), tiny.vectors(64))
+    assert tiny.compare(workload, "engine=tensorrt", mode="infer", timeout=300).baseline.seconds
 
 
 def test_a_sweep_stops_where_memory_runs_out():

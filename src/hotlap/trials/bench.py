@@ -9,6 +9,7 @@ from pathlib import Path
 from hotlap.errors import HotlapError
 from hotlap.knobs import registry
 from hotlap.knobs.recording import OperatorTimes, Recording
+from hotlap.processes.hangs import FIRST_CALL_SECONDS
 from hotlap.processes.workers import WorkerFailed
 from hotlap.profiling.step_times import StepTimes
 from hotlap.results.models import Artifact
@@ -18,7 +19,6 @@ from hotlap.trials import verification
 from hotlap.trials.checked_lanes import CheckedLanes
 from hotlap.trials.entry import SLOW_STEP_SECONDS, Entry, Length
 from hotlap.trials.full_training import FullTraining
-from hotlap.trials.lanes import BASELINE_SECONDS
 from hotlap.trials.trial import Trial
 
 # With such steps, a search counts each one that it takes.
@@ -38,7 +38,7 @@ class ProcessBench(CheckedLanes):
         """
         self._say("Starting the baseline")
         self._tracks_loss, self._scoring_seconds = approximate, scoring_seconds
-        baseline, limit, began = self.baseline, BASELINE_SECONDS, self.now()
+        baseline, limit, began = self.baseline, self._baseline_limit, self.now()
         patience = min(_PACE_SECONDS, (budget or math.inf) * _PACE_SHARE)
         with self._trial(baseline, limit) as worker:
             self.description = worker.call(limit, Trial.describe)
@@ -126,7 +126,7 @@ class ProcessBench(CheckedLanes):
         )
 
     def save(self, entry: Entry, folder: Path) -> Artifact:
-        limit, reference = self._timeout or BASELINE_SECONDS, self.reference
+        limit, reference = self._timeout or FIRST_CALL_SECONDS, self.reference
         with self._trial(entry, limit) as worker:
             kind = self._kind_of_check(entry)
             artifact = worker.call(limit, verification.save, reference, folder, kind)

@@ -13,7 +13,7 @@ from hotlap.results.schema import Risk
 from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
 from hotlap.trials import verification
 from hotlap.trials.entry import Entry, Stopped
-from hotlap.trials.lanes import BASELINE_SECONDS, Lanes
+from hotlap.trials.lanes import Lanes
 from hotlap.trials.reference import (
     CHECKED_BATCHES,
     SHORT_RUN_SECONDS,
@@ -52,7 +52,7 @@ class CheckedLanes(Lanes):
             self._score_baseline(self._scoring_seconds)
 
     def _score_baseline(self, seconds: float) -> None:
-        limit, reference = BASELINE_SECONDS, self.reference
+        limit, reference = self._baseline_limit, self.reference
         self._say("Scoring the baseline")
         with self._trial(self.baseline, limit) as worker:
             worker.call(limit, Trial.advance)
@@ -159,7 +159,7 @@ class CheckedLanes(Lanes):
         self._say("Recording the baseline's results")
         if not self.has_room():
             self.close(self.baseline)
-        limit, record = BASELINE_SECONDS, verification.record_reference
+        limit, record = self._baseline_limit, verification.record_reference
         float64 &= not self.description.situation.generating
         try:
             with self._trial(self.baseline, limit, is_checker=True) as worker:

@@ -16,7 +16,6 @@ from hotlap.targets.packing import PackedJob
 from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.trial import Pace, TooSlow, Trial
 
-BASELINE_SECONDS = FIRST_CALL_SECONDS
 _MOST_RECOMPILED_BLOCKS = 12
 
 
@@ -134,9 +133,14 @@ class Lanes:
             worker.close()
             raise
 
+    @property
+    def _baseline_limit(self) -> float:
+        """Nothing tells how long its set-up should take, and some calls take many steps."""
+        return max(self._timeout or 0.0, FIRST_CALL_SECONDS)
+
     def _opening_limit(self, entry: Entry) -> float:
         if entry.other_target or (entry is self.baseline and not self._opening_seconds):
-            return BASELINE_SECONDS
+            return self._baseline_limit
         return self._limit(entry, self._opening_seconds + 12 * self.step_seconds)
 
     def _limit(self, entry: Entry, expected_seconds: float) -> float:
