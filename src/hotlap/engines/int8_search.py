@@ -21,6 +21,7 @@ from hotlap.engines.session import Session
 from hotlap.engines.shapes import Tensors
 from hotlap.errors import HotlapError, Rejected, one_line
 from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, OUTPUT_BOUND, pooled, worst_gap
+from hotlap.report.text import plural
 from hotlap.results.models import Footprint
 
 Outputs = list[list[torch.Tensor]]  # for each batch
@@ -155,12 +156,11 @@ class _Search:
         if best.scheme.products_only and best.scheme.seven_bit_weights:
             best = self._better(best, replace(best.scheme, seven_bit_weights=False))
         if best.excess > 1 and not all_layers:
-            spared = len(best.scheme.float_nodes)
+            spared = plural(len(best.scheme.float_nodes), "layer")
+            late = ", and there was no time for more" if self._is_late else ""
             raise Rejected(
-                f"the best of {self._tries} int8 forms, with {spared} layer(s) left in float, "
-                f"still {best.summary} on training samples"
-                + ", and there was no time for more"
-                * self._is_late
+                f"the best of {plural(self._tries, 'int8 form')}, with {spared} left in float, "
+                f"still {best.summary} on training samples{late}"
             )
         return best.scheme
 

@@ -22,10 +22,15 @@ class Input(NamedTuple):
     dtype: str
 
 
-def read_graph(path: Path) -> "onnx.GraphProto":
+def _read(path: Path) -> "onnx.ModelProto":
+    """Without the weights that are in a second file."""
     import onnx
 
-    return onnx.load(path, format="protobuf", load_external_data=False).graph
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def read_graph(path: Path) -> "onnx.GraphProto":
+    return _read(path).graph
 
 
 def inputs_of(path: Path) -> list[Input]:
@@ -45,9 +50,7 @@ def inputs_of(path: Path) -> list[Input]:
 
 
 def bounds_in(path: Path) -> list[str]:
-    import onnx
-
-    entries = onnx.load(path, format="protobuf", load_external_data=False).metadata_props
+    entries = _read(path).metadata_props
     return next((entry.value.splitlines() for entry in entries if entry.key == BOUNDS), [])
 
 

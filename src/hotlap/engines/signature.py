@@ -11,7 +11,7 @@ from torch import nn
 
 from hotlap.data.batches import Call
 from hotlap.errors import BadInput, HotlapError
-from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in
+from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in, with_tensors
 
 
 class WrongCall(BadInput):
@@ -61,7 +61,8 @@ class Signature:
         return found
 
     def fill_output(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return tensors[0] if type(self.output) is torch.Tensor else _fill(self.output, tensors)
+        output = self.output
+        return tensors[0] if type(output) is torch.Tensor else with_tensors(output, tensors)
 
     @property
     def is_one_to_one(self) -> bool:
@@ -93,7 +94,7 @@ class Flat(nn.Module):
         self.training = model.training
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = _fill(self.signature.call, tensors)
+        args, kwargs = with_tensors(self.signature.call, tensors)
         return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
@@ -135,11 +136,6 @@ def _require_tensors(output: Any) -> None:
             _require_tensors(item)
     elif not (output is None or isinstance(output, torch.Tensor)):
         raise HotlapError(f"the model's output holds a {type(output).__name__}, not only tensors")
-
-
-def _fill(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    remaining = iter(tensors)
-    return map_tensors(lambda _: next(remaining), template)
 
 
 def _collect(template: Any, given: Any, where: str, found: list[torch.Tensor]) -> None:

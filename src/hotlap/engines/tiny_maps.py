@@ -158,11 +158,11 @@ class _Rewriter:
     def _reshaped(self, name: str, *sizes: int) -> str:
         return self._add("Reshape", [name, self._constant(np.array([-1, *sizes], np.int64))])
 
-    def _constant(self, array: Any, layer: str = "") -> str:
+    def _constant(self, array: np.ndarray, layer: str = "") -> str:
         from onnx import numpy_helper
 
         name = f"tiny_maps_{next(self._numbers)}{RENAMED}{layer}"
-        self._graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
     def _add(
