@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 
 import torch
@@ -49,7 +48,6 @@ _WITHOUT_FLOAT64 = 1e-3
 _GRADIENT_FLOOR = 0.02
 _UPDATE_ERROR = 1e-3
 
-_BATCH_NAMES = [f"batch {index + 1}" for index in range(CHECKED_BATCHES)]
 # A larger output shows each channel's scale in one batch.
 _MOST_POOLED_VALUES = 2**20
 
@@ -127,7 +125,7 @@ def check_approximate(
         on_step(seen.seconds, count_samples(expected.batch))
         ours.append(seen.outputs)
         theirs.append(expected.seen.outputs)
-    worst = max(map(partial(_require_outputs, allowed=bound), ours, theirs, _BATCH_NAMES))
+    worst = max(require_outputs(ours[i], theirs[i], bound, i) for i in range(CHECKED_BATCHES))
     if (together := pooled(theirs)) and sum(t.numel() for t in together) <= _MOST_POOLED_VALUES:
         where = f"the first {CHECKED_BATCHES} batches"
         worst = max(worst, _require_outputs(pooled(ours) or [], together, where, bound))

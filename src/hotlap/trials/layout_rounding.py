@@ -13,7 +13,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from hotlap.pytorch.closeness import distance, output_error
 from hotlap.recipe import Value
 from hotlap.runners.runner import Runner
 from hotlap.trials.observation import Named, observe, set_weights, twin_of
@@ -43,13 +42,9 @@ def layout_rounding(
             usual = observe(twin, batch, seed, keep=keep)
     except Exception:  # not every model can be copied
         return none
-    error = output_error(innermost.outputs, usual.outputs)
+    found = Rounding.between(innermost, usual)
     has_layout = norms.met_channels_last or recipe.get("channels_last") == "on"
-    if not (has_layout and math.isfinite(error)):
-        return none
-    shared = innermost.gradients.keys() & usual.gradients.keys()
-    gaps = {name: distance(innermost.gradients[name], usual.gradients[name]) for name in shared}
-    return Rounding(error, {name: gap for name, gap in gaps.items() if math.isfinite(gap)})
+    return found if has_layout and math.isfinite(found.outputs) else none
 
 
 def _adds_up_maps(module: nn.Module) -> bool:

@@ -160,7 +160,7 @@ class Race:
             order = [self.anchor, *running]
             self._rng.shuffle(order)
             for entry in order:
-                self._attempt(entry, lambda e: replicate.blocks[e].append(self.bench.run_block(e)))
+                self._add_block(entry, replicate)
             ratios = {entry: replicate.log_ratios(entry, self.anchor) for entry in running}
             is_settled = True
             for entry in running:
@@ -188,9 +188,7 @@ class Race:
             try:
                 self._attempt(member, self._ensure_open)
                 for _ in range(_BLOCKS_APART):
-                    self._attempt(
-                        member, lambda e: replicate.blocks[e].append(self.bench.run_block(e))
-                    )
+                    self._add_block(member, replicate)
                 self._finish(member, judge and member is entry)
             except _Crowded:
                 raise HotlapError(f"{member.name} ran out of memory, even alone") from None
@@ -198,6 +196,9 @@ class Race:
             if entry.stopped:
                 return
         self.replicates.append(replicate)
+
+    def _add_block(self, entry: Entry, replicate: Replicate) -> None:
+        self._attempt(entry, lambda _: replicate.blocks[entry].append(self.bench.run_block(entry)))
 
     def _finish(self, entry: Entry, judge: bool) -> None:
         if self.bench.is_open(entry):

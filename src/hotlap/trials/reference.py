@@ -56,6 +56,13 @@ class Rounding:
     outputs: float  # relative
     gradients: dict[str, float]  # absolute, for each parameter
 
+    @classmethod
+    def between(cls, seen: Observed, expected: Observed) -> "Rounding":
+        shared = seen.gradients.keys() & expected.gradients.keys()
+        gaps = {name: distance(seen.gradients[name], expected.gradients[name]) for name in shared}
+        finite = {name: gap for name, gap in gaps.items() if math.isfinite(gap)}
+        return cls(output_error(seen.outputs, expected.outputs), finite)
+
 
 @dataclass
 class Start:
@@ -227,16 +234,11 @@ def _in_float64(runner: Runner, batch: Any, scratch: Path, keep: Keep) -> Observ
 
 
 def _rounding(exact: Observed, seen: Observed) -> Rounding | None:
-    error = output_error(seen.outputs, exact.outputs)
+    found = Rounding.between(seen, exact)
     # Some random draws depend on the dtype, and then the difference isn't rounding.
-    if not math.isfinite(error) or (seen.drew_random and error > 0.02):
+    if not math.isfinite(found.outputs) or (seen.drew_random and found.outputs > 0.02):
         return None
-    gradients = {
-        name: distance(gradient, exact.gradients[name])
-        for name, gradient in seen.gradients.items()
-        if name in exact.gradients
-    }
-    return Rounding(error, {name: gap for name, gap in gradients.items() if math.isfinite(gap)})
+    return found
 
 
 def _to_float64(tensor: torch.Tensor) -> torch.Tensor:

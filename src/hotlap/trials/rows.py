@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 from typing import Any
 
 from hotlap.knobs.base import NO_EFFECT
@@ -10,7 +10,7 @@ from hotlap.profiling.step_times import StepTimes
 from hotlap.recipe import Mode
 from hotlap.results.schema import Latency, Measured, Pair, Risk, Variant, Verdict
 from hotlap.stats.latency import percentile
-from hotlap.stats.speedup import Speedup
+from hotlap.stats.speedup import BAND, Speedup
 from hotlap.trials import whole_job
 from hotlap.trials.entry import Entry
 from hotlap.trials.race import Race, Replicate
@@ -100,7 +100,7 @@ def _measurements(
         return found
     blocks = [block for replicate in replicates for block in replicate.blocks[entry]]
     steps = [seconds for block in blocks for seconds in block.each]
-    per_sample = math.exp(fmean(math.log(geometric_mean(h.per_sample(entry))) for h in replicates))
+    per_sample = geometric_mean(geometric_mean(each.per_sample(entry)) for each in replicates)
     samples = sum(block.samples for block in blocks) / len(steps)
     times = StepTimes(blocks)
     if entry.phase_block:
@@ -148,7 +148,7 @@ def _reason(entry: Entry, verdict: Verdict, speedup: Speedup) -> str:
     reasons = {
         "faster": f"at least {speedup.low:.2f}× faster",
         "slower": f"at least {1 / speedup.high:.2f}× slower",
-        "same": "the same, within ±2%",
+        "same": f"the same, within ±{BAND:.0%}",
         "unresolved": f"no difference shown, within ±{reach:.0%}",
     }
     idle = [

@@ -66,9 +66,9 @@ class Trial:
         packed: PackedJob,
         recipe: Mapping[str, Value],
         scratch: Path,
-        pace: Pace | None = None,
-        matching_draws: bool = False,
-        confines: bool = False,
+        pace: Pace | None,
+        matching_draws: bool,
+        confines: bool,
     ) -> None:
         if matching_draws:
             draw_in_logical_order()
@@ -170,7 +170,7 @@ class Trial:
             samples_so_far=sum(samples for _, samples in self.first_steps),
         )
 
-    def run_block(self, untimed: int, count: int, epochs: float = 1.0) -> tuple[Steps, float]:
+    def run_block(self, untimed: int, count: int, epochs: float) -> tuple[Steps, float]:
         """The timed steps; and if any step compiled, the time of the slowest, else zero."""
         before = self.runner.settings.compilations()
         usual = self._pace.steady_per_sample if self._pace else 0.0

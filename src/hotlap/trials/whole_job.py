@@ -1,4 +1,4 @@
-"""The job's length, and an estimate of its whole time from what trials measured of its parts."""
+"""An estimate of the whole job's time, from what trials measured of its parts."""
 
 from collections.abc import Sequence
 from statistics import median
