@@ -41,6 +41,12 @@ def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return result
 
 
+def on_copies(call: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+    """For a model that may change its inputs in place."""
+    args, kwargs = map_tensors(torch.clone, (args, kwargs))
+    return call(*args, **kwargs)
+
+
 def with_tensors(tree: Any, tensors: Iterable[torch.Tensor]) -> Any:
     """A copy of `tree` with these in place of its own, in the order of `tensors_in`."""
     remaining = iter(tensors)

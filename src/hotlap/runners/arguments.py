@@ -14,7 +14,7 @@ from hotlap.engines.signature import WrongCall
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import rehearsing
 from hotlap.pytorch.closeness import least_exact_bound, worst_gap
-from hotlap.pytorch.tensors import map_tensors, tensors_in
+from hotlap.pytorch.tensors import map_tensors, on_copies, tensors_in
 from hotlap.results.models import Arguments
 
 _IDS = "input_ids"
@@ -101,7 +101,7 @@ def _is_plain(value: object) -> bool:
 def _is_neutral(model: nn.Module, named: dict[str, Any], name: str, value: Any) -> bool:
     def outputs(kwargs: dict[str, Any]) -> list[torch.Tensor]:
         with seeded(0), torch.no_grad(), rehearsing(model):
-            return list(tensors_in(model._call_impl(**map_tensors(torch.clone, kwargs))))
+            return list(tensors_in(on_copies(model._call_impl, (), kwargs)))
 
     try:
         expected = outputs({key: each for key, each in named.items() if key != name})

@@ -26,7 +26,7 @@ from hotlap.pytorch.calls import Forward, calling, get_call, rehearsing
 from hotlap.pytorch.closeness import worst_gap
 from hotlap.pytorch.extremes import Scan
 from hotlap.pytorch.sweep import Refused
-from hotlap.pytorch.tensors import map_tensors, tensors_in
+from hotlap.pytorch.tensors import on_copies, tensors_in
 from hotlap.results.models import Artifact, FileKind
 from hotlap.runners.arguments import arguments_of
 from hotlap.runners.hf.description import config_in, describe
@@ -129,8 +129,7 @@ def _interface(model: nn.Module, call: Call) -> dict[str, Any]:
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     if pretrained := describe(model):
         with torch.no_grad(), rehearsing(model):
-            copy = map_tensors(torch.clone, call)
-            pretrained = describe(model, model._call_impl(*copy.args, **copy.kwargs))
+            pretrained = describe(model, on_copies(model._call_impl, *call))
     return {
         "dtype": str(next(dtypes, torch.float32)).removeprefix("torch."),
         "arguments": arguments_of(model, call, config_in(model)),
@@ -146,8 +145,7 @@ def _other_sizes(model: nn.Module, first: Call, found: Scan) -> list[Call]:
             with suppress(Exception), torch.no_grad(), rehearsing(model):
                 signature.flatten(*call)
                 if _ranks(call) == ranks and _shapes(call) != _shapes(first):
-                    copy = map_tensors(torch.clone, call)
-                    model(*copy.args, **copy.kwargs)  # which may not take it either
+                    on_copies(model, *call)  # which may not take it either
                     calls.append(call)
     return calls
 
@@ -173,8 +171,7 @@ def _refusing(artifact: Artifact, folder: Path, model: nn.Module, allowed: float
         try:
             if signature:
                 outside = why_outside(artifact.bounds, signature.flatten(args, kwargs))
-            copy = map_tensors(torch.clone, Call(args, kwargs))
-            output = predict(*copy.args, **copy.kwargs)
+            output = on_copies(predict, args, kwargs)
         except Exception as error:
             if outside or isinstance(error, WrongCall):
                 raise Refused(outside or str(error)) from None

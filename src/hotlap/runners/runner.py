@@ -80,8 +80,8 @@ class Runner(WorkloadCalls):
         if self.optimizer:
             self.settings.on_optimizer(self.optimizer)
         self.timer = timer_for(self.device)
-        # With several ranks: DDP's wrapper, and this rank's share of the step's samples.
         self.train_through(self.loss)
+        # With several ranks: this rank's share of the step's samples.
         self.loss_weight = 1.0
         self._keeps_losses = False
         self._confinement: Confinement | None = None
@@ -195,9 +195,8 @@ class Runner(WorkloadCalls):
         data = self._confinement.of(self.data) if self._confinement else self.data
         stream = sources.endless(data, count_epoch)
         first = next(stream)
-        if (size := getattr(self.data, "batch_size", None)) and sources.epoch_length(
-            self.data
-        ) != 1:
+        size = getattr(self.data, "batch_size", None)
+        if size and sources.epoch_length(self.data) != 1:
             self.count_samples = batches.sample_counter(first, size)
         yield first
         del first

@@ -16,7 +16,7 @@ from hotlap.machine import devices
 from hotlap.machine.flags import seeded
 from hotlap.pytorch.calls import calling, rehearsing
 from hotlap.pytorch.closeness import least_exact_bound, worst_gap
-from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in
+from hotlap.pytorch.tensors import on_copies, snapshot, tensors_in
 from hotlap.results.models import Artifact
 from hotlap.runners.hf.description import config_in, config_of, describe
 from hotlap.runners.hf.weights import WEIGHTS, load_model, save_weights
@@ -26,6 +26,7 @@ from hotlap.runners.stored_recipe import NOT_STORED
 
 # What a model computes in its own code, on some of the user's data.
 Probe = Callable[[Any], list[torch.Tensor]]
+_PROBED_TOKENS = 3
 
 
 def with_weights(artifact: Artifact, model: nn.Module, call: Call, folder: Path) -> Artifact:
@@ -71,25 +72,20 @@ def returns_cache(model: nn.Module, call: Call) -> bool:
     """As a language model does unless it is told not to. No exported graph can."""
     if config_in(model) is None:
         return False
-    own = map_tensors(torch.clone, call)
     with torch.no_grad(), rehearsing(model):
-        output = model._call_impl(*own.args, **own.kwargs)
+        output = on_copies(model._call_impl, *call)
     return hasattr(getattr(output, "past_key_values", None), "get_seq_length")
 
 
 def forward_probe(call: Call) -> Probe:
-    def outputs(model: nn.Module) -> list[torch.Tensor]:
-        own = map_tensors(torch.clone, call)
-        return list(tensors_in(model._call_impl(*own.args, **own.kwargs)))
-
-    return outputs
+    return lambda model: list(tensors_in(on_copies(model._call_impl, *call)))
 
 
 class _Enough(Exception):
     pass
 
 
-def generation_probe(call: Call, passes: int = 3) -> Probe:
+def generation_probe(call: Call) -> Probe:
     """The logits of a generation's first tokens."""
 
     def logits(model: Any) -> list[torch.Tensor]:
@@ -98,13 +94,12 @@ def generation_probe(call: Call, passes: int = 3) -> Probe:
         def noting(*args: Any, **kwargs: Any) -> Any:
             output = model._call_impl(*args, **kwargs)
             found.append(snapshot(output[0]))
-            if len(found) == passes:
+            if len(found) == _PROBED_TOKENS:
                 raise _Enough
             return output
 
-        own = map_tensors(torch.clone, call)
         with suppress(_Enough), hooks.untuned(model), calling(model, noting):
-            found += tensors_in(model.generate(*own.args, **own.kwargs))
+            found += tensors_in(on_copies(model.generate, *call))
         return found
 
     return logits
