@@ -65,7 +65,7 @@ def nothing_is_left(isolated, tmp_path_factory, monkeypatch):
     torch.set_num_threads(1)
     monkeypatch.setattr(race, "Rule", partial(race.Rule, most_rounds=2))
     monkeypatch.setattr(Costs, "rule", race.Rule(most_rounds=4, steers=True))
-    monkeypatch.setattr(commands, "_TIMING_SECONDS", 0.0)
+    monkeypatch.setattr(commands, "TIMING_SECONDS", 0.0)
     temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     before = descendants()

@@ -30,8 +30,8 @@ from hotlap.trials.entry import Entry, Stopped
 from hotlap.trials.session import Session, opening_fields
 
 # A profile times for this long, or saves this often on its way to a given number of steps.
-_TIMING_SECONDS = 6.0
-_FEWEST_STEPS = 5
+TIMING_SECONDS = 6.0
+FEWEST_STEPS = 5
 _SEEMS_HUNG_SECONDS = 3.0
 
 
@@ -58,7 +58,7 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         worker.call(limit, Profiler.warm_up)
         worker.call(limit, Profiler.try_batching)
         if team.size == 1:  # no pass takes much longer than warming up did
-            expected = time.monotonic() - began + _TIMING_SECONDS
+            expected = time.monotonic() - began + TIMING_SECONDS
             limit = request.timeout or patience(expected, request.spec.is_script)
         say("Counting FLOPs and bytes")
         worker.call(limit, Profiler.count)
@@ -71,9 +71,9 @@ def run_profile(request: Request, steps: int | None, profiler: str | None) -> Re
         say("Measuring this machine's limits")
         worker.call(limit, Profiler.measure_machine)
         say("Timing phases and layers")
-        fewest = min(steps or _FEWEST_STEPS, _FEWEST_STEPS)
+        fewest = min(steps or FEWEST_STEPS, FEWEST_STEPS)
         while True:
-            done = worker.call(limit, Profiler.time_steps, steps, fewest, _TIMING_SECONDS)
+            done = worker.call(limit, Profiler.time_steps, steps, fewest, TIMING_SECONDS)
             record = worker.call(limit, Profiler.result, request.as_typed())
             if done >= (steps or done):
                 break

@@ -108,8 +108,7 @@ class _Job:
         record.models.append(exporter.save(folder, keeps_weights=True))
         for name, effect in exporter.runner.settings.read_back().items():
             if name != "engine":
-                record.effects[name if len(record.models) == 1 else f"{name} ({self.kind})"] = (
-                    effect
-                )
+                key = name if len(record.models) == 1 else f"{name} ({self.kind})"
+                record.effects[key] = effect
         record.score = exporter.in_pytorch.score() if exporter.in_pytorch else record.score
         return record

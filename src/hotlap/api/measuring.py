@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from hotlap.api.commands import run_compare, run_profile, run_tune
 from hotlap.api.exporting import run_export
@@ -42,16 +41,7 @@ def profile(
     The other arguments are those of `compare`. Under torchrun, ranks other than 0 get None.
     """
     with Progress(progress) as say:
-        request = _request(
-            workload,
-            mode,
-            seed,
-            recipe=recipe,
-            out=out,
-            timeout=timeout,
-            max_memory=max_memory,
-            progress=say,
-        )
+        request = _request(workload, mode, seed, say, recipe, out, timeout, max_memory)
         return run_profile(request, steps, profile)
 
 
@@ -104,18 +94,9 @@ def compare(
     else:
         sweeps = [sweep] if sweep else []
     with Progress(progress) as say:
-        request = _request(
-            workload,
-            mode,
-            seed,
-            recipe=recipe,
-            out=out,
-            timeout=timeout,
-            max_memory=max_memory,
-            progress=say,
-        )
+        request = _request(workload, mode, seed, say, recipe, out, timeout, max_memory)
         plan = None if epochs is None else Plan(epochs=epochs, schedule=schedule)
-        other = None if against is None else _request(against, mode, seed, progress=say)
+        other = None if against is None else _request(against, mode, seed, say)
         return run_compare(
             request, variants, sweeps, pairs, budget, tolerance, plan, other, fail_above
         )
@@ -150,16 +131,7 @@ def tune(
     The other arguments are those of `compare`.
     """
     with Progress(progress) as say:
-        request = _request(
-            workload,
-            mode,
-            seed,
-            recipe=recipe,
-            out=out,
-            timeout=timeout,
-            max_memory=max_memory,
-            progress=say,
-        )
+        request = _request(workload, mode, seed, say, recipe, out, timeout, max_memory)
         return run_tune(request, budget, tolerance, exact, skip, allow, steps)
 
 
@@ -194,7 +166,7 @@ def train(
     """
     changes = {"epochs": epochs, "schedule": schedule, "target_accuracy": target_accuracy}
     with Progress(progress and Team.of_this_process().leads) as say:
-        request = _request(workload, "train", seed, recipe=recipe, out=out, progress=say)
+        request = _request(workload, "train", seed, say, recipe, out)
         return run_train(request, changes | {"dry_run": dry_run, "qat": qat}, resume, profile)
 
 
@@ -222,26 +194,28 @@ def export(
     The other arguments are those of `compare`.
     """
     with Progress(progress) as say:
-        request = _request(
-            workload,
-            "infer",
-            seed,
-            recipe=recipe,
-            out=out,
-            timeout=timeout,
-            max_memory=max_memory,
-            progress=say,
-        )
+        request = _request(workload, "infer", seed, say, recipe, out, timeout, max_memory)
         listed = [formats] if isinstance(formats, str) else formats
         return run_export(request, listed, unfused, tolerance)
 
 
-def _request(workload: Workload | str, mode: Mode, seed: int, **options: Any) -> Request:
+def _request(
+    workload: Workload | str,
+    mode: Mode,
+    seed: int,
+    say: Progress,
+    recipe: RecipeLike | None = None,
+    out: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    max_memory: int | None = None,
+) -> Request:
     if isinstance(workload, str):
         target, arguments = split_arguments(workload)
-        return Request(TargetSpec(target, mode, seed=seed, arguments=arguments), **options)
-    if not isinstance(workload, Workload):
+        spec, given = TargetSpec(target, mode, seed=seed, arguments=arguments), None
+    elif isinstance(workload, Workload):
+        spec, given = TargetSpec(workload._origin.target, mode, seed=seed), workload
+    else:
         raise BadInput(
             f"expected a hotlap.Workload(model, data) or a target, not {type(workload).__name__}"
         )
-    return Request(TargetSpec(workload._origin.target, mode, seed=seed), workload, **options)
+    return Request(spec, given, recipe, out, timeout, max_memory, say)

@@ -29,7 +29,7 @@ from hotlap.targets.packing import PackedJob, pack
 from hotlap.targets.spec import TargetSpec
 from hotlap.workload import Workload
 
-_PROFILERS = ("torch", "cprofile")
+PROFILERS = ("torch", "cprofile")
 
 
 @dataclass
@@ -111,8 +111,8 @@ class Run:
 
 
 def check_profiler(profiler: str | None) -> None:
-    if profiler not in (None, *_PROFILERS):
-        raise unknown("profiler", profiler, _PROFILERS)
+    if profiler not in (None, *PROFILERS):
+        raise unknown("profiler", profiler, PROFILERS)
 
 
 def check_tolerance(tolerance: float) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from hotlap.api.commands import FEWEST_STEPS, TIMING_SECONDS
 from hotlap.api.result import Result
 from hotlap.basics.temporary import TemporaryFolder
 from hotlap.errors import HotlapError, one_line, unknown
@@ -13,8 +14,6 @@ from hotlap.recipe import MODES, Mode
 from hotlap.runners.stepper import OutOfSteps
 from hotlap.scripts.watching import WatchedLoop
 
-_TIMING_SECONDS = 6.0
-_FEWEST_STEPS = 5
 _STEPS_NEEDED = 12
 
 
@@ -75,7 +74,7 @@ class Watch:
                 profiler.warm_up(most_steps=1)
                 profiler.count()
                 profiler.capture_operators(folder)
-                profiler.time_steps(None, _FEWEST_STEPS, _TIMING_SECONDS)
+                profiler.time_steps(None, FEWEST_STEPS, TIMING_SECONDS)
         except Exception as error:
             self._problem = f"profiling failed ({one_line(error)})"
 

@@ -54,3 +54,7 @@ class Study(Struct, kw_only=True, tag_field="kind", tag="study"):
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
+
+    def source_of_weights(self, step: StudyStep) -> StudyStep | None:
+        name = step.settings.get("weights_from")
+        return next((each for each in self.steps if each.name == name), None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from hotlap import recipe as recipes
+from hotlap.api.run import PROFILERS
 from hotlap.basics.files import exists, expanded
 from hotlap.data import downloads
 from hotlap.data.images import parse_normalization
@@ -55,7 +56,7 @@ def readers(home: Path) -> dict[str, Reader]:
         **dict.fromkeys(("lr", "weight_decay"), _number),
         **dict.fromkeys(("budget", "timeout"), _seconds),
         "tolerance": _fraction,
-        "profile": choice("profiler", ("torch", "cprofile")),
+        "profile": choice("profiler", PROFILERS),
         "formats": lambda value: list(map(choice("format", get_args(FileKind)), listed(value))),
         "set": lambda value: _recipe(value, home),
         "variants": lambda value: [_recipe(each, home) for each in listed(value)],

@@ -113,7 +113,7 @@ def _take_over_step(step: StudyStep, before: StudyStep | None, study: Study, hom
             f"the file or the options have changed since step {step.name!r} ran: "
             f"{'; '.join(changes)}. {remedy}"
         )
-    source = next((s for s in study.steps if s.name == step.settings.get("weights_from")), None)
+    source = study.source_of_weights(step)
     if source and source.status != "complete":
         raise BadInput(
             f"step {step.name!r} used weights that {source.name!r} must train again. {remedy}"

@@ -80,7 +80,7 @@ def _attempt(step: StudyStep, study: Study, folder: Path, say: Progress) -> None
 
 
 def _trained_weights(step: StudyStep, study: Study, folder: Path) -> Path | None:
-    source = next((s for s in study.steps if s.name == step.settings.get("weights_from")), None)
+    source = study.source_of_weights(step)
     if source is None:
         return None
     if source.status != "complete":
