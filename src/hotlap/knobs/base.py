@@ -155,6 +155,13 @@ class Knob:
     def __init__(self, value: Any, context: Context) -> None:
         self.value = value
         self.context = context
+        self._said: set[str] = set()
+
+    def say(self, message: str, kind: str = "") -> None:
+        """Tell the user that the knob gives way: once for each `kind`, or else for each message."""
+        if (key := kind or message) not in self._said:
+            self._said.add(key)
+            self.context.on_fall_back(self.name, message)
 
     @classmethod
     def parse(cls, value: Value) -> Value:

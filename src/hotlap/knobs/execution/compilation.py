@@ -13,12 +13,7 @@ from torch import nn
 from hotlap.errors import HotlapError
 from hotlap.knobs.base import NEVER_CALLED, Code, Knob, Role
 from hotlap.knobs.layers.gradient_layout import keep_gradients_contiguous
-from hotlap.knobs.opportunities import (
-    Opportunity,
-    eager_execution,
-    gain_of,
-    saved_by_graph,
-)
+from hotlap.knobs.opportunities import Opportunity, eager_execution, gain_of, saved_by_graph
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.repeats import repeated_blocks

@@ -45,8 +45,8 @@ class Converted(Knob):
             self.kept[key] = form
 
     def note(self, message: str, is_fault: bool = False) -> None:
-        if message not in self._notes and self.context.is_real:
-            self.context.on_fall_back(self.name, message)
+        if self.context.is_real:
+            self.say(message)
         self._notes[message] = is_fault
 
     @property

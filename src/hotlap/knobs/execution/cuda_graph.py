@@ -13,12 +13,7 @@ from hotlap.graphs.replayer import Tally
 from hotlap.graphs.whole_step import WholeStep
 from hotlap.knobs.base import NO_EFFECT, Code, Knob
 from hotlap.knobs.execution.compilation import CUDA_GRAPH_MODES
-from hotlap.knobs.opportunities import (
-    Opportunity,
-    eager_execution,
-    gain_of,
-    saved_by_graph,
-)
+from hotlap.knobs.opportunities import Opportunity, eager_execution, gain_of, saved_by_graph
 from hotlap.knobs.optimizer.fused_optimizer import FusedOptimizer
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward

@@ -12,12 +12,7 @@ from hotlap.knobs.base import Code
 from hotlap.knobs.layers.eager_calls import is_eager
 from hotlap.knobs.layers.eager_rewrite import EagerRewrite
 from hotlap.knobs.layers.rewriting import Rewrite
-from hotlap.knobs.opportunities import (
-    Opportunity,
-    engine_gain,
-    full_precision,
-    gain_of,
-)
+from hotlap.knobs.opportunities import Opportunity, engine_gain, full_precision, gain_of
 from hotlap.knobs.recording import Operator
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward

@@ -3,9 +3,7 @@
 from typing import ClassVar
 
 from hotlap.knobs.base import Code, Knob, Role
-from hotlap.knobs.opportunities import (
-    Opportunity,
-)
+from hotlap.knobs.opportunities import Opportunity
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 

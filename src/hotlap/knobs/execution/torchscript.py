@@ -14,12 +14,7 @@ from hotlap.errors import HotlapError, one_line
 from hotlap.knobs.base import Code, Context
 from hotlap.knobs.execution.converted import Converted
 from hotlap.knobs.execution.forms import Form, converting
-from hotlap.knobs.opportunities import (
-    Opportunity,
-    eager_execution,
-    gain_of,
-    saved_by_graph,
-)
+from hotlap.knobs.opportunities import Opportunity, eager_execution, gain_of, saved_by_graph
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.tensors import tensors_in
 from hotlap.recipe import Value

@@ -1,27 +1,24 @@
 """Each decode step replayed, without the model's Python code."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from hotlap.generation import hooks
 from hotlap.generation.caches import cache_in
-from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.hooks import Decoding
 from hotlap.generation.processors import cheaper
 from hotlap.generation.replay.steps import Steps, Tally
 from hotlap.generation.watched import PerModel
-from hotlap.knobs.base import NO_EFFECT, Code, Context
-from hotlap.knobs.generation.base import GenerationKnob
+from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.generation.base import DecodingKnob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
-from hotlap.recipe import Value
 
 
-class Decode(GenerationKnob):
+class Decode(DecodingKnob):
     name = "decode"
     summary = "Trace the step that makes one token, and replay it without the model's Python code"
     choices = ("eager", "replayed")
@@ -45,10 +42,6 @@ class Decode(GenerationKnob):
     def preparation_seconds(cls, situation: Situation) -> float:
         return 1.0
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap replays decode steps: use hotlap.apply.",))
-
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)
         self._tally = Tally()
@@ -56,9 +49,6 @@ class Decode(GenerationKnob):
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._steps.held_by(forward, model)
-
-    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
-        return hooks.decoding_by(generation.model, self._decode)
 
     def compilations(self) -> int:
         return self._tally.lessons
@@ -74,7 +64,7 @@ class Decode(GenerationKnob):
             * bool(tally.obstacle)
         )
 
-    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+    def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if (steps := self._steps.of(decoding.model)) is None:
             return run(decoding)
         with steps.replaying(cache_in(decoding.kwargs), _runs_the_jobs_code(decoding)):

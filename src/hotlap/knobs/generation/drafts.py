@@ -1,24 +1,21 @@
 """Several tokens for each reading of the weights, where the text repeats what came before."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-from hotlap.generation import hooks
 from hotlap.generation.drafts import MOST_ROWS, Drafting, decode_drafting
-from hotlap.generation.hooks import Decoding, Generation
-from hotlap.knobs.base import NO_EFFECT, Code, Context
-from hotlap.knobs.generation.base import GenerationKnob, token_by_token
+from hotlap.generation.hooks import Decoding
+from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.generation.base import DecodingKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
-from hotlap.recipe import Value
 
 # What one more token in a pass costs, as a share of the pass. On the CPU, PyTorch's own kernels
 # take up to twice as long for a few rows as for one.
 _COST, _COST_IN_TORCH_ON_CPU = 0.15, 0.45
 
 
-class Drafts(GenerationKnob):
+class Drafts(DecodingKnob):
     name = "drafts"
     summary = "Guess the next tokens from the text so far, and verify several in one pass"
     choices = ("off", "lookup")
@@ -37,13 +34,6 @@ class Drafts(GenerationKnob):
         part = 0.05 if found.samples or found.prompts > 1 else 0.25
         return [relieving({cls.name: "lookup"}, token_by_token(situation), part)]
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap drafts tokens this way: use hotlap.apply.",))
-
-    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
-        return hooks.decoding_by(generation.model, self._decode)
-
     def read_back(self) -> str:
         drafting = self._drafting
         if not drafting.drafted:
@@ -54,7 +44,7 @@ class Drafts(GenerationKnob):
             f"{right:,} of {drafting.drafted:,} guesses were right"
         )
 
-    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+    def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         is_dear = decoding.input_ids.is_cpu and self.context.recipe.get("matvec") != "lean"
         cost = _COST_IN_TORCH_ON_CPU if is_dear else _COST
         return decode_drafting(decoding, run, self._drafting, cost)

@@ -15,7 +15,7 @@ from hotlap.generation.ctranslate.requests import Refused, Request, request_for
 from hotlap.generation.ctranslate.serving import Serving
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Code, Context, Role
+from hotlap.knobs.base import NO_EFFECT, Context, Role
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
@@ -69,10 +69,6 @@ class GenerationEngine(GenerationKnob):
     def preparation_seconds(cls, situation: Situation) -> float:
         return 1 + situation.parameters / 8e7
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap puts CTranslate2 behind generate: use hotlap.apply.",))
-
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._models.held_by(forward, model)
 
@@ -107,10 +103,10 @@ class GenerationEngine(GenerationKnob):
 
     def _note(self, reason: str) -> None:
         self._served += not reason
-        if reason and reason not in self._reasons:
+        if reason:
             self._reasons[reason] = None
             if self.context.is_real:
-                self.context.on_fall_back(self.name, f"leaves some calls to PyTorch: {reason}")
+                self.say(f"leaves some calls to PyTorch: {reason}")
 
     def compilations(self) -> int:
         return self._conversions

@@ -1,18 +1,16 @@
 """Fewer bytes read for each token, with the same tokens."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotlap.generation import hooks
-from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.hooks import Decoding
 from hotlap.generation.lean_layers import LeanLayers, Tally
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Code, Context
-from hotlap.knobs.generation.base import GenerationKnob, token_by_token
+from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.generation.base import DecodingKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.nn.matvec import MOST_ROWS, why_no_kernel
@@ -21,7 +19,7 @@ from hotlap.recipe import Value
 from hotlap.report.text import plural
 
 
-class Matvec(GenerationKnob):
+class Matvec(DecodingKnob):
     name = "matvec"
     summary = "Decode with a kernel that reads fewer bytes of the weights, for the same tokens"
     choices = ("torch", "lean")
@@ -31,7 +29,7 @@ class Matvec(GenerationKnob):
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)
         self._models: WatchedModels[LeanLayers] = WatchedModels()
-        self._tally, self._reason = Tally(), ""
+        self._tally = Tally()
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -49,15 +47,8 @@ class Matvec(GenerationKnob):
     def preparation_seconds(cls, situation: Situation) -> float:
         return situation.parameters / 1e8
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap has this kernel: use hotlap.apply.",))
-
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._models.held_by(forward, model)
-
-    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
-        return hooks.decoding_by(generation.model, self._decode)
 
     def read_back(self) -> str:
         tally = self._tally
@@ -66,16 +57,14 @@ class Matvec(GenerationKnob):
             f"{tally.halved} of them had weights that fit in 16 bits": tally.halved,
             f"{tally.screened:,} steps found their best tokens from an int8 copy": tally.screened,
         }
-        reason = self._reason or "no decoding ran a plain linear layer on a few rows"
+        reason = self.obstacle or "no decoding ran a plain linear layer on a few rows"
         return "; ".join(text for text, count in effects.items() if count) or NO_EFFECT + reason
 
-    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+    def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if (watched := self._models.of(decoding.model)) is None:
             return run(decoding)
         if reason := why_no_kernel() or watched.obstacle():
-            if reason != self._reason and self.context.is_real:
-                self.context.on_fall_back(self.name, f"leaves some calls alone: {reason}")
-            self._reason = reason
+            self.leave_alone(reason)
             return run(decoding)
         with watched.form(lambda _: LeanLayers(decoding.model, self._tally)).serving(decoding):
             return run(decoding)

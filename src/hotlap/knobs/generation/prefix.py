@@ -1,29 +1,27 @@
 """The first tokens that one call shares with the last, computed once."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from hotlap.generation import hooks
-from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.hooks import Decoding
 from hotlap.generation.prefixes import Prefixes, Tally
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Code, Context
-from hotlap.knobs.generation.base import GenerationKnob
+from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.generation.base import DecodingKnob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
-from hotlap.recipe import Value
 
 _SHORTEST_PROMPT = 48
 # About how many tokens of a prompt take as long as one new token.
 _READ_FOR_ONE_MADE = 16
 
 
-class Prefix(GenerationKnob):
+class Prefix(DecodingKnob):
     name = "prefix"
     summary = "Compute once the first tokens that a causal model's call shares with the last one"
     choices = ("recomputed", "cached")
@@ -59,10 +57,6 @@ class Prefix(GenerationKnob):
     def preparation_seconds(cls, situation: Situation) -> float:
         return situation.parameters / 2e8
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap keeps the last call's cache: use hotlap.apply.",))
-
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         forward = self._models.held_by(forward, model)
         if "" not in hooks.generators_in(model) or model.main_input_name != "input_ids":
@@ -81,16 +75,13 @@ class Prefix(GenerationKnob):
 
         return call
 
-    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
-        return hooks.decoding_by(generation.model, self._decode)
-
     def read_back(self) -> str:
         tally = self._tally
         if not tally.reused:
             return NO_EFFECT + (tally.obstacle or "no call began with the tokens of the last one")
         return f"{tally.reused:,} of {tally.tokens:,} tokens were computed by an earlier call"
 
-    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+    def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         prefixes = self._prefixes_of(decoding.model)
         return prefixes.decode(decoding, run) if prefixes else run(decoding)
 

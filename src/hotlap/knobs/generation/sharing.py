@@ -4,23 +4,24 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from hotlap.generation import beams, hooks
+from hotlap.generation import beams
 from hotlap.generation.encoding import encoding_once
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.knobs.base import NO_EFFECT, Code
-from hotlap.knobs.generation.base import GenerationKnob
+from hotlap.knobs.generation.base import DecodingKnob, GenerationKnob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
 
 
-class Beams(GenerationKnob):
+class Beams(DecodingKnob):
     name = "beams"
     summary = "Compute once what all the beams of a prompt have in common"
     choices = ("apart", "shared")
     order = 65
     why_no_opportunity = "the job doesn't generate several beams or sequences for a prompt"
-    _shared, _obstacle = 0, "PyTorch ran no decoding"
+    obstacle = "PyTorch ran no decoding"
+    _shared = 0
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
@@ -36,21 +37,14 @@ class Beams(GenerationKnob):
         is_long = generating.is_encoder_decoder or generating.prompt_tokens > generating.new_tokens
         return [relieving({cls.name: "shared"}, found, 0.3 if is_long else 0.1)]
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap shares a prompt among beams: use hotlap.apply.",))
-
-    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
-        return hooks.decoding_by(generation.model, self._decode)
-
     def read_back(self) -> str:
         if not self._shared:
-            return NO_EFFECT + self._obstacle
+            return NO_EFFECT + self.obstacle
         return f"{self._shared:,} decodings computed each prompt once for all its sequences"
 
-    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+    def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if obstacle := beams.obstacle(decoding):
-            self._obstacle = obstacle
+            self.obstacle = obstacle
             return run(decoding)
         self._shared += 1
         return beams.decode_sharing(decoding, run)

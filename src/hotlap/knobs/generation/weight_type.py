@@ -9,7 +9,7 @@ from torch import nn
 from hotlap.generation.hooks import Generation
 from hotlap.generation.small_weights import small_layers
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Code, Context
+from hotlap.knobs.base import NO_EFFECT, Context
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
@@ -27,7 +27,7 @@ class WeightType(GenerationKnob):
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)
         self._models: WatchedModels[dict[nn.Module, Forward]] = WatchedModels()
-        self._layers, self._reason = 0, ""
+        self._layers = 0
 
     @classmethod
     def risk(cls, value: Value, mode: Mode) -> Risk:
@@ -46,10 +46,6 @@ class WeightType(GenerationKnob):
         slow = token_by_token(situation)
         return [relieving({cls.name: value}, slow, part) for value, part in parts.items()]
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap gives generate smaller weights: use hotlap.apply.",))
-
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._models.held_by(forward, model)
 
@@ -59,9 +55,7 @@ class WeightType(GenerationKnob):
         unbuilt = why_no_kernel() if self.context.device.type == "cpu" else ""
         with ExitStack() as stack:
             if watched and (reason := unbuilt or watched.obstacle()):
-                if reason != self._reason and self.context.is_real:
-                    self.context.on_fall_back(self.name, f"leaves some calls alone: {reason}")
-                self._reason = reason
+                self.leave_alone(reason)
             elif watched:
                 layers = watched.form(lambda _: small_layers(generation.model, self.value))
                 self._layers = max(self._layers, len(layers))
@@ -73,4 +67,4 @@ class WeightType(GenerationKnob):
     def read_back(self) -> str:
         if self._layers:
             return f"{self._layers} layers decode with {self.value} weights"
-        return NO_EFFECT + (self._reason or "no generation had a plain linear layer")
+        return NO_EFFECT + (self.obstacle or "no generation had a plain linear layer")

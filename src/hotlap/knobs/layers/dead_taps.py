@@ -6,11 +6,7 @@ from hotlap.knobs.base import Code
 from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite
 from hotlap.knobs.layers.rewriting import source_lines
 from hotlap.knobs.layers.tiny_convolutions import cheaper_conv2d, live_conv2d, live_span
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    relieving,
-)
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.recording import Operator
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value

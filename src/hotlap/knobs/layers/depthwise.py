@@ -12,11 +12,7 @@ import torch
 from hotlap.knobs.base import Code
 from hotlap.knobs.layers.convolution_rewrite import ConvolutionRewrite
 from hotlap.knobs.layers.rewriting import source_lines
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    relieving,
-)
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.recording import Operator
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value

@@ -14,12 +14,7 @@ from torch.overrides import TorchFunctionMode
 from hotlap.knobs.base import NO_EFFECT, Code, Knob, Role
 from hotlap.knobs.layers.gradient_layout import contiguous_gradient, keep_gradients_contiguous
 from hotlap.knobs.layers.rewriting import may_rewrite
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    convolution_share,
-    relieving,
-)
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, convolution_share, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward, is_compiled_module
 from hotlap.pytorch.tensors import map_tensors

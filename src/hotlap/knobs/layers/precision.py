@@ -8,11 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotlap.data.batches import Call
 from hotlap.knobs.base import NEVER_CALLED, NO_EFFECT, Code, Knob, Role
-from hotlap.knobs.opportunities import (
-    Opportunity,
-    full_precision,
-    relieving,
-)
+from hotlap.knobs.opportunities import Opportunity, full_precision, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.machine.flags import TorchFlags

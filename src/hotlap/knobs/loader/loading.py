@@ -11,13 +11,7 @@ from hotlap.data.loaders.moves import Moves, why_timing_matters
 from hotlap.data.sources import StandIns, dropped_samples, reconfigured, with_batch_size
 from hotlap.errors import Rejected
 from hotlap.knobs.base import NO_EFFECT, Code, Context, Knob
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    gain_of,
-    relieving,
-    waiting_for_data,
-)
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, gain_of, relieving, waiting_for_data
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Mode, Value
 from hotlap.report.text import plural
@@ -112,8 +106,7 @@ class Workers(_LoaderSetting):
 
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)
-        self._moves = Moves(value, self._say)
-        self._said: set[str] = set()
+        self._moves = Moves(value, self.say)
         self._effect = ""
 
     @classmethod
@@ -173,17 +166,13 @@ class Workers(_LoaderSetting):
         effect = self._effect if self.value else "loading in the step"
         return effect + (f", but one loader is left alone: {problems[0]}" if problems else "")
 
-    def _say(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self.context.on_fall_back(self.name, message)
-
 
 class Prefetch(_LoaderSetting):
     name = "prefetch"
     summary = "Batches that each worker loads ahead"
     choices = ()
     order = 22
+    _problem = ""
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -202,16 +191,10 @@ class Prefetch(_LoaderSetting):
         if loader.prefetch_factor not in (None, self.value) and (
             problem := why_timing_matters(loader)
         ):
-            self._leave_alone(problem)
+            self._problem = problem
+            self.say(f"leaves a loader alone: {problem}")
             return {}
         return {"prefetch_factor": self.value}
-
-    _problem = ""
-
-    def _leave_alone(self, problem: str) -> None:
-        if problem != self._problem:
-            self._problem = problem
-            self.context.on_fall_back(self.name, f"leaves a loader alone: {problem}")
 
     def check(self) -> str:
         if self._problem:

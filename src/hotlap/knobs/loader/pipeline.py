@@ -19,11 +19,7 @@ from hotlap.data.loaders.streams import has_indices
 from hotlap.data.sources import reconfigured
 from hotlap.errors import Rejected
 from hotlap.knobs.base import NO_EFFECT, Code, Context, Knob
-from hotlap.knobs.opportunities import (
-    Opportunity,
-    relieving,
-    waiting_for_data,
-)
+from hotlap.knobs.opportunities import Opportunity, relieving, waiting_for_data
 from hotlap.knobs.situation import Situation
 from hotlap.machine.flags import seeded
 from hotlap.recipe import Mode, Value

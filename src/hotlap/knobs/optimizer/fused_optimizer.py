@@ -47,7 +47,7 @@ class FusedOptimizer(Knob):
 
     def on_process(self) -> None:
         self._own: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._changed_steps, self._has_warned = 0, False
+        self._changed_steps = 0
         self._obstacle = "the optimizer never stepped"
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
@@ -78,9 +78,8 @@ class FusedOptimizer(Knob):
                 self._obstacle = f"it was already {self.value}"
             elif fused and (obstacle := _prepare_to_fuse(optimizer, group)):
                 self._obstacle = obstacle
-                if obstacle == _OTHER_LAYOUT and not self._has_warned:
-                    self._has_warned = True
-                    self.context.on_fall_back(self.name, f"leaves a group unfused: {obstacle}")
+                if obstacle == _OTHER_LAYOUT:
+                    self.say(f"leaves a group unfused: {obstacle}")
             elif not fused and getattr(optimizer, "found_inf", None) is not None:
                 # A script's optimizer is first met inside a step, when that is already arranged.
                 self._obstacle = "a GradScaler had left its only step to the fused kernel"

@@ -3,11 +3,7 @@
 import torch
 
 from hotlap.knobs.base import NO_EFFECT, Code, Knob
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    relieving,
-)
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.machine import limits, memory
 from hotlap.recipe import Value

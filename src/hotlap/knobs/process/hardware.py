@@ -3,12 +3,7 @@
 import torch
 
 from hotlap.knobs.base import NO_EFFECT, Code, Knob, Role
-from hotlap.knobs.opportunities import (
-    Bottleneck,
-    Opportunity,
-    convolution_share,
-    relieving,
-)
+from hotlap.knobs.opportunities import Bottleneck, Opportunity, convolution_share, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.machine import devices
 from hotlap.recipe import Mode, Value

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.knobs.base import Context, Knob
+from hotlap.knobs.base import Knob
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward, is_compiled_module
 from hotlap.recipe import Value
@@ -15,10 +15,6 @@ NEEDS_EAGER = "it is for eager PyTorch, and the model is compiled or captured"
 
 class EagerOnly(Knob):
     modes = ("train",)
-
-    def __init__(self, value: Value, context: Context) -> None:
-        super().__init__(value, context)
-        self._said: set[str] = set()
 
     @classmethod
     def unavailable(cls, value: Value, situation: Situation) -> str | None:
@@ -38,11 +34,8 @@ class EagerOnly(Knob):
         )
         return not (self.context.backend or self.is_captured or is_converted)
 
-    def say(self, message: str) -> None:
-        """Once for each kind of message, which is what comes before its colon."""
-        if (kind := message.partition(":")[0]) not in self._said:
-            self._said.add(kind)
-            self.context.on_fall_back(self.name, message)
+    def give_way(self, message: str) -> None:
+        self.say(message, kind=message.partition(":")[0])
 
 
 def unless_compiling(skipping: Forward, plain: Forward) -> Forward:

@@ -75,7 +75,7 @@ class Frozen(EagerOnly):
         if not self.runs_eagerly(model):
             self._obstacle = NEEDS_EAGER
             return forward
-        cached = CachedModel(forward, model, self._store, self.say)
+        cached = CachedModel(forward, model, self._store, self.give_way)
         self._models.add(cached)
         calls = self._calls[cached] = deque(maxlen=2)
 

@@ -55,7 +55,7 @@ class Gradients(EagerOnly):
         return Code(optimizer=tuple(_FREEZING.splitlines()))
 
     def on_process(self) -> None:
-        self._idle = IdleGradients(self.say)
+        self._idle = IdleGradients(self.give_way)
         if self.is_captured:
             self._idle.obstacle = NEEDS_EAGER
 
@@ -111,7 +111,7 @@ class Embeddings(EagerOnly):
         return Code(model=tuple(_SPARSE.splitlines()))
 
     def on_process(self) -> None:
-        self._sparse = SparseGradients(self.say)
+        self._sparse = SparseGradients(self.give_way)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._sparse.add_optimizer(optimizer)

@@ -58,7 +58,7 @@ class Deferral(Knob):
         setup = Setup(
             Savings(packs, packs or logits != "all", fuses, chunks=logits == "chunked"),
             is_counted=lambda: not context.is_checking,
-            on_giving_way=self._say_once,
+            on_giving_way=self._give_way,
             reads_outputs=not (context.is_script or context.mode == "train"),
         )
         calls = self.calls(forward, model, setup)
@@ -69,9 +69,6 @@ class Deferral(Knob):
         from hotlap.deferred.calls import DeferredCalls
 
         return DeferredCalls(forward, model, setup)
-
-    def on_process(self) -> None:
-        self._has_spoken = False
 
     def compilations(self) -> int:
         return sum(account.comparisons for account in self.context.deferred)
@@ -88,7 +85,6 @@ class Deferral(Knob):
         """What it saved, if anything."""
         raise NotImplementedError
 
-    def _say_once(self, reason: str) -> None:
-        if self.context.is_real and not self._has_spoken:
-            self._has_spoken = True
-            self.context.on_fall_back(self.name, f"leaves calls to the model's own code: {reason}")
+    def _give_way(self, reason: str) -> None:
+        if self.context.is_real:
+            self.say(f"leaves calls to the model's own code: {reason}", kind="own code")
