@@ -98,8 +98,11 @@ def test_a_loop_without_a_cache_gets_every_output(kind, use_cache):
 
 
 @torch.no_grad()
-def test_a_model_that_is_not_causal_is_left_alone():
+@pytest.mark.parametrize("mask", [0.0, -1e9])
+def test_a_model_that_is_not_causal_is_left_alone(mask):
     model = generator("llama")
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.lm_head.out_features))
+    model.lm_head.bias[-1] = mask
     model.config.is_causal = False
     tuned, settings = under(CACHED, model)
     for number in range(4):

@@ -104,6 +104,30 @@ def test_a_recipe_that_changes_the_model_itself_is_not_its_own_judge():
         check_of(model).approximate(generations, 0.01)
 
 
+def test_a_model_that_the_recipe_has_made_nan_finds_no_near_ties():
+    model = generator("llama")
+    generations = recorded(model, count=1, min_new_tokens=10)
+    model.lm_head.weight.data[5:] = torch.nan
+    with pytest.raises(Rejected):
+        check_of(model).exact(generations)
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [({}, noise(2.0)), (SAMPLING | {"top_k": 0}, processing(lambda s: s.where(s < -99, s * 4)))],
+)
+def test_tokens_that_the_model_masks_do_not_blunt_the_check(options, fault):
+    def mask(_module, _args, logits):  # as Chameleon does its image tokens
+        logits[..., -3:] = torch.finfo(logits.dtype).min
+
+    model = generator("llama")
+    model.lm_head.register_forward_hook(mask)
+    generations = recorded(model, **options)
+    check_of(model).exact(generations)
+    with pytest.raises(Rejected, match=r"near tie|likely tokens too often"):
+        check_of(model, fault).exact(generations)
+
+
 def test_a_length_penalty_does_not_widen_a_near_tie_of_beams():
     model = generator("t5")
     options = {"num_beams": 3, "length_penalty": 4.0, "min_new_tokens": 20, "max_new_tokens": 20}

@@ -15,6 +15,7 @@ from hotlap.generation import hooks
 from hotlap.generation.caches import CACHE_NAMES
 from hotlap.generation.facts import sequences_of
 from hotlap.generation.hooks import Decoding, Generation
+from hotlap.pytorch.closeness import largest_value
 from hotlap.pytorch.tensors import map_tensors
 
 _OF_ONE_PASS = {*CACHE_NAMES, "cache_position", "streamer", "synced_gpus"}
@@ -94,8 +95,7 @@ def _forced(decoding: Decoding, sequences: torch.Tensor) -> Forced:
     if not finished.all():
         raise Rejected("its text ends before the place where the baseline would stop")
     chosen, best, expected, variance, real = (torch.stack(c, 1) for c in zip(*columns, strict=True))
-    largest = float(logits.abs().nan_to_num(0, 0).max())
-    tie = _LEAST_TIE + 2 * torch.finfo(logits.dtype).eps * largest
+    tie = _LEAST_TIE + 2 * torch.finfo(logits.dtype).eps * largest_value(logits)
     penalty, samples = config.length_penalty, bool(config.do_sample)
     return Forced(chosen, best, expected, variance, real, tie, has_beams, penalty, samples)
 
@@ -112,7 +112,8 @@ def _is_banned(decoding: Decoding, sequences: torch.Tensor, scores: torch.Tensor
 
 
 def _summary(scores: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    chances, finite = scores.exp(), scores.nan_to_num(neginf=0)
+    chances = scores.exp()
+    finite = scores.where(chances > 0, 0)  # the square of a masked score would overflow
     mean = (chances * finite).sum(1)
     variance = (chances * finite**2).sum(1) - mean**2
     return scores.gather(1, tokens[:, None])[:, 0], scores.amax(1), mean, variance

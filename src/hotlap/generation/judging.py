@@ -1,4 +1,7 @@
-"""Whether texts that differ from the baseline's are as good as the same. Raises Rejected if not."""
+"""Whether texts that differ from the baseline's are as good as the same. Raises Rejected if not.
+
+Each test is written so that NaN fails it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,20 +19,20 @@ _MOST_OUTSIDE = 0.02
 
 def require_near_ties(ours: Sequence[Forced], theirs: Sequence[Forced]) -> None:
     """Each of these texts is one that the model could give, if it rounded a little differently."""
-    if any(not each.has_beams and each.regret.max() > each.tie for each in theirs):
+    if not all(each.has_beams or each.regret.max() <= each.tie for each in theirs):
         raise Rejected(
             "the model no longer gives the baseline's text without the recipe: "
             "the recipe has changed it, or the job changes it between generations"
         )
     for each in ours:
-        if not each.has_beams and (gap := float(each.regret.max())) > each.tie:
+        if not each.has_beams and not (gap := float(each.regret.max())) <= each.tie:
             raise Rejected(
                 f"a token differs from the baseline's by {gap:.2g} in log probability, "
                 f"where a near tie is within {each.tie:.1g}"
             )
     for one, other in zip(ours, theirs, strict=False):
         gaps = (one.beam_scores - other.beam_scores).abs()
-        if one.has_beams and (gaps > one.beam_ties).any():
+        if one.has_beams and not (gaps <= one.beam_ties).all():
             gap = float(gaps.max())
             raise Rejected(f"its beam search ends on another text, whose score is {gap:.2g} away")
 
@@ -44,7 +47,7 @@ def require_same_distribution(sampled: Sequence[Forced]) -> int:
     if (outside := count - int(possible.sum())) > max(1, _MOST_OUTSIDE * count):
         raise Rejected(f"{outside} of {count} sampled tokens are ones that the options rule out")
     surprise = float((chosen - expected)[possible].sum() / (variance[possible].sum() + 1).sqrt())
-    if abs(surprise) > _MOST_SURPRISE:
+    if not abs(surprise) <= _MOST_SURPRISE:
         kind = "likely" if surprise > 0 else "unlikely"
         raise Rejected(f"it samples {kind} tokens too often ({surprise:+.1f} standard errors)")
     return count

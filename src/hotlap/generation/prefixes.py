@@ -12,6 +12,7 @@ from hotlap.generation.facts import sequences_of
 from hotlap.generation.hooks import Decoding
 from hotlap.generation.wrapping import wrapping
 from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.closeness import largest_value
 from hotlap.pytorch.weight_watch import copy_on_write
 
 _FEWEST_TOKENS = 4
@@ -148,14 +149,14 @@ class Prefixes:
         without_cache = {k: v for k, v in inputs.items() if v is not cache_in(inputs)}
         try:
             found = self._continued(forward, without_cache, kept, shared).logits
-            gaps = (found - expected).nan_to_num(0).abs().amax(2)
+            gaps = (found - expected).abs().where(found != expected, 0).amax(2)
         except Exception:  # the job has its answer already
             gaps = None
         if gaps is not None:
             real = _tokens(inputs)[1, :, -gaps.shape[1] :]
             bound = max(_LEAST_BOUND, _ROUNDINGS * torch.finfo(expected.dtype).eps)
             self._is_checked = bool(
-                (gaps * real).max() <= bound * expected.nan_to_num(0, 0, 0).abs().max()
+                gaps.where(real != 0, 0).max() <= bound * largest_value(expected)
             )
         if not self._is_checked:
             self._obstacle = "the model gives other logits when it continues from a cache"

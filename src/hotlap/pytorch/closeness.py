@@ -195,6 +195,12 @@ def _as_floats(ours: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor
     return ours, expected
 
 
+def largest_value(tensor: torch.Tensor) -> float:
+    """The size that rounding scales with. Masked logits would make any difference look small."""
+    finite = tensor.nan_to_num(0, 0, 0)
+    return float(finite.masked_fill_(finite <= _MASK_VALUE / 2, 0).abs_().max())
+
+
 def _without_masked(
     ours: torch.Tensor, expected: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -23,6 +23,7 @@ from hotlap.graphs.blame import Blocked
 from hotlap.graphs.python_state import PythonState
 from hotlap.graphs.watching import Watch, address
 from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.closeness import largest_value
 
 # How far a replay may be from the step, in fp32 roundings of a tensor's largest value.
 _ROUNDINGS = 256
@@ -134,7 +135,6 @@ def _random_state(device: torch.device) -> torch.Tensor:
 def _agree(ours: Any, theirs: Any) -> bool:
     if not (isinstance(ours, torch.Tensor) and ours.is_floating_point() and ours.numel()):
         return bool(torch.as_tensor(ours).equal(torch.as_tensor(theirs)))
-    largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    bound = _ROUNDINGS * torch.finfo(torch.float32).eps * largest
+    bound = _ROUNDINGS * torch.finfo(torch.float32).eps * largest_value(theirs)
     is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     return is_alike and torch.allclose(ours, theirs, rtol=0, atol=bound, equal_nan=True)
