@@ -167,7 +167,7 @@ def test_a_trial_shows_the_gain():
     Path("infer.py").write_text(ONE_BY_ONE.format(batches="DataLoader(rows)"))
     (row,) = tiny.compare("infer.py", "read_ahead=on", mode="infer").variants
     assert row.speedup.value > 2, row.reason
-    assert "match single calls" in row.check
+    assert "matched single calls" in row.check
 
 
 def test_without_a_loader_the_measured_gain_is_advice():

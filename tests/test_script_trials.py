@@ -43,7 +43,7 @@ def test_variants_of_a_script_are_checked_against_it():
     assert "other random draws that vary as much" in exact.check
     assert "loader" not in half.check
     assert exact.effects == {
-        "workers": "1 processes",
+        "workers": "1 process",
         "fused_optimizer": "fused kernel",
         "channels_last": "feature maps converted",
     }

@@ -101,10 +101,10 @@ class BatchedCalls:
             self._misses += _MISSES_IN_A_CHANGE
         if state.has_hooks():
             raise WrongCall("the model has hooks")
-        if reason := state.weights.obstacle() or "it has special tensors" * (
-            not state.is_watchable
-        ):
+        if reason := state.weights.obstacle():
             raise WrongCall(reason)
+        if not state.is_watchable:
+            raise WrongCall("it has special tensors")
         kind = next((each.device.type for each in tensors_in(call)), "cpu")
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         return state, outline(call), torch.is_inference_mode_enabled(), autocast

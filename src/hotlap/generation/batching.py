@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hotlap.generation.caches import cache_in
 from hotlap.generation.facts import prompt_of
 from hotlap.generation.hooks import Generation
 from hotlap.machine import devices
@@ -19,7 +20,6 @@ _FEWEST_TOKENS, _MOST_TOKENS = 4, 16
 _SECONDS_ALONE, _SECONDS = 0.7, 5.0
 # These have effects or state of their own, or would change the length.
 _LEFT_OUT = {"streamer", "stopping_criteria", "logits_processor", "max_length", "min_length"}
-_CACHES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class Sample:
 def sample_of(generation: Generation) -> Sample | None:
     """Before it runs. None unless it has one prompt, and can be made again."""
     prompt = prompt_of(generation)
-    has_cache = any(generation.kwargs.get(name) is not None for name in _CACHES)
-    if prompt is None or prompt.shape[:1] != (1,) or has_cache:
+    if prompt is None or prompt.shape[:1] != (1,) or cache_in(generation.kwargs) is not None:
         return None
     kept = {name: each for name, each in generation.kwargs.items() if name not in _LEFT_OUT}
     kind = prompt.device.type

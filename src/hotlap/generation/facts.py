@@ -15,7 +15,7 @@ from hotlap.generation.hooks import Decoding, Generation
 from hotlap.pytorch.tensors import count_values
 
 # About how many tokens of a prompt cost as much as one new token.
-_PROMPT_TOKENS_FOR_ONE = 16
+PROMPT_TOKENS_FOR_ONE = 16
 # And how many frames of audio as much as one token of a prompt.
 _FRAMES_FOR_A_TOKEN = 4
 
@@ -96,12 +96,12 @@ def work_of(generation: Generation, result: Any) -> int:
         read = len(prompt) * prompt.shape[-1] // _FRAMES_FOR_A_TOKEN
     elif not generation.model.config.is_encoder_decoder:  # type: ignore[union-attr]
         made -= read
-    return max(1, made + read // _PROMPT_TOKENS_FOR_ONE)
+    return max(1, made + read // PROMPT_TOKENS_FOR_ONE)
 
 
 def work_of_call(rows: int, length: int) -> int:
     """The same of one call in a loop, which is given `length` tokens for each text."""
-    return rows + rows * length // _PROMPT_TOKENS_FOR_ONE
+    return rows + rows * length // PROMPT_TOKENS_FOR_ONE
 
 
 def _refusal(decoding: Decoding, is_exact: bool) -> str:

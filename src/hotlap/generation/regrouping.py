@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hotlap.generation.caches import cache_in, is_plain
+from hotlap.generation.caches import CACHE_NAMES, cache_in, is_plain
 from hotlap.pytorch.calls import has_hooks
 
 _UNDERSTOOD = {
-    *("input_ids", "attention_mask", "position_ids", "cache", "past_key_values"),
+    *("input_ids", "attention_mask", "position_ids", *CACHE_NAMES),
     *("use_cache", "return_dict", "logits_to_keep"),
 }
 _FOR_A_DECODER = {"encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}

@@ -65,7 +65,7 @@ class Situation:
     # Those in blocks that only repeat an earlier block.
     repeated_modules: int = 0
     parameters: int = 0
-    # The same for two models whose layers and weights have the same kinds and shapes.
+    # The same for two models whose layers and weights have the same kinds and sizes.
     architecture: str = ""
     batch_size: int = 1
     recording: Recording = field(default_factory=Recording)

@@ -156,10 +156,8 @@ class Speech(Decoder):
         super().__init__(model, folder)
         options = model.generation_config
         self._task = options.decoder_start_token_id, options.no_timestamps_token_id
-        self._end, self._suppressed_at_first = (
-            model.config.eos_token_id,
-            _suppressed_at_first(model),
-        )
+        self._end = model.config.eos_token_id
+        self._suppressed_at_first = list(options.begin_suppress_tokens or [])
 
     def encode(self, features: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.array(self._engine.encode(self._view(features))))
@@ -200,10 +198,6 @@ class Speech(Decoder):
 
     def _view(self, tensor: torch.Tensor) -> Any:
         return self._library.StorageView.from_array(tensor.detach().float().contiguous().numpy())
-
-
-def _suppressed_at_first(model: Any) -> list[int]:
-    return list(model.generation_config.begin_suppress_tokens or [])
 
 
 def _names(tokens: list[int]) -> list[str]:

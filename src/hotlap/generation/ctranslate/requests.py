@@ -5,7 +5,6 @@ from its options, so that an option which is unknown here can't be ignored.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,9 +134,9 @@ def _read_processor(request: Request, processor: Any, decoding: Decoding) -> Non
         _require(ends and not is_whisper, kind)
         request.fewest_tokens = max(request.fewest_tokens, min(count, request.most_tokens))
 
-    def setting(name: str, value: Callable[[], Any], holds: object = True) -> None:
+    def setting(name: str, value: Any, holds: object) -> None:
         _require(holds, kind)
-        setattr(request, name, value())
+        setattr(request, name, value)
 
     is_first_warper = (request.temperature, request.top_k, request.top_p) == (1.0, 0, 1.0)
     is_warper = kind.endswith("Warper")
@@ -148,25 +147,26 @@ def _read_processor(request: Request, processor: Any, decoding: Decoding) -> Non
         at_least(processor.min_new_tokens + processor.prompt_length_to_skip - length)
     elif kind == "NoRepeatNGramLogitsProcessor":
         size = processor.ngram_size
-        setting("no_repeat_ngram_size", lambda: size, has_no_prompt and size > 1)
+        setting("no_repeat_ngram_size", size, has_no_prompt and size > 1)
     elif kind == "SuppressTokensLogitsProcessor":
         request.suppressed += processor.suppress_tokens.tolist()
     elif kind == "SuppressTokensAtBeginLogitsProcessor":
         is_at_first = is_whisper and processor.begin_index == length
-        setting("suppressed_at_first", processor.begin_suppress_tokens.tolist, is_at_first)
+        setting("suppressed_at_first", processor.begin_suppress_tokens.tolist(), is_at_first)
     elif kind == "ForcedBOSTokenLogitsProcessor":
-        setting("forced_first", lambda: processor.bos_token_id, has_no_prompt and not is_whisper)
+        setting("forced_first", processor.bos_token_id, has_no_prompt and not is_whisper)
     elif kind == "ForcedEOSTokenLogitsProcessor":
         is_at_end = processor.max_length - length == request.most_tokens and not request.is_watched
         forced = processor.eos_token_id.tolist()
-        setting("forced_last", lambda: forced[0], is_at_end and len(forced) == 1)
+        _require(is_at_end and len(forced) == 1, kind)
+        request.forced_last = forced[0]
     elif kind == "TemperatureLogitsWarper":
-        setting("temperature", lambda: processor.temperature, is_first_warper)
+        setting("temperature", processor.temperature, is_first_warper)
     elif kind == "TopKLogitsWarper":
-        setting("top_k", lambda: processor.top_k, not request.top_k and request.top_p == 1)
+        setting("top_k", processor.top_k, not request.top_k and request.top_p == 1)
     elif kind == "TopPLogitsWarper":
         is_usual = request.top_p == 1 and processor.min_tokens_to_keep == 1 and not is_whisper
-        setting("top_p", lambda: processor.top_p, is_usual and processor.top_p > 0)
+        setting("top_p", processor.top_p, is_usual and processor.top_p > 0)
     else:
         _require(False, kind)
 

@@ -22,6 +22,7 @@ from hotlap.generation.wrapping import wrapping
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.python_state import PythonState
 from hotlap.graphs.watching import Watch, address
+from hotlap.machine import devices
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.closeness import largest_value
 
@@ -78,13 +79,13 @@ class Knowledge:
 
     @contextmanager
     def watching(self, device: torch.device, tracer: Tracer | None = None) -> Iterator[Watch]:
-        watch, draws = Watch(device), _random_state(device)
+        watch, draws = Watch(device), devices.rng_state(device)
         with ExitStack() as stack:
             for part in self.whole:
                 stack.enter_context(wrapping(part, partial(_whole, tracer, part), takes_args=True))
             with watch.watching_python():
                 yield watch
-        if not torch.equal(draws, _random_state(device)):
+        if devices.rng_state(device) != draws:
             watch.blockers.append("the step draws random numbers")
 
     def learn(self, watch: Watch) -> None:
@@ -123,13 +124,6 @@ def _whole(tracer: Tracer | None, part: nn.Module, run: Forward, kwargs: Any, *a
         return tracer.call(part, args, kwargs, run) if tracer else run(*args, **kwargs)
     finally:
         sys.setprofile(watcher)
-
-
-def _random_state(device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

@@ -74,9 +74,8 @@ class Compile(Knob):
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
-        modules = situation.modules - situation.repeated_modules * (
-            situation.compile_mode == "blocks"
-        )
+        shared = situation.repeated_modules if situation.compile_mode == "blocks" else 0
+        modules = situation.modules - shared
         return 10 + modules * (0.4 if situation.mode == "train" else 0.15)
 
     @classmethod
@@ -172,14 +171,8 @@ class Compile(Knob):
                 "TORCH_LOGS=recompiles shows what keeps changing"
             )
         if not self.compilations():
-            raise HotlapError(
-                ": ".join(
-                    [
-                        "torch.compile captured no graph, so the model ran eager",
-                        *graph_break_reasons()[:1],
-                    ]
-                )
-            )
+            fault = "torch.compile captured no graph, so the model ran eager"
+            raise HotlapError(": ".join([fault, *graph_break_reasons()[:1]]))
         from torch._inductor import metrics
 
         kernels = metrics.generated_kernel_count - self._kernels_before

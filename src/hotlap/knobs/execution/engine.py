@@ -104,7 +104,7 @@ class Engine(Converted):
         title, exports = RUNTIMES[self.value].title, self._exports
         if name == "dead_taps" and exports:
             count = sum(export.rewritten for export in exports)
-            made = f"{count} convolutions run as matrix products"
+            made = f"{text.plural(count, 'convolution')} run as matrix products"
             return made if count else f"{NO_EFFECT}no convolution is on a tiny map"
         if name in ("streams", "split") and exports:
             pieces = max(session.most_pieces for each in exports for session in each.sessions)

@@ -12,8 +12,8 @@ from hotlap.generation.processors import cheaper
 from hotlap.generation.replay.steps import Steps, Tally
 from hotlap.generation.watched import PerModel
 from hotlap.knobs.base import NO_EFFECT, Context
-from hotlap.knobs.generation.base import DecodingKnob
-from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
+from hotlap.knobs.generation.base import DecodingKnob, token_by_token
+from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 
@@ -29,12 +29,9 @@ class Decode(DecodingKnob):
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if situation.generating is None or situation.generating.new_tokens < 2:
             return []
-        share = situation.recording.phase_share("forward")
-        found = Bottleneck(
-            "decoding-in-python",
-            "Each new token runs the model's Python code again, with the same outcome.",
-            f"generating takes {share:.0%} of the step",
-            share,
+        found = token_by_token(situation)._replace(
+            code="decoding-in-python",
+            message="Each new token runs the model's Python code again, with the same outcome.",
         )
         return [relieving({cls.name: "replayed"}, found, 0.2)]
 
@@ -57,12 +54,11 @@ class Decode(DecodingKnob):
         tally = self._tally
         if not tally.replayed:
             return NO_EFFECT + (tally.obstacle or "PyTorch ran too few decode steps")
-        return (
+        effect = (
             f"{tally.replayed:,} of {tally.steps:,} decode steps were replayed, "
             f"as {tally.calls:,} calls each"
-            + f"; otherwise {tally.obstacle}"
-            * bool(tally.obstacle)
         )
+        return f"{effect}; otherwise {tally.obstacle}" if tally.obstacle else effect
 
     def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if (steps := self._steps.of(decoding.model)) is None:
@@ -72,7 +68,7 @@ class Decode(DecodingKnob):
 
     def _give_way(self, obstacle: str) -> None:
         if self.context.is_real:
-            self.context.on_fall_back(self.name, f"runs the model's own code, since {obstacle}")
+            self.say(f"runs the model's own code, since {obstacle}")
 
 
 def _runs_the_jobs_code(decoding: Decoding) -> bool:

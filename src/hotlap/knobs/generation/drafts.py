@@ -9,6 +9,7 @@ from hotlap.knobs.base import NO_EFFECT, Context
 from hotlap.knobs.generation.base import DecodingKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
+from hotlap.report.text import plural
 
 # What one more token in a pass costs, as a share of the pass. On the CPU, PyTorch's own kernels
 # take up to twice as long for a few rows as for one.
@@ -40,7 +41,7 @@ class Drafts(DecodingKnob):
             return NO_EFFECT + (drafting.obstacle or "no guess was likely enough to try")
         right = drafting.tokens - drafting.passes
         return (
-            f"{drafting.tokens:,} tokens took {drafting.passes:,} passes; "
+            f"{plural(drafting.tokens, 'token')} took {plural(drafting.passes, 'pass')}; "
             f"{right:,} of {drafting.drafted:,} guesses were right"
         )
 

@@ -76,7 +76,8 @@ class GenerationEngine(GenerationKnob):
         model = generation.model
         if (watched := self._models.of(model)) is None:
             return nullcontext()
-        if reason := watched.obstacle() or _why_not_now():
+        autocast = "it is called under autocast" if torch.is_autocast_enabled("cpu") else ""
+        if reason := watched.obstacle() or autocast:
             self._note(reason)
             return nullcontext()
 
@@ -120,7 +121,3 @@ class GenerationEngine(GenerationKnob):
 
     def read_back_of(self, name: str) -> str:
         return "CTranslate2 also rounds each layer's input" if self._served else self.read_back()
-
-
-def _why_not_now() -> str:
-    return "it is called under autocast" if torch.is_autocast_enabled("cpu") else ""

@@ -51,11 +51,11 @@ class Matvec(DecodingKnob):
         return self._models.held_by(forward, model)
 
     def read_back(self) -> str:
-        tally = self._tally
+        tally, screened = self._tally, self._tally.screened
         effects = {
             f"{plural(tally.layers, 'layer')} ran in hotlap's kernel": tally.layers,
             f"{tally.halved} of them had weights that fit in 16 bits": tally.halved,
-            f"{tally.screened:,} steps found their best tokens from an int8 copy": tally.screened,
+            f"an int8 copy found the best tokens in {plural(screened, 'step')}": screened,
         }
         reason = self.obstacle or "no decoding ran a plain linear layer on a few rows"
         return "; ".join(text for text, count in effects.items() if count) or NO_EFFECT + reason

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hotlap.generation import hooks
+from hotlap.generation.facts import PROMPT_TOKENS_FOR_ONE
 from hotlap.generation.hooks import Decoding
 from hotlap.generation.prefixes import Prefixes, Tally
 from hotlap.generation.watched import WatchedModels
@@ -17,8 +18,6 @@ from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 
 _SHORTEST_PROMPT = 48
-# About how many tokens of a prompt take as long as one new token.
-_READ_FOR_ONE_MADE = 16
 
 
 class Prefix(DecodingKnob):
@@ -38,7 +37,7 @@ class Prefix(DecodingKnob):
         share, found = situation.recording.phase_share("forward"), situation.generating
         if found and not found.is_encoder_decoder and found.prompt_tokens >= _SHORTEST_PROMPT:
             prompt = found.prompt_tokens
-            share *= prompt / (prompt + _READ_FOR_ONE_MADE * found.new_tokens)
+            share *= prompt / (prompt + PROMPT_TOKENS_FOR_ONE * found.new_tokens)
             evidence = f"reading {prompt:,} tokens takes about {share:.0%} of the step"
         elif not found and situation.can_generate:
             evidence = f"the model's calls take {share:.0%} of the step"

@@ -12,6 +12,7 @@ from hotlap.knobs.generation.base import DecodingKnob, GenerationKnob
 from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 
 
 class Beams(DecodingKnob):
@@ -40,7 +41,7 @@ class Beams(DecodingKnob):
     def read_back(self) -> str:
         if not self._shared:
             return NO_EFFECT + self.obstacle
-        return f"{self._shared:,} decodings computed each prompt once for all its sequences"
+        return f"{plural(self._shared, 'decoding')} computed each prompt once for all its sequences"
 
     def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if obstacle := beams.obstacle(decoding):
@@ -81,7 +82,7 @@ class Encoder(GenerationKnob):
     def read_back(self) -> str:
         if not self._reused:
             return NO_EFFECT + self.why_no_opportunity
-        return f"{self._reused:,} runs of the encoder were left out"
+        return f"{plural(self._reused, 'run')} of the encoder left out"
 
     def _note_reuse(self) -> None:
         self._reused += 1

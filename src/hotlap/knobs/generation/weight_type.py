@@ -16,6 +16,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.nn.matvec import why_no_kernel
 from hotlap.pytorch.calls import SLOT, Forward, calling
 from hotlap.recipe import Mode, Value
+from hotlap.report.text import plural
 from hotlap.results.schema import Risk
 
 
@@ -66,5 +67,5 @@ class WeightType(GenerationKnob):
 
     def read_back(self) -> str:
         if self._layers:
-            return f"{self._layers} layers decode with {self.value} weights"
+            return f"{plural(self._layers, 'layer')} decoded with {self.value} weights"
         return NO_EFFECT + (self.obstacle or "no generation had a plain linear layer")

@@ -73,7 +73,7 @@ class Depthwise(ConvolutionRewrite):
     order = 56  # its plain lines must come after those of dead_taps, which swap every convolution
     why_no_opportunity = "it is for depthwise convolutions wider than 3×3, on the CPU"
     rewrite = _with_faster_gradient
-    what_it_does = "get their weight gradient from the forward kernel"
+    what_it_does = "trained with a weight gradient from the forward kernel"
     why_idle = "no depthwise convolution wider than 3×3 was trained"
 
     @classmethod

@@ -49,14 +49,14 @@ class DataCache(Knob):
 
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
-        part = situation.savings.cache
-        share = part * waiting_for_data(situation).share
+        part, waiting = situation.savings.cache, waiting_for_data(situation)
+        share = part * waiting.share
         repeated = Bottleneck(
             "repeated-loading",
             "Every epoch decodes or tokenizes the same samples again. Keep them after the first.",
             f"that is {part:.0%} of loading, and {share:.0%} of the step",
             share,
-            within=waiting_for_data(situation).code,
+            within=waiting.code,
         )
         return [relieving({cls.name: "on"}, repeated, _SAVED)] if share > _WORTH_SAVING else []
 

@@ -15,6 +15,7 @@ from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.closeness import OUTPUT_BOUND, least_exact_bound, rounding_bound
 from hotlap.recipe import Value
+from hotlap.report.text import plural
 
 # Of the model's time, where it wasn't measured. It only orders the trials.
 _LIKELY_SAVED = 0.55
@@ -69,10 +70,10 @@ class ReadAhead(Knob):
     def check(self) -> str:
         """Replayed calls come from no loader, so it answers none of them. It checks its own."""
         tally = self._tally
-        error = f"(output error {tally.error:.1e})"
-        return f"{tally.compared:,} rows of batches match single calls {error}" * bool(
-            tally.compared
-        )
+        if not tally.compared:
+            return ""
+        rows = plural(tally.compared, "row")
+        return f"{rows} of batches matched single calls (output error {tally.error:.1e})"
 
     def read_back(self) -> str:
         tally, obstacle = self._tally, self._window.obstacle or self._tally.obstacle

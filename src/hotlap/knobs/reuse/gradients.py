@@ -45,7 +45,8 @@ class Gradients(EagerOnly):
             "idle-gradients",
             "Gradients are computed for weights that no optimizer holds. "
             "Freeze those with requires_grad_(False).",
-            f"the gradients of {waste.idle_weights} such weights take {share:.0%} of the step",
+            f"the gradients of {plural(waste.idle_weights, 'such weight')} take "
+            f"{share:.0%} of the step",
             share,
         )
         return [relieving({cls.name: "needed"}, found, 1.0)] if share >= _LEAST_SHARE else []

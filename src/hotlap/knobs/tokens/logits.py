@@ -32,13 +32,14 @@ class Logits(Deferral):
                 _is_logits(shape, rows, words) for shape in (*each.inputs, each.output)
             )
         )
+        evidence = f"{rows:,} × {words:,} logits take {share:.0%} of the step"
         counts = [count for loss, count in operators.labelled.items() if words in loss.inputs[0]]
         if not counts:
             found = Bottleneck(
                 "unread-logits",
                 "The output layer runs at every position. If only some are read, such as the "
                 "last, apply it to those alone.",
-                f"{rows:,} × {words:,} logits take {share:.0%} of the step",
+                evidence,
                 share,
             )
             is_likely = situation.mode == "infer" and rows > situation.batch_size
@@ -48,7 +49,7 @@ class Logits(Deferral):
             "unread-logits",
             f"{unlabelled:.0%} of the logits have no label. By hand, apply the output layer only "
             "at the labelled positions, and to a chunk of them at a time.",
-            f"{rows:,} × {words:,} logits take {share:.0%} of the step",
+            evidence,
             share,
         )
         if is_large:
