@@ -22,7 +22,9 @@ from hotlap.generation.wrapping import wrapping
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.python_state import PythonState
 from hotlap.graphs.watching import Watch, address
+from hotlap.machine import devices
 from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.closeness import largest_value
 
 # How far a replay may be from the step, in fp32 roundings of a tensor's largest value.
 _ROUNDINGS = 256
@@ -77,13 +79,13 @@ class Knowledge:
 
     @contextmanager
     def watching(self, device: torch.device, tracer: Tracer | None = None) -> Iterator[Watch]:
-        watch, draws = Watch(device), _random_state(device)
+        watch, draws = Watch(device), devices.rng_state(device)
         with ExitStack() as stack:
             for part in self.whole:
                 stack.enter_context(wrapping(part, partial(_whole, tracer, part), takes_args=True))
             with watch.watching_python():
                 yield watch
-        if not torch.equal(draws, _random_state(device)):
+        if devices.rng_state(device) != draws:
             watch.blockers.append("the step draws random numbers")
 
     def learn(self, watch: Watch) -> None:
@@ -124,17 +126,9 @@ def _whole(tracer: Tracer | None, part: nn.Module, run: Forward, kwargs: Any, *a
         sys.setprofile(watcher)
 
 
-def _random_state(device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
 def _agree(ours: Any, theirs: Any) -> bool:
     if not (isinstance(ours, torch.Tensor) and ours.is_floating_point() and ours.numel()):
         return bool(torch.as_tensor(ours).equal(torch.as_tensor(theirs)))
-    largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    bound = _ROUNDINGS * torch.finfo(torch.float32).eps * largest
+    bound = _ROUNDINGS * torch.finfo(torch.float32).eps * largest_value(theirs)
     is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     return is_alike and torch.allclose(ours, theirs, rtol=0, atol=bound, equal_nan=True)

@@ -1,27 +1,24 @@
 """Each decode step replayed, without the model's Python code."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from hotlap.generation import hooks
 from hotlap.generation.caches import cache_in
-from hotlap.generation.hooks import Decoding, Generation
+from hotlap.generation.hooks import Decoding
 from hotlap.generation.processors import cheaper
 from hotlap.generation.replay.steps import Steps, Tally
 from hotlap.generation.watched import PerModel
-from hotlap.knobs.base import NO_EFFECT, Code, Context
-from hotlap.knobs.generation.base import GenerationKnob
-from hotlap.knobs.opportunities import Bottleneck, Opportunity, relieving
+from hotlap.knobs.base import NO_EFFECT, Context
+from hotlap.knobs.generation.base import DecodingKnob, token_by_token
+from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.calls import Forward
-from hotlap.recipe import Value
 
 
-class Decode(GenerationKnob):
+class Decode(DecodingKnob):
     name = "decode"
     summary = "Trace the step that makes one token, and replay it without the model's Python code"
     choices = ("eager", "replayed")
@@ -32,22 +29,15 @@ class Decode(GenerationKnob):
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if situation.generating is None or situation.generating.new_tokens < 2:
             return []
-        share = situation.recording.phase_share("forward")
-        found = Bottleneck(
-            "decoding-in-python",
-            "Each new token runs the model's Python code again, with the same outcome.",
-            f"generating takes {share:.0%} of the step",
-            share,
+        found = token_by_token(situation)._replace(
+            code="decoding-in-python",
+            message="Each new token runs the model's Python code again, with the same outcome.",
         )
         return [relieving({cls.name: "replayed"}, found, 0.2)]
 
     @classmethod
     def preparation_seconds(cls, situation: Situation) -> float:
         return 1.0
-
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap replays decode steps: use hotlap.apply.",))
 
     def __init__(self, value: Any, context: Context) -> None:
         super().__init__(value, context)
@@ -57,9 +47,6 @@ class Decode(GenerationKnob):
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._steps.held_by(forward, model)
 
-    def while_generating(self, generation: Generation) -> AbstractContextManager[Any]:
-        return hooks.decoding_by(generation.model, self._decode)
-
     def compilations(self) -> int:
         return self._tally.lessons
 
@@ -67,14 +54,13 @@ class Decode(GenerationKnob):
         tally = self._tally
         if not tally.replayed:
             return NO_EFFECT + (tally.obstacle or "PyTorch ran too few decode steps")
-        return (
+        effect = (
             f"{tally.replayed:,} of {tally.steps:,} decode steps were replayed, "
             f"as {tally.calls:,} calls each"
-            + f"; otherwise {tally.obstacle}"
-            * bool(tally.obstacle)
         )
+        return f"{effect}; otherwise {tally.obstacle}" if tally.obstacle else effect
 
-    def _decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
+    def decode(self, decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         if (steps := self._steps.of(decoding.model)) is None:
             return run(decoding)
         with steps.replaying(cache_in(decoding.kwargs), _runs_the_jobs_code(decoding)):
@@ -82,7 +68,7 @@ class Decode(GenerationKnob):
 
     def _give_way(self, obstacle: str) -> None:
         if self.context.is_real:
-            self.context.on_fall_back(self.name, f"runs the model's own code, since {obstacle}")
+            self.say(f"runs the model's own code, since {obstacle}")
 
 
 def _runs_the_jobs_code(decoding: Decoding) -> bool:

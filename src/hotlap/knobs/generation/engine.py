@@ -15,7 +15,7 @@ from hotlap.generation.ctranslate.requests import Refused, Request, request_for
 from hotlap.generation.ctranslate.serving import Serving
 from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.watched import WatchedModels
-from hotlap.knobs.base import NO_EFFECT, Code, Context, Role
+from hotlap.knobs.base import NO_EFFECT, Context, Role
 from hotlap.knobs.generation.base import GenerationKnob, token_by_token
 from hotlap.knobs.opportunities import Opportunity, relieving
 from hotlap.knobs.situation import Situation
@@ -69,10 +69,6 @@ class GenerationEngine(GenerationKnob):
     def preparation_seconds(cls, situation: Situation) -> float:
         return 1 + situation.parameters / 8e7
 
-    @classmethod
-    def code(cls, value: Value, situation: Situation) -> Code:
-        return Code(process=("# Only hotlap puts CTranslate2 behind generate: use hotlap.apply.",))
-
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:
         return self._models.held_by(forward, model)
 
@@ -80,7 +76,8 @@ class GenerationEngine(GenerationKnob):
         model = generation.model
         if (watched := self._models.of(model)) is None:
             return nullcontext()
-        if reason := watched.obstacle() or _why_not_now():
+        autocast = "it is called under autocast" if torch.is_autocast_enabled("cpu") else ""
+        if reason := watched.obstacle() or autocast:
             self._note(reason)
             return nullcontext()
 
@@ -107,10 +104,10 @@ class GenerationEngine(GenerationKnob):
 
     def _note(self, reason: str) -> None:
         self._served += not reason
-        if reason and reason not in self._reasons:
+        if reason:
             self._reasons[reason] = None
             if self.context.is_real:
-                self.context.on_fall_back(self.name, f"leaves some calls to PyTorch: {reason}")
+                self.say(f"leaves some calls to PyTorch: {reason}")
 
     def compilations(self) -> int:
         return self._conversions
@@ -124,7 +121,3 @@ class GenerationEngine(GenerationKnob):
 
     def read_back_of(self, name: str) -> str:
         return "CTranslate2 also rounds each layer's input" if self._served else self.read_back()
-
-
-def _why_not_now() -> str:
-    return "it is called under autocast" if torch.is_autocast_enabled("cpu") else ""

@@ -45,7 +45,8 @@ class Gradients(EagerOnly):
             "idle-gradients",
             "Gradients are computed for weights that no optimizer holds. "
             "Freeze those with requires_grad_(False).",
-            f"the gradients of {waste.idle_weights} such weights take {share:.0%} of the step",
+            f"the gradients of {plural(waste.idle_weights, 'such weight')} take "
+            f"{share:.0%} of the step",
             share,
         )
         return [relieving({cls.name: "needed"}, found, 1.0)] if share >= _LEAST_SHARE else []
@@ -55,7 +56,7 @@ class Gradients(EagerOnly):
         return Code(optimizer=tuple(_FREEZING.splitlines()))
 
     def on_process(self) -> None:
-        self._idle = IdleGradients(self.say)
+        self._idle = IdleGradients(self.give_way)
         if self.is_captured:
             self._idle.obstacle = NEEDS_EAGER
 
@@ -111,7 +112,7 @@ class Embeddings(EagerOnly):
         return Code(model=tuple(_SPARSE.splitlines()))
 
     def on_process(self) -> None:
-        self._sparse = SparseGradients(self.say)
+        self._sparse = SparseGradients(self.give_way)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._sparse.add_optimizer(optimizer)
