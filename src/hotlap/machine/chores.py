@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.fx.traceback
 
+from hotlap.basics.patching import replace
+
 COLLECTING, EMPTYING, ANOMALY_MODE = "gc.collect", "empty_cache", "anomaly mode"
 # Where each is looked up. Anomaly mode asks for a traceback at every operator.
 CHORES: dict[str, tuple[object, str]] = {
@@ -35,7 +37,5 @@ def timing_chores() -> Iterator[dict[str, float]]:
 
     with ExitStack() as stack:
         for name, (owner, attribute) in CHORES.items():
-            chore = getattr(owner, attribute)
-            stack.callback(setattr, owner, attribute, chore)
-            setattr(owner, attribute, timed(name, chore))
+            replace(stack, owner, attribute, timed(name, getattr(owner, attribute)))
         yield seconds

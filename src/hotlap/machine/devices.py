@@ -16,6 +16,7 @@ from hotlap.errors import BadInput, unknown
 from hotlap.machine import memory
 
 _TYPES = ("cpu", "cuda", "mps", "xpu")
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def parse_device(name: str) -> torch.device:
@@ -46,7 +47,8 @@ def why_absent(device: torch.device, counts: dict[str, int]) -> str | None:
     if (device.index or 0) < count:
         return None
     if count:
-        return f"there is no {device}: this machine has {count} {device.type} device(s)"
+        devices = "device" if count == 1 else "devices"
+        return f"there is no {device}: this machine has {count} {device.type} {devices}"
     return f"no {device.type.upper()} device is available"
 
 

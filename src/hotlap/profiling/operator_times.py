@@ -12,10 +12,10 @@ import torch
 from hotlap.knobs.layers.fastest_products import has_onednn, is_large, onednn_linear
 from hotlap.knobs.recording import Operator, OperatorTimes
 from hotlap.machine import devices
+from hotlap.machine.devices import HALF_DTYPES
 from hotlap.machine.peaks import call_seconds, fastest
 from hotlap.pytorch.tensors import map_tensors, tensors_in
 
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # These can be run again in another precision, as they are.
 _PLAIN_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
 _SECONDS_TO_MEASURE = 0.02
@@ -97,7 +97,7 @@ class OperatorClock:
         return float(default / onednn)
 
     def _half_speedups(self) -> dict[str, float]:
-        native = [name for name in _HALVES if name in devices.native_precisions(self._device)]
+        native = [name for name in HALF_DTYPES if name in devices.native_precisions(self._device)]
         if not (self._heaviest and native):
             return {}
         _, function, given = self._heaviest
@@ -113,4 +113,4 @@ class OperatorClock:
             return fastest(work, self._device, _SECONDS_TO_MEASURE)
 
         full = seconds_in(torch.float32)
-        return {name: full / seconds_in(_HALVES[name]) for name in native}
+        return {name: full / seconds_in(HALF_DTYPES[name]) for name in native}

@@ -205,10 +205,10 @@ class Profiler:
 
     def measure_machine(self) -> None:
         device = self._runner.device
-        half = {"bf16": torch.bfloat16, "fp16": torch.float16}
         precision = str(self._recipe.get("amp"))
         native = precision in devices.native_precisions(device)
-        self._peaks = machine_peaks(device, half[precision] if native else torch.float32)
+        dtype = devices.HALF_DTYPES[precision] if native else torch.float32
+        self._peaks = machine_peaks(device, dtype)
 
     def time_steps(self, most: int | None, fewest: int, seconds: float) -> int:
         """Run plain blocks and layer-timed blocks in turns. Returns the steps of each so far."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-from hotlap.pytorch.places import Place, callers, is_users
+from hotlap.pytorch.places import Place, callers, is_users_file
 from hotlap.results.profile import Phases, ScriptLine
 from hotlap.runners.stepper import LOADING, VALIDATION, Steps
 from hotlap.scripts.held_loop import HeldLoop
@@ -81,7 +81,8 @@ class _LineTimes:
         seconds, self._last, phase = now - self._last, now, finder.phase
         if phase == "optimizer" or (finder.is_busy and phase not in (LOADING, VALIDATION)):
             return
-        own = next((f for f in callers(frame) if is_users(f) and _name(f) != "forward"), None)
+        users = (each for each in callers(frame) if is_users_file(each.f_code.co_filename))
+        own = next((each for each in users if _name(each) != "forward"), None)
         if own is None or not own.f_lineno:  # the jump back to a loop's start has no line
             return
         called = ""

@@ -15,7 +15,7 @@ from hotlap.frozen.layout import storage_of
 from hotlap.frozen.rules import named_arguments, tensors_among, traits_of
 from hotlap.knobs.reuse.waste import Waste
 from hotlap.pytorch.aliases import has_plain_memory
-from hotlap.pytorch.tensors import snapshot, tensors_in
+from hotlap.pytorch.tensors import held_by, snapshot, tensors_in
 from hotlap.runners.stepper import Stepper
 from hotlap.unread.sparse import is_plain_sgd, tables_of
 
@@ -49,8 +49,7 @@ class WasteSurvey:
         self._optimizers: Sequence[Optimizer] = getattr(
             getattr(runner, "finder", None), "optimizers", runner.optimizers
         )
-        groups = (group for each in self._optimizers for group in each.param_groups)
-        held = {id(weight) for group in groups for weight in group["params"]}
+        held = {id(weight) for each in self._optimizers for weight in held_by(each)}
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]
         self._origins = weakref.WeakKeyDictionary()
         self._weights: dict[torch.UntypedStorage, torch.Tensor] = {}

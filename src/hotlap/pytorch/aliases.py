@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hotlap.pytorch.tensors import held_by
+
 
 def viewers(storage: torch.UntypedStorage) -> int:
     """How many tensors use this memory. A NumPy array made from one keeps a tensor of its own."""
@@ -106,7 +108,7 @@ def _tensors_of(owner: nn.Module | Optimizer) -> Iterator[tuple[str, torch.Tenso
         weights = [(f"`{name}`", weight) for name, weight in owner.named_parameters()]
         yield from ((f"`{name}`", buffer) for name, buffer in owner.named_buffers())
     else:
-        weights = [("a weight", each) for group in owner.param_groups for each in group["params"]]
+        weights = [("a weight", each) for each in held_by(owner)]
         for _, weight in weights:
             for key, value in owner.state.get(weight, {}).items():
                 if isinstance(value, torch.Tensor):

@@ -37,10 +37,6 @@ def calling_place() -> Place | None:
     return Place.at(frame.f_code.co_filename, frame.f_lineno)
 
 
-def is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen", "<string"))
-
-
 def is_users_file(path: str) -> bool:
     return not path.startswith((*_LIBRARIES, *_PASSING_THROUGH, "<"))
 

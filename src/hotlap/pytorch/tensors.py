@@ -61,9 +61,12 @@ def snapshot(tree: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
 
 
+def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def holds_any(optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
-    held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    return not held.isdisjoint(map(id, parameters))
+    return not set(map(id, held_by(optimizer))).isdisjoint(map(id, parameters))
 
 
 def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

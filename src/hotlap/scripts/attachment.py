@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
+from hotlap.basics.patching import patch, replace
 from hotlap.generation import hooks
 from hotlap.generation.hooks import Generation
 from hotlap.pytorch.calls import Forward, never_compile, without_wrappers
@@ -24,7 +25,6 @@ from hotlap.pytorch.places import Place, calling_place, name_of
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.direct_calls import watch_direct_calls
 from hotlap.scripts.loss_scaling import LossScaling
-from hotlap.scripts.patches import patch, replace
 
 _CHECKED_UPDATES = 4
 

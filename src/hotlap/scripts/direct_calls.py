@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
+from hotlap.basics.patching import patch, replace
 from hotlap.pytorch.calls import REPLACES, Forward, has_hooks
 from hotlap.pytorch.places import is_users_file, users_modules
-from hotlap.scripts.patches import patch, replace
 
 DIRECT_CALL = re.compile(r"(?<!super\(\))(?<!, self\))\.forward\(")
 _IS_DIRECT = "is_direct_call"

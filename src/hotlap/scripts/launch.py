@@ -16,13 +16,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from hotlap.basics.importing import when_imported
+from hotlap.basics.patching import patch
 from hotlap.basics.temporary import TemporaryFolder
 from hotlap.errors import HotlapError, unknown
 from hotlap.processes.torchrun import rank_and_size
 from hotlap.recipe import MODES, Mode, RecipeLike, Value, label, parse
 from hotlap.report.text import printable
 from hotlap.scripts.as_python import python_words, run_as_main
-from hotlap.scripts.patches import patch
 from hotlap.scripts.quick_imports import hasten_imports
 
 if TYPE_CHECKING:

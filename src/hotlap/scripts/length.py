@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from hotlap.pytorch.places import callers
+from hotlap.scripts.source import callee
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # Calls that keep the length of their first argument, and calls that are safe to make again.
@@ -101,11 +102,11 @@ def _is_called_again(scope: ast.AST, loop: Any, at: Any) -> bool:
 
 
 def _length(iterable: ast.expr, frame: FrameType, epoch_steps: int | None) -> int:
-    while isinstance(iterable, ast.Call) and _name(iterable) in _WRAPPERS and iterable.args:
+    while isinstance(iterable, ast.Call) and callee(iterable) in _WRAPPERS and iterable.args:
         iterable = iterable.args[0]
-    if isinstance(iterable, ast.Call) and _name(iterable) == "trange":
+    if isinstance(iterable, ast.Call) and callee(iterable) == "trange":
         iterable = ast.Call(ast.Name("range"), iterable.args, [])
-    if any(isinstance(n, ast.Call) and _name(n) not in _HARMLESS for n in ast.walk(iterable)):
+    if any(isinstance(n, ast.Call) and callee(n) not in _HARMLESS for n in ast.walk(iterable)):
         raise _Unknown
     try:
         # The script's own expression, in a contained worker that is about to end.
@@ -115,7 +116,3 @@ def _length(iterable: ast.expr, frame: FrameType, epoch_steps: int | None) -> in
         raise _Unknown from None
     # With accumulation, an epoch has fewer steps than batches.
     return epoch_steps if epoch_steps and isinstance(value, DataLoader) else length
-
-
-def _name(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hotlap.basics.patching import patch
 from hotlap.knobs.layers.precision import NO_CLOSURE_SCALING, NOTHING_TO_SKIP
 from hotlap.knobs.optimizer.closures import Arguments, once_gradients_exist
 from hotlap.pytorch.calls import Forward
-from hotlap.pytorch.tensors import leaves_of
+from hotlap.pytorch.tensors import held_by, leaves_of
 from hotlap.scripts import gradients
 from hotlap.scripts.applier import Applier
-from hotlap.scripts.patches import patch
 
 # By then the scale is 2**-14 or less if it was at its first value: scaling is not the cure.
 _MOST_OVERFLOWS_IN_A_ROW = 30
@@ -128,7 +128,7 @@ class LossScaling:
             return
 
         optimizers = self._script.optimizers
-        held = {id(parameter): parameter for each in optimizers for parameter in _held_by(each)}
+        held = {id(parameter): parameter for each in optimizers for parameter in held_by(each)}
         self._has_scaled = True
         self._unchecked.update(optimizers)
         self._scale = scale = scaler.scale(torch.ones((), device=self._applier.context.device))
@@ -185,7 +185,7 @@ class LossScaling:
         if not self._has_stepped:
             return
         for optimizer in self._skipped:  # `grad *= 0` would not get rid of a NaN
-            gradients.clear_overflowed(_held_by(optimizer))
+            gradients.clear_overflowed(held_by(optimizer))
         if scaler := self.scaler:
             verdict: Any = _Verdict(self._has_overflowed, self._applier.context.device)
             scaler.unscale_(verdict)
@@ -211,12 +211,12 @@ class LossScaling:
             self._hidden.pop().close()
 
     def _skip_if_overflowed(self, optimizer: Optimizer, hidden: ExitStack) -> None:
-        if not self._has_scaled and any(each.grad is not None for each in _held_by(optimizer)):
+        if not self._has_scaled and any(each.grad is not None for each in held_by(optimizer)):
             self._give_up("the gradients come from no call of backward that hotlap can see")
         if optimizer not in self._unchecked:
             return
         self._has_stepped = True
-        if gradients.are_finite(_held_by(optimizer)):
+        if gradients.are_finite(held_by(optimizer)):
             self._unchecked.discard(optimizer)
             return
         self._has_overflowed = True
@@ -238,10 +238,6 @@ class _Verdict:
         parameter = torch.zeros((), dtype=torch.float32, device=device)
         parameter.grad = torch.full_like(parameter, torch.inf if overflowed else 0.0)
         self.param_groups = [{"params": [parameter]}]
-
-
-def _held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _has_ranks() -> bool:

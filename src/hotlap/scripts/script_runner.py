@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from greenlet import greenlet
 
+from hotlap.basics.patching import replace
 from hotlap.errors import BadInput, HotlapError
 from hotlap.machine.flags import TorchFlags, seed_everything
 from hotlap.processes.child import last_words
@@ -25,7 +26,6 @@ from hotlap.scripts.containment import contain
 from hotlap.scripts.guesses import Guesses
 from hotlap.scripts.hand_loops import Loop
 from hotlap.scripts.held_loop import HeldLoop
-from hotlap.scripts.patches import replace
 from hotlap.scripts.step_finder import StepFinder
 from hotlap.targets.packing import PackedJob
 from hotlap.workload import Origin

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from hotlap.basics.patching import patch
 from hotlap.data.tokens import possible_text
 from hotlap.generation.facts import prompt_of, work_of
 from hotlap.generation.hooks import Generation
@@ -31,7 +32,6 @@ from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.feed import Feed, Source
 from hotlap.scripts.guesses import Guesses
 from hotlap.scripts.hand_loops import HandLoops, Made
-from hotlap.scripts.patches import patch
 from hotlap.scripts.rhythm import Rhythm
 from hotlap.scripts.updates import Updates, innermost
 

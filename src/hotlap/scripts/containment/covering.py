@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hotlap.scripts.patches import patch
+from hotlap.basics.patching import patch
 
 Original = Callable[..., Any]
 
