@@ -13,7 +13,8 @@ from hotlap.basics.temporary import TemporaryFolder
 from hotlap.engines.runtimes import FILE_NAMES as MODEL_FILES
 from hotlap.errors import HotlapError
 from hotlap.processes.signals import interrupts_held
-from hotlap.profiling.profiler import CPROFILE, TRACE
+from hotlap.profiling.python_calls import CPROFILE
+from hotlap.profiling.trace import TRACE
 from hotlap.report import outputs
 from hotlap.report.progress import Progress
 from hotlap.results import folder as folders

@@ -1,6 +1,5 @@
 """A profile's passes, inside its worker process."""
 
-import cProfile
 import math
 import time
 from collections import deque
@@ -11,51 +10,44 @@ from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
-import numpy as np
 import torch
 
 from hotlap.basics import size_limits
 from hotlap.generation.batching import Sample, measure_batching
 from hotlap.generation.facts import Generating, noting
-from hotlap.knobs.base import Role
 from hotlap.knobs.execution.compilation import graph_break_reasons
 from hotlap.knobs.recording import Recording
 from hotlap.machine import devices, memory
 from hotlap.machine.chores import timing_chores
 from hotlap.machine.peaks import machine_peaks
-from hotlap.profiling import counting
+from hotlap.profiling import counting, notes
 from hotlap.profiling.allocations import memory_profile
 from hotlap.profiling.batching import time_batching
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.capture import MARGINS, Capture, capture
-from hotlap.profiling.counting import Counts
 from hotlap.profiling.findings import Advisor
 from hotlap.profiling.generation_times import GenerationTimes, may_hide_a_loop, survey
-from hotlap.profiling.layer_times import LayerTimes, padded
+from hotlap.profiling.layer_times import LayerTimes
 from hotlap.profiling.layers import call_rows, layer_rows
 from hotlap.profiling.operators import operator_table
-from hotlap.profiling.roofline import limit_of
+from hotlap.profiling.python_calls import CPROFILE, run_cprofile
+from hotlap.profiling.rank_times import time_with_ranks
 from hotlap.profiling.script_lines import sample_lines, with_own_loading
 from hotlap.profiling.sites import find_sites, follow_model
 from hotlap.profiling.step_times import StepTimes
-from hotlap.profiling.trace import write_trace
+from hotlap.profiling.totals import step_roofline, step_totals
+from hotlap.profiling.trace import TRACE, write_trace
 from hotlap.recipe import Value
-from hotlap.report.text import plural
-from hotlap.results.profile import Batching, Roofline, ScriptLine, Totals
+from hotlap.results.profile import Batching, ScriptLine
 from hotlap.results.schema import Profile, timestamp
 from hotlap.results.training import Ranks
-from hotlap.runners import data_parallel
 from hotlap.runners.blocks import BlockPlan, Warmed
 from hotlap.runners.ranks import Team
-from hotlap.runners.runner import Runner
 from hotlap.runners.startup import blaming_shape_option, describe
 from hotlap.runners.stepper import OutOfSteps, Stepper
 from hotlap.scripts.script_runner import ScriptRunner
 from hotlap.scripts.starting import start_runner
 from hotlap.targets.packing import PackedJob
-
-TRACE = "trace.json"
-CPROFILE = "profile.prof"
 
 _WARM_STEPS, _WARM_SECONDS = 8, 2.0
 # The operator pass is bounded by all three, so that its trace always opens.
@@ -64,16 +56,9 @@ _SETTLING_SECONDS = 5.0
 _FEWEST_GENERATIONS = 2
 _CPROFILE_SECONDS = 2.0
 _LINES_SECONDS, _LINES_STEPS = 1.0, 200
-_RANKS_SECONDS = 3.0
 _ENGINE_SECONDS, _ENGINE_RUNS = 1.0, 50
 
 T = TypeVar("T")
-
-
-def run_cprofile(runner: Stepper, steps: int, folder: Path) -> None:
-    with cProfile.Profile() as profile:
-        runner.advance(steps)
-    profile.dump_stats(folder / CPROFILE)
 
 
 def start_profiler(packed: PackedJob, recipe: Mapping[str, Value], scratch: Path) -> "Profiler":
@@ -90,7 +75,6 @@ class Profiler:
         self._tree, self._times = CallTree(runner.mode), StepTimes()
         self._overheads: deque[float] = deque(maxlen=1000)
         self._files: list[str] = []
-        self._is_trace_cut = False
         self._lines: list[ScriptLine] = []
         self._chores: dict[str, float] = {}
         self._generations: GenerationTimes | None = None
@@ -140,7 +124,7 @@ class Profiler:
             self._tree.early_calls = self._generations.early_calls()
 
     def try_batching(self) -> None:
-        """Under a recipe, another batch size might compile or convert the model again."""
+        """Of `generate`. Under a recipe, another batch size might compile or convert it again."""
         if self._sample and not self._recipe:
             self._batching = measure_batching(
                 self._sample, int(self._warm.rounds), self._warm.seconds
@@ -169,14 +153,14 @@ class Profiler:
         count = 1 if runner.generates else 1 + max(1 + self._has_short_batch(), int(most))
         for margin in MARGINS:
             captured = self._unbroken(count, partial(capturing, margin))
-            self._has_lost_kernels = captured.has_lost_kernels()
-            if not self._has_lost_kernels:
+            if not captured.has_lost_kernels():
                 break
-        self._is_cut_short = captured.weights is not None
         self._operators = operator_table(captured)
         self._memory = memory_profile(captured, runner, self._process_bytes)
-        self._is_trace_cut = not write_trace(captured, folder / TRACE, self._description.job.data)
+        is_whole = write_trace(captured, folder / TRACE, self._description.job.data)
         self._files.append(TRACE)
+        on_gpu = runner.device.type == "cuda"
+        self._capture_notes = list(notes.of_capture(captured, self._operators, is_whole, on_gpu))
         runs = int(min(max(_ENGINE_SECONDS / self._plan.step_seconds, 3), _ENGINE_RUNS))
         backend = runner.settings.backend
         self._nodes = backend.nodes(runs) if backend else []
@@ -249,27 +233,7 @@ class Profiler:
         return self._layers.steps
 
     def time_with_ranks(self, timeout: float | None) -> Ranks:
-        """Data-parallel steps. The leader has timed its own steps by now, as one process alone."""
-        runner, team = self._runner, self._team
-        if isinstance(runner, ScriptRunner):  # whose ranks have been together all along
-            runner.dismiss() if team.leads else runner.follow()
-            data_parallel.note_waiting(runner)
-            return self._time_together(None)
-        assert isinstance(runner, Runner)
-        with team.joined(timeout):
-            alone = self._times.step() if team.leads else None
-            data_parallel.average_gradients(team, runner)
-            return self._time_together(alone.samples / alone.seconds if alone else None)
-
-    def _time_together(self, alone: float | None) -> Ranks:
-        runner, team = self._runner, self._team
-        last = runner.advance(3 + runner.queue_depth()).each[-1]
-        most = min(200, 4 * self._times.count) if runner.situation.is_script else 200
-        count = team.from_leader(min(max(math.ceil(_RANKS_SECONDS / last), 5), most))
-        times = StepTimes([runner.advance(count, phases=True)])
-        phases = times.phases()
-        assert phases
-        return team.summarize(phases, times.waiting(), times.step().samples, alone)
+        return time_with_ranks(self._runner, self._team, self._times, timeout)
 
     def _unbroken(self, count: int, run: Callable[[int], T]) -> T:
         """Run a pass over at most `count` steps, and again if a script ends in the middle of it."""
@@ -295,38 +259,24 @@ class Profiler:
             times = times.stretched(self._to_plain_length(self._layered_rounds / times.steps))
             counts = counts.stretched(self._tree.stretch(self._to_plain_length(counts.rounds)))
         layers = layer_rows(self._sites, self._tree, times, counts, self._peaks)
-        in_layers = phases.forward + phases.backward
-        flops, moved = counts.whole_step[[counting.FLOPS, counting.MOVED]]
-        calling = self._calling_seconds(times, counts, phases.total - in_layers)
-        calls = calling / self._peaks.call_seconds
+        job = self._description.job
         profile = Profile(
             started=self._started,
             environment=self._description.environment,
-            job=self._description.job,
+            job=job,
             notes=self._notes(),
             recipe=self._recipe,
             effects=self._runner.settings.read_back(),
             step=step,
             overhead=median(self._overheads),
             phases=phases,
-            totals=Totals(
-                parameters=self._description.job.parameters,
-                forward_flops=int(counts.by_slot[0::2, counting.FLOPS].sum()),
-                backward_flops=int(counts.by_slot[1::2, counting.FLOPS].sum()),
-                peak_bytes=self._memory.peak,
-                saved_bytes=int(counts.by_slot[0::2, counting.SAVED].sum()),
-                unattributed_seconds=float(
-                    step.seconds - (phases.total - in_layers) - times.means().sum()
-                ),
-            ),
+            totals=step_totals(step, phases, times, counts, job.parameters, self._memory.peak),
             layers=layers,
             calls=call_rows(self._tree, times),
             operators=self._operators,
             without_formula=counts.without_formula,
             memory=self._memory,
-            roofline=Roofline(
-                peaks=self._peaks, step=limit_of(step.seconds, flops, moved, calls, self._peaks)
-            ),
+            roofline=step_roofline(step, phases, times, counts, self._peaks),
             timings=self._times.recent_blocks(),
             files=self._files,
             nodes=self._nodes,
@@ -348,47 +298,19 @@ class Profiler:
         plain = self._plain_rounds / self._times.count
         return (plain - 1) / (rounds - 1) if min(plain, rounds) > 1 else 1.0
 
-    def _calling_seconds(self, times: LayerTimes, counts: Counts, outside_layers: float) -> float:
-        """What the step's calls cost, where none can cost more than its layer took."""
-        means, each = times.means(), self._peaks.call_seconds
-        calls = padded(counts.by_slot, len(means))[:, counting.CALLS]
-        other_calls = max(counts.whole_step[counting.CALLS] - calls.sum(), 0)
-        return float(
-            np.minimum(calls * each, means).sum() + min(other_calls * each, outside_layers)
-        )
-
     def _has_short_batch(self) -> bool:
         """Whether the few captured steps may well include an epoch's last batch."""
         return 1 < (self._runner.epoch_steps() or math.inf) < 20
 
     def _notes(self) -> list[str]:
-        notes = (
-            [] if self._counts.has_saved else ["Saved bytes can't be measured under torch.func."]
-        )
-        if isinstance(self._runner, ScriptRunner):
-            notes += self._runner.guesses.notes
-        if self._is_trace_cut:
-            notes.append(f"A step has so many operators that {TRACE} holds only the first of them.")
-        if length := self._runner.length:
-            notes.append(
-                f"The script ends after {plural(length, 'step')}, so it was run several times."
-            )
-        if self._is_cut_short:
-            notes.append("The trace and the tensors' peak are of a generation's first few tokens.")
-        if self._runner.device.type == "cuda" and not any(row.kernel for row in self._operators):
-            notes.append("torch.profiler recorded no GPU kernel, so only operators are listed.")
-        elif self._has_lost_kernels:
-            notes.append("torch.profiler lost some GPU kernels, so their table is incomplete.")
-        block = next((site.block for site in self._sites if site.by_recipe), self._sites[0].block)
-        if block and not self._description.situation.is_onnx_file:
-            notes.append(
-                f"Under {block} the model is one block, with the FLOPs of its eager "
-                "form. Profile it eager to see its layers."
-            )
-        if self._recipe.get("cuda_graph") == "on":
-            notes.append("The step is timed with its CUDA graphs, but the layers without them.")
-        if any(knob.role is Role.ENGINE for knob in self._runner.settings.knobs):
-            on_cpu = self._runner.device.type == "cpu"
-            where = "the figure for the whole process" if on_cpu else "compare's peak memory"
-            notes.append(f"The engine's own memory shows only in {where}.")
-        return notes
+        runner, is_onnx_file = self._runner, self._description.situation.is_onnx_file
+        return [
+            *(
+                []
+                if self._counts.has_saved
+                else ["Saved bytes can't be measured under torch.func."]
+            ),
+            *notes.of_script(runner),
+            *self._capture_notes,
+            *notes.of_recipe(runner, self._recipe, self._sites, is_onnx_file),
+        ]

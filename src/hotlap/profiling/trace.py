@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hotlap.profiling.capture import Capture, TraceEvent
 
+TRACE = "trace.json"
 _TRACK = 1  # no real thread has this id in a worker
 # About 20 MB. One step can have far more, as under LBFGS or with a loop over time.
 _MOST_EVENTS = 100_000

@@ -6,9 +6,9 @@ from pathlib import Path
 from hotlap.profiling.call_tree import CallTree
 from hotlap.profiling.capture import capture
 from hotlap.profiling.operators import operator_table
-from hotlap.profiling.profiler import CPROFILE, TRACE, run_cprofile
+from hotlap.profiling.python_calls import CPROFILE, run_cprofile
 from hotlap.profiling.sites import find_sites
-from hotlap.profiling.trace import write_trace
+from hotlap.profiling.trace import TRACE, write_trace
 from hotlap.results.profile import Operator
 from hotlap.runners.runner import Runner
 from hotlap.training.state import undone
