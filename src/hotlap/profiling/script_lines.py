@@ -78,7 +78,7 @@ class _LineTimes:
     def _sample(self, _: int, frame: FrameType | None) -> None:
         """A signal waits for a call into C to end, so a sample weighs the time since the last."""
         now, finder = time.perf_counter(), self._runner.finder
-        seconds, self._last, phase = now - self._last, now, finder.phase
+        seconds, self._last, phase = now - self._last, now, finder.clock.phase
         if phase == "optimizer" or (finder.is_busy and phase not in (LOADING, VALIDATION)):
             return
         users = (each for each in callers(frame) if is_users_file(each.f_code.co_filename))

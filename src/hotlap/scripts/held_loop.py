@@ -19,7 +19,8 @@ from hotlap.pytorch.places import callers
 from hotlap.runners.confinement import Confinement
 from hotlap.runners.stepper import OutOfSteps, Stepper, Steps
 from hotlap.scripts.applier import Applier
-from hotlap.scripts.step_finder import Ended, StepFinder
+from hotlap.scripts.listener import Ended
+from hotlap.scripts.step_finder import StepFinder
 
 
 class Models(nn.ModuleDict):
@@ -119,7 +120,7 @@ class HeldLoop(Stepper):
         return not self.finder.rhythm.awaits_a_return(self.finder.steps)
 
     def _take_step(self, steps: Steps) -> bool:
-        self._on_phase(self.finder.phase)
+        self._on_phase(self.finder.clock.phase)
         step = self._resume()
         if step is None:
             raise OutOfSteps

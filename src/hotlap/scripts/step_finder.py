@@ -6,10 +6,9 @@ first model returns, from a call or from a whole `generate`, or after a whole lo
 """
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,49 +21,22 @@ from hotlap.data.tokens import possible_text
 from hotlap.generation.facts import prompt_of, work_of
 from hotlap.generation.hooks import Generation
 from hotlap.knobs.optimizer.closures import around_closure
-from hotlap.machine import devices
 from hotlap.pytorch.calls import Forward
 from hotlap.pytorch.places import Place, calling_place
 from hotlap.pytorch.tensors import count_values, tensors_in
-from hotlap.runners.stepper import LOADING, VALIDATION
+from hotlap.runners.stepper import LOADING
 from hotlap.scripts.applier import Applier
 from hotlap.scripts.attachment import Attachment
 from hotlap.scripts.feed import Feed, Source
 from hotlap.scripts.guesses import Guesses
-from hotlap.scripts.hand_loops import HandLoops, Made
+from hotlap.scripts.hand_loops import HandLoops
+from hotlap.scripts.listener import Ended, Listener
+from hotlap.scripts.phase_clock import PhaseClock
 from hotlap.scripts.rhythm import Rhythm
 from hotlap.scripts.updates import Updates, innermost
 
 # An optimizer may have its turn only every few steps.
 _STEPS_WITH_PLACES = 12
-
-
-class Ended(NamedTuple):
-    samples: int
-    waited: float
-    validation_seconds: float
-    values: int
-    # What may be text in the arguments of each pass's first call.
-    texts: list[Any]
-    made: Made
-
-
-class Listener(Protocol):
-    """Whoever holds the loop. It may block in `began` and `ended` for as long as it likes."""
-
-    def began(self) -> None:
-        """Setting up is over: a model is about to be called for the first step."""
-
-    def ended(self, step: Ended) -> None: ...
-
-    def phase(self, name: str) -> None: ...
-
-    def fetched(self, batch: Any) -> None: ...
-
-    def called(self, module: nn.Module, args: Any, kwargs: Any, call: Forward) -> Any:
-        """Returns what `call()` does."""
-
-    def loss(self, loss: torch.Tensor) -> None: ...
 
 
 class StepFinder(Attachment):
@@ -76,7 +48,7 @@ class StepFinder(Attachment):
         super().__init__(applier)
         self.listener, self.guesses = listener, guesses or Guesses()
         self.steps = 0
-        self.phase = "other"
+        self.clock = PhaseClock(applier.context, listener.phase)
         self.feed, self.updates, self.loops = Feed(), Updates(), HandLoops()
         self.rhythm = Rhythm()
         self.scaler: torch.amp.GradScaler | None = None
@@ -88,10 +60,7 @@ class StepFinder(Attachment):
         self.backward_places: dict[Place | None, None] = {}
         self.update_places: dict[Place | None, None] = {}
         self._began = False
-        self._validating_since: float | None = None
         self._trained: set[int] = set()
-        self._first_root = 0
-        self._calls_since_first: Counter[int] = Counter()
         self._update_depth = 0
         self._begin_step()
 
@@ -117,9 +86,8 @@ class StepFinder(Attachment):
 
     def finish(self) -> None:
         """At the end of the loop: a step that was only waiting for its next batch is whole."""
-        if self._first_has_stepped() or self.loops.is_open:
-            self._end_step()
-        self._enter("other")
+        self._end_step_if_whole()
+        self.clock.enter("other")
 
     # Data
 
@@ -137,20 +105,18 @@ class StepFinder(Attachment):
         return batch
 
     def _loading(self, source: Source, iterator: object | None, load: Callable[[], Any]) -> Any:
-        if self._first_has_stepped() or self.loops.is_open:
-            self._end_step()
+        self._end_step_if_whole()
         self.loops.forget()
         trains = self.feed.asked(source, iterator)
         if self.is_training and self.steps:
-            self._set_validating(not trains)
-        self._enter(LOADING)
+            self.clock.set_validating(not trains)
+        self.clock.enter(LOADING)
         asked = time.perf_counter()
         try:
             return self.busy(load)
         finally:
-            if self._validating_since is None:
-                self._waited += time.perf_counter() - asked
-            self._enter("other" if self.applier.context.device.type == "cpu" else "transfer")
+            self.clock.note_wait(time.perf_counter() - asked)
+            self.clock.enter("other" if self.applier.context.device.type == "cpu" else "transfer")
 
     def _make_loader(
         self, make: Forward, loader: DataLoader[Any], /, *args: Any, **kw: Any
@@ -166,7 +132,7 @@ class StepFinder(Attachment):
         is_validation = self.is_training and self._is_validation(module, root)
         self.feed.used(is_validation)
         if is_validation:
-            self._set_validating(True)
+            self.clock.set_validating(True)
             return self.busy(call, module, *args, **kwargs)
         if not self.is_training:
             self.loops.before(module, args, kwargs, self._end_step)
@@ -179,7 +145,7 @@ class StepFinder(Attachment):
         output = self.listener.called(module, args, kwargs, run)
         if not self.is_training and self.loops.keeps_step_open(module, output):
             self.feed.trained()
-            self._enter("other")
+            self.clock.enter("other")
         else:
             self._end_call(module)
         return output
@@ -201,10 +167,10 @@ class StepFinder(Attachment):
             self._began = True
             self.listener.began()
             self._begin_step()
-            self._validating_since = None
+            self.clock.forget_validation()
         if self.steps <= 1 and module is root and self.loops.rounds <= 1:
             self.places.setdefault(f"call {self._name(root)}", calling_place())
-        self._set_validating(False)
+        self.clock.set_validating(False)
         if not self.is_training:
             self.rhythm.note(module, self.steps)
         # Without gradients, a model that trains may be given other samples than the step's.
@@ -213,15 +179,15 @@ class StepFinder(Attachment):
             self._input_sizes.append(self.guesses.samples_in(module, args, kwargs))
             self._values += count_values((args, kwargs))
             self._texts.append(possible_text((args, kwargs)))
-        self._enter("forward")  # it lasts until backward, so that the loss is in it
+        self.clock.enter("forward")  # it lasts until backward, so that the loss is in it
 
     def _end_call(self, module: nn.Module) -> None:
-        if not self.is_training and self._is_first(module):
+        if not self.is_training and self.rhythm.ends_a_step(module):
             self.feed.trained()
             self._end_step()
 
     def _is_validation(self, module: nn.Module, root: nn.Module) -> bool:
-        validating = self._validating_since is not None
+        validating = self.clock.is_validating
         if not torch.is_grad_enabled():
             # A frozen teacher, or a target network, is part of the step.
             if validating or not self._began or id(root) not in self._trained:
@@ -230,15 +196,6 @@ class StepFinder(Attachment):
         self.guesses.note_training_call()
         self._trained.add(id(root))
         return validating and self.feed.may_be_validating and not module.training
-
-    def _is_first(self, module: nn.Module) -> bool:
-        """One that is called twice while the first isn't takes its place."""
-        self._calls_since_first[id(module)] += 1
-        if self._first_root not in (0, id(module)) and self._calls_since_first[id(module)] < 2:
-            return False
-        self._first_root = id(module)
-        self._calls_since_first.clear()
-        return True
 
     def _name(self, root: nn.Module) -> str:
         return next(name for name, each in self.roots.items() if each is root)
@@ -251,26 +208,26 @@ class StepFinder(Attachment):
             super().backward(backward, *args, **kwargs)
             return
         self._note_place(self.backward_places)
-        self._set_validating(False)
+        self.clock.set_validating(False)
         self.feed.trained()
         self._passes += 1
-        self._enter("backward")
+        self.clock.enter("backward")
         for loss in tensors_in(args[:1] or kwargs.get("tensors")):
             self.busy(self.listener.loss, loss)
         try:
             super().backward(backward, *args, **kwargs)
         finally:
-            self._enter("other")
+            self.clock.enter("other")
         if not self._update_depth and not self.optimizers:
             self._end_step()
 
     def _clear_gradients(self, clear: Forward, /, *args: Any, **kwargs: Any) -> None:
-        before = self.phase
-        self._enter("optimizer")
+        before = self.clock.phase
+        self.clock.enter("optimizer")
         try:
             self.busy(clear, *args, **kwargs)
         finally:
-            self._enter(before)
+            self.clock.enter(before)
 
     def _scaled_update(
         self,
@@ -293,11 +250,11 @@ class StepFinder(Attachment):
         self._begin_update()
 
         def timed(closure: Callable[[], Any]) -> Any:
-            self._enter("other")
+            self.clock.enter("other")
             try:
                 return closure()
             finally:
-                self._enter("optimizer")
+                self.clock.enter("optimizer")
 
         changed = around_closure(args, kwargs, timed)
         self._has_closure |= changed is not None
@@ -313,22 +270,19 @@ class StepFinder(Attachment):
 
     def _begin_update(self) -> None:
         self._update_depth += 1
-        self._enter("optimizer")
+        self.clock.enter("optimizer")
 
     def _end_update(self, optimizer: Optimizer) -> None:
         self._update_depth -= 1
         if self._update_depth or not (self.is_training and self._began):
             return
-        self._enter("other")
+        self.clock.enter("other")
         self.feed.trained()
         self.note_optimizers([optimizer])
         if self.updates.add(optimizer, self.steps, self.optimizers):
             self._end_step()
 
-    def _first_has_stepped(self) -> bool:
-        return bool(self.updates.in_this_step) and not self._update_depth
-
-    # Steps and phases
+    # Steps
 
     def _begin_step(self) -> None:
         self.updates.in_this_step.clear()
@@ -336,10 +290,15 @@ class StepFinder(Attachment):
         self._texts: list[Any] = []
         # The first step begins at a model's call, which may be inside a closure already.
         self._passes, self._values, self._has_closure = 0, 0, bool(self._update_depth)
-        self._waited = self._validation_seconds = 0.0
+        self.clock.begin_step()
+
+    def _end_step_if_whole(self) -> None:
+        """Once an optimizer has stepped, or a loop has made a token, nothing more need come."""
+        if (self.updates.in_this_step and not self._update_depth) or self.loops.is_open:
+            self._end_step()
 
     def _end_step(self) -> None:
-        self._set_validating(False)
+        self.clock.set_validating(False)
         samples = self.feed.take_samples(self._passes)
         # Only with accumulation does each pass have samples of its own.
         repeats = self._has_closure or len(self.updates.last_step) > 1
@@ -348,24 +307,9 @@ class StepFinder(Attachment):
         loader = self.feed.training and self.feed.training.loader
         samples = self.guesses.samples_of_step(samples, loader, sum(self._input_sizes[own]))
         samples = max(made.rows or samples, 1)
-        waited, validation = self._waited, self._validation_seconds
+        waited, validation = self.clock.waited, self.clock.validation_seconds
         step = Ended(samples, waited, validation, made.work or self._values, self._texts[own], made)
         self.steps += 1
-        self._enter("other")
+        self.clock.enter("other")
         self._begin_step()
         self.listener.ended(step)
-
-    def _set_validating(self, validating: bool) -> None:
-        if validating == (self._validating_since is not None):
-            return
-        devices.synchronize(self.applier.context.device)
-        if self._validating_since is not None:
-            self._validation_seconds += time.perf_counter() - self._validating_since
-        self._validating_since = time.perf_counter() if validating else None
-        self._enter("other")
-
-    def _enter(self, phase: str) -> None:
-        phase = phase if self._validating_since is None else VALIDATION
-        if phase != self.phase:
-            self.phase = phase
-            self.listener.phase(phase)
