@@ -1,6 +1,8 @@
 """When a loss of accuracy counts, and what a script without labels is held to."""
 
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import tiny
 import torch
 
 from hotlap.errors import Rejected
-from hotlap.pytorch.answers import agreement, answers_in, kind_of
+from hotlap.pytorch.answers import agreement, answers_in, kind_of, script_picks_classes
 from hotlap.runners.evaluation import Evaluation, Undecided, check_metric
 from hotlap.scripts.replay import ModelCall
 from hotlap.scripts.scoring import ScoredCall, _evaluation, baseline_score
@@ -111,3 +113,32 @@ def test_a_rerankers_scores_must_keep_their_order():
     assert "1.0000 against" in held_to("rank agreement", expected + 0.01, expected)
     with pytest.raises(Rejected, match="rank agreement"):  # though they are only 1% off
         held_to("rank agreement", expected + torch.randn(200, 1) / 10, expected)
+
+
+@pytest.mark.parametrize(
+    ("script", "beside", "picks"),
+    [
+        ("_, guesses = torch.max(outputs.data, 1)", "", True),
+        ("_, guesses = torch.max(model(images), dim=-1)", "", True),
+        ("_, guesses = outputs.max(axis=1)", "", True),
+        ("print(accuracy(outputs, labels))", "_, guesses = outputs.topk(5)", True),
+        ("print(vectors.max(), 1)", "attention = scores.softmax(-1)", False),
+    ],
+)
+def test_class_scores_are_not_taken_for_embeddings(script, beside, picks, monkeypatch, tmp_path):
+    for name, text in (("__main__", script), ("beside", beside)):
+        (file := tmp_path / f"{name}.py").write_text(text)
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(file)))
+    assert script_picks_classes() == picks
+
+
+def test_with_several_models_the_later_samples_of_the_busiest_count_too():
+    def scored(path, count):
+        call = ModelCall((), {}, [], path, False, None)
+        return ScoredCall(call, "class agreement", torch.zeros(count, dtype=torch.int64), None, 0)
+
+    calls = [scored("first", 1000), scored("second", 200)]
+    ours = _evaluation(calls, [(torch.arange(1000) >= 500).long(), calls[1].answers])
+    assert ours.value == pytest.approx(0.5)
+    with pytest.raises(Rejected, match="class agreement"):
+        check_metric(ours, baseline_score(calls), 0.01)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.nn import functional as F
 
+from hotlap.pytorch.places import users_modules
 from hotlap.pytorch.tensors import named_items, tensors_in
 
 Kind = Literal["class agreement", "cosine", "rank agreement"]
@@ -22,7 +23,11 @@ NEAREST, STILL_NEAR = 5, 10
 # Of the spread of all scores. Two that are closer are as good as tied.
 _CLEAR_LEAD = 0.1
 _MOST_COMPARED = 2048
-_RANKING = re.compile(r"arg(max|sort)|topk|softmax|cross_?entropy|\.max\((dim|-?1|\w+,)", re.I)
+_PICKING = re.compile(
+    r"arg(max|sort)|topk|\.max\((dim|axis|-?1|([^()\n]|\([^()\n]*\))+,)", re.IGNORECASE
+)
+# These count only in the script itself: beside it is the model, whose attention has a softmax.
+_PROBABILITIES = re.compile(r"softmax|cross_?entropy", re.IGNORECASE)
 
 
 def script_picks_classes() -> bool:
@@ -31,7 +36,11 @@ def script_picks_classes() -> bool:
     Agreement of classes is the stricter of the two, so it is assumed if there is no code to read.
     """
     source = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    return not source.is_file() or bool(_RANKING.search(source.read_text(errors="replace")))
+    if not source.is_file() or _PROBABILITIES.search(source.read_text(errors="replace")):
+        return True
+    folder, loaded = source.resolve().parent, (Path(file).resolve() for file in users_modules())
+    beside = (file for file in loaded if file.is_relative_to(folder) and file.is_file())
+    return any(_PICKING.search(file.read_text(errors="replace")) for file in (source, *beside))
 
 
 def kind_of(output: Any, picks_classes: bool) -> Kind | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from hotlap.data.tokens import real_positions
@@ -140,7 +141,7 @@ def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Eva
     neighbours = min((share for _, share in judged if share is not None), default=None)
     # What each model loses adds up, as if a sample went through them all.
     fewest = min(map(len, by_path))
-    total = 1 - torch.stack([1 - each[:fewest] for each in by_path]).sum(0).numpy()
+    total = 1 - np.sum([1 - _in_groups(each.numpy(), fewest) for each in by_path], axis=0)
     name = " and ".join(dict.fromkeys(each.kind for each in calls))
     where = "of the script's samples, with the baseline's answers as the truth"
     # Scores may keep their order and still cross a threshold.
@@ -149,6 +150,12 @@ def _evaluation(calls: Sequence[ScoredCall], answers: list[torch.Tensor]) -> Eva
     return Evaluation(
         name, total, weights, len(calls), True, True, where, neighbours, is_sole_judge
     )
+
+
+def _in_groups(scores: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """The means of `count` groups of neighbours, so that none of the samples is left out."""
+    groups = np.arange(len(scores)) * count // len(scores)
+    return np.bincount(groups, scores) / np.bincount(groups)
 
 
 def _judged(pairs: list[tuple[ScoredCall, torch.Tensor]]) -> tuple[torch.Tensor, float | None]:
