@@ -104,6 +104,7 @@ def link_cut_by(change: Callable[[], None], owner: nn.Module | Optimizer) -> str
 
 
 def _tensors_of(owner: nn.Module | Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
+    weights: list[tuple[str, torch.Tensor]]
     if isinstance(owner, nn.Module):
         weights = [(f"`{name}`", weight) for name, weight in owner.named_parameters()]
         yield from ((f"`{name}`", buffer) for name, buffer in owner.named_buffers())
