@@ -14,7 +14,7 @@ from hotlap.engines.model_state import ModelState
 from hotlap.engines.signature import WrongCall, outline
 from hotlap.machine import devices
 from hotlap.pytorch.aliases import has_plain_memory
-from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.calls import Forward, autocast_dtype
 from hotlap.pytorch.closeness import output_error
 from hotlap.pytorch.tensors import map_tensors, snapshot, tensors_in, with_tensors
 
@@ -106,7 +106,7 @@ class BatchedCalls:
         if not state.is_watchable:
             raise WrongCall("it has special tensors")
         kind = next((each.device.type for each in tensors_in(call)), "cpu")
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        autocast = autocast_dtype(kind)
         return state, outline(call), torch.is_inference_mode_enabled(), autocast
 
     def _with_upcoming(self, call: Call, setting: object, places: list[int], sample: Sample) -> Any:

@@ -11,6 +11,8 @@ import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
+from hotlap.pytorch.calls import autocast_dtype
+
 # An output layer has at least this many outputs for each input. A feed-forward layer has about 4.
 WIDE = 6
 
@@ -126,7 +128,7 @@ class Ambient(NamedTuple):
 
     @classmethod
     def now(cls, kind: str) -> "Ambient":
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        autocast = autocast_dtype(kind)
         return cls(kind, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
     def has_current_grad_mode(self) -> bool:

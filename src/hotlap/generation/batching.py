@@ -12,6 +12,7 @@ from hotlap.generation.facts import prompt_of
 from hotlap.generation.hooks import Generation
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.calls import autocast_dtype
 from hotlap.pytorch.tensors import map_tensors
 from hotlap.results.profile import Batching
 
@@ -35,7 +36,7 @@ def sample_of(generation: Generation) -> Sample | None:
         return None
     kept = {name: each for name, each in generation.kwargs.items() if name not in _LEFT_OUT}
     kind = prompt.device.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    autocast = autocast_dtype(kind)
     return Sample(Generation(generation.model, generation.args, kept), autocast)
 
 

@@ -11,7 +11,7 @@ from hotlap.generation.caches import cache_in, is_plain
 from hotlap.generation.facts import sequences_of
 from hotlap.generation.hooks import Decoding
 from hotlap.generation.wrapping import wrapping
-from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.calls import Forward, autocast_dtype
 from hotlap.pytorch.closeness import largest_value
 from hotlap.pytorch.weight_watch import copy_on_write
 
@@ -79,8 +79,7 @@ class Prefixes:
             self._tally.obstacle = obstacle
             return forward(**inputs), None
         tokens, kept = _tokens(inputs), self._kept
-        device = tokens.device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        autocast = autocast_dtype(tokens.device.type)
         has_all_logits = not inputs.get("logits_to_keep")
         shared = self._shared(kept, tokens, inputs) if kept and kept.autocast == autocast else 0
         if kept and shared and self._is_checked:

@@ -13,9 +13,9 @@ from hotlap.data.batches import Call
 from hotlap.errors import HotlapError
 from hotlap.graphs.blame import Blocked
 from hotlap.graphs.capture import Capture, Results
-from hotlap.graphs.replayer import Attempt, Replayer, Tally, autocast_dtype
+from hotlap.graphs.replayer import Attempt, Replayer, Tally
 from hotlap.machine import cuda_graphs, devices
-from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.calls import Forward, autocast_dtype
 from hotlap.pytorch.tensors import laid_out_like, leaves_of, map_tensors, tensors_in, with_tensors
 
 Gradients = Sequence[torch.Tensor | None]
@@ -92,7 +92,7 @@ class _PassesCapture(Capture):
         super().__init__(call, attempt.written, device)
         assert attempt.state
         self._forward, self._model, self._state = forward, model, attempt.state
-        self._differentiated, self._autocast = attempt.differentiated, autocast_dtype(device)
+        self._differentiated, self._autocast = attempt.differentiated, autocast_dtype(device.type)
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         # The weights' own nodes in autograd belong to another stream, and carry the job's hooks.
         self._aliases = list(map(_alias, self._weights))

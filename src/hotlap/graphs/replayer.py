@@ -18,7 +18,7 @@ from hotlap.graphs.blame import Blocked, failure
 from hotlap.graphs.capture import Capture
 from hotlap.graphs.python_state import PLAIN_VALUES, PythonState
 from hotlap.graphs.watching import Watch, address
-from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.calls import Forward, autocast_dtype
 from hotlap.pytorch.tensors import named_items, tensors_in
 
 # Each graph keeps a step's memory, so only the usual shapes get one.
@@ -84,7 +84,7 @@ class Replayer:
 
     def circumstances(self) -> Hashable:
         """What a graph depends on besides its inputs, and that may well go back and forth."""
-        return autocast_dtype(self.device)
+        return autocast_dtype(self.device.type)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, attempt, capture = Call(args, kwargs), None, None
@@ -201,10 +201,6 @@ def outline(tree: Any, device: torch.device) -> tuple[Any, ...]:
     if (fields := named_items(tree)) is not None:
         return type(tree), *((name, outline(item, device)) for name, item in fields.items())
     raise Blocked(f"the model takes or returns a {type(tree).__name__}, which a graph can't fill")
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def _is_observed() -> bool:

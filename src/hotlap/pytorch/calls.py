@@ -22,6 +22,11 @@ REPLACES = "replaces"
 UNTUNED = "untuned_call"
 
 
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """What a call on that kind of device would be cast to now."""
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def get_call(model: nn.Module) -> Forward:
     return vars(model).get(SLOT) or model._call_impl
 

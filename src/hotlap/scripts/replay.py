@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from hotlap.errors import Rejected
 from hotlap.machine import devices
-from hotlap.pytorch.calls import Forward
+from hotlap.pytorch.calls import Forward, autocast_dtype
 from hotlap.pytorch.tensors import holds_any, map_tensors, snapshot, tensors_in
 from hotlap.runners.runner import Runner
 from hotlap.scripts.held_loop import HeldLoop, Models
@@ -55,7 +55,7 @@ class RecordedStep:
 def model_call(runner: HeldLoop, module: nn.Module, args: Any, kwargs: Any) -> ModelCall:
     """A call that is about to be made."""
     kind = runner.device.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    autocast = autocast_dtype(kind)
     places = [tensor.device for tensor in tensors_in((args, kwargs))]
     with torch.inference_mode(False):
         args, kwargs = copy.deepcopy(snapshot((args, kwargs)))

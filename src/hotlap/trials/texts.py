@@ -21,6 +21,7 @@ from hotlap.generation.hooks import Decoding, Generation
 from hotlap.generation.wording import reader_for
 from hotlap.machine import devices
 from hotlap.machine.flags import seeded
+from hotlap.pytorch.calls import autocast_dtype
 from hotlap.pytorch.closeness import LOOSE_OUTPUT_BOUND, worst_gap
 from hotlap.pytorch.tensors import map_tensors, named_items, tensors_in
 from hotlap.report.text import plural
@@ -69,7 +70,7 @@ def recording(runner: Stepper, found: list[RecordedGeneration]) -> Iterator[None
             return run()
         args, kwargs = _copied_arguments(generation)
         kind = devices.device_of(model).type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        autocast = autocast_dtype(kind)
         output, made = _making(model, run, len(found))
         found.append(RecordedGeneration(name, args, kwargs, autocast, len(found), made))
         return output

@@ -17,7 +17,6 @@ from hotlap.pytorch.tensors import map_tensors, tensors_in
 from hotlap.recipe import Mode, Value
 from hotlap.results.schema import Risk
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NOTHING_TO_SKIP = "fp16 must skip updates that overflow, and the script has no optimizer to skip"
 NO_CLOSURE_SCALING = "fp16 needs a GradScaler, which can't run LBFGS's closure"
 
@@ -45,7 +44,7 @@ class Amp(Knob):
     @classmethod
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         products, measured = full_precision(situation), situation.recording.operators.half_speedups
-        native = [name for name in _DTYPES if situation.is_native(name)]
+        native = [name for name in devices.HALF_DTYPES if situation.is_native(name)]
         # Other products gain less than the heaviest, and fp16 is no faster than bf16.
         found = [
             relieving({cls.name: name}, products, 0.8 * (1 - 1 / max(measured.get(name, 2.0), 1)))
@@ -56,7 +55,7 @@ class Amp(Knob):
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
         return Code(
-            around_forward=f'torch.autocast("{situation.device}", dtype={_DTYPES[str(value)]})',
+            around_forward=f'torch.autocast("{situation.device}", dtype={devices.HALF_DTYPES[str(value)]})',
             scaled=value == "fp16" and situation.mode == "train",
         )
 
@@ -65,7 +64,7 @@ class Amp(Knob):
             self.context.scaler = torch.amp.GradScaler(self.context.device.type)
 
     def on_process(self) -> None:
-        self._dtype, self._seen_low = _DTYPES[self.value], False
+        self._dtype, self._seen_low = devices.HALF_DTYPES[self.value], False
         self._example: tuple[nn.Module, Call] | None = None
 
     def around_forward(self, forward: Forward, model: nn.Module) -> Forward:

@@ -119,7 +119,7 @@ class Pipeline(Knob):
 
         theirs.augment = False
         images, expected = both(list(range(0, len(ours), max(1, len(ours) // _COMPARED_IMAGES))))
-        if (largest := float((images - expected).abs().max())) > ours.rounding:
+        if not (largest := float((images - expected).abs().max())) <= ours.rounding:  # or NaN
             raise Rejected(f"without augmentation, batched images differ by {largest:.2g}")
         if augmented:
             theirs.augment = True
@@ -127,7 +127,7 @@ class Pipeline(Knob):
                 grids = [torch.nn.functional.adaptive_avg_pool2d(x, 4) for x in both([0] * _DRAWS)]
             error = ((grids[0].var(0) + grids[1].var(0)) / _DRAWS).sqrt()
             gap = (grids[0].mean(0) - grids[1].mean(0)).abs()
-            if (gap > _STANDARD_ERRORS * error + ours.rounding).any():
+            if not (gap <= _STANDARD_ERRORS * error + ours.rounding).all():
                 raise Rejected("with augmentation, batched images have other statistics")
         return "images equal without augmentation" + (", and alike with it" if augmented else "")
 
