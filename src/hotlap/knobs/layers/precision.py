@@ -54,8 +54,9 @@ class Amp(Knob):
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
+        dtype = devices.HALF_DTYPES[str(value)]
         return Code(
-            around_forward=f'torch.autocast("{situation.device}", dtype={devices.HALF_DTYPES[str(value)]})',
+            around_forward=f'torch.autocast("{situation.device}", dtype={dtype})',
             scaled=value == "fp16" and situation.mode == "train",
         )
 
