@@ -22,6 +22,7 @@ class Origin:
     # Where the input shape came from an option, a shape error is bad input, not the user's bug.
     shape_option: str | None = None
     classes: Sequence[str] = ()
+    arguments: Sequence[str] = ()  # a script's own
 
 
 @dataclass(eq=False, repr=False)

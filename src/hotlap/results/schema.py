@@ -59,6 +59,7 @@ class Job(Struct, kw_only=True):
     seed: int
     # The user's own script, which hotlap attached to.
     script: bool = False
+    arguments: list[str] = []
     # A step is a whole generation, and the tokens that are counted are its new ones.
     generates: bool = False
 

@@ -41,6 +41,7 @@ def describe(
         parameters=sum(parameter.numel() for parameter in runner.model.parameters()),
         seed=seed,
         script=runner.situation.is_script,
+        arguments=list(origin.arguments),
         generates=runner.generates,
     )
     situation = replace(

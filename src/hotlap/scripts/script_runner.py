@@ -57,7 +57,9 @@ class ScriptRunner(HeldLoop):
         packed.flags.install()
         super().__init__(Applier(recipe, self._spec.mode, scratch, self._refuse, matching_draws))
         self.applier.context.tolerance = packed.tolerance
-        self.origin = Origin(self._spec.target, "the script's own data")
+        self.origin = Origin(
+            self._spec.target, "the script's own data", arguments=self._spec.arguments
+        )
         self.guesses = Guesses(self._spec.batch_dim, self._spec.no_grad_calls)
         self.runs = 0
         self.confines = False
