@@ -59,7 +59,9 @@ def visit(tab):
 
 
 def names(table):
-    return table.locator("tbody td:first-child").all_text_contents()
+    return table.locator("tbody td:first-child").evaluate_all(
+        "(cells) => cells.map((cell) => cell.title || cell.textContent)"
+    )
 
 
 def sort(table, header):
@@ -86,6 +88,12 @@ def test_every_kind_shows_users_text_and_fits_a_laptop_in_both_themes(visit):
                .map((colour) => Number(colour.match(/\\d+/)))"""
         )
         assert (paper > 200, label < 60) == (is_light, is_light)
+
+
+def test_a_deep_models_tree_shows_its_last_column(visit):
+    deep = "bert.encoder.layer.0.attention.self.scaled_dot_product_attention"
+    page = visit(document_of(profile_of({f"vision_tower.text_model.{deep}": 1e-3})))
+    assert page.locator(".tree .scroll").evaluate("(box) => box.scrollWidth <= box.clientWidth")
 
 
 def test_a_tree_sorts_among_siblings(visit):
@@ -152,7 +160,7 @@ def test_without_scripts_every_layer_is_there(browser):
     times = {f"b{block}.n{leaf}": 1e-4 for block in range(4) for leaf in range(100)}
     page = browser.new_page(java_script_enabled=False)
     page.set_content(to_html(document_of(profile_of(times))))
-    assert set(times) <= set(page.inner_text(".tree").split())
+    assert set(times) <= set(names(page))
     page.close()
 
 

@@ -28,6 +28,7 @@ from hotlap.report.drawing.svg import to_svg
 from hotlap.report.html import to_html
 from hotlap.report.markdown import to_markdown
 from hotlap.report.operators import short_kernel_name
+from hotlap.report.progress import Progress
 from hotlap.results.folder import read_record, write_record
 from hotlap.results.models import Artifact, Footprint, Inference, Node, SavedModel
 from hotlap.results.profile import CallRow, Operator, Phases
@@ -165,7 +166,7 @@ SHOWN = {
     "tune": [
         "batch_size = 16",
         "Checked: outputs match on 3 batches",
-        "60% of its step in backward",
+        "60% of its time in backward",
     ],
     "train": ["19 of 21", "75.00% ± 2.00%"],
     "export": ["19 of 21", "within 2.0e-06", "Not saved: tensorrt"],
@@ -349,6 +350,36 @@ def test_waste_is_drawn_as_shares_of_the_whole_job():
     found = [*shares("amber-fill"), *shares("amber"), *shares("grey-fill")]
     assert found == pytest.approx([0.4, 0.3, 0.2, 0.3], abs=0.002)
     assert re.search(r"█{6}░{2} +40% +30% +a=b", terminal.to_text(document))
+    record.findings[0].recipe = "generate=ctranslate2,weight_type=int8"
+    page = to_html(outputs.document_of(record))
+    assert ">40%<" in page and ">generate=ctranslate2, weight_type=int8 could save 30%<" in page
+    assert "Two findings" not in page
+
+
+def test_repeated_blocks_are_named_once_on_the_roofline_and_among_operators():
+    profile = profile_of({f"layer.{n}.dense": seconds for n, seconds in enumerate([1, 1, 1.5])})
+    leaves = [layer for layer in profile.layers if layer.type == "Leaf"]
+    for layer in leaves:  # the same work in each
+        share = 0.7 / layer.own_seconds
+        layer.limit = replace(
+            profile.roofline.step, share=share, compute_share=share, memory_share=share / 2
+        )
+    profile.operators = [
+        replace(stored("profile").operators[0], layers={layer.path: 1 for layer in leaves})
+    ]
+    shown = {each.title: each.blocks for each in outputs.document_of(profile).sections}
+    chart, table, _ = shown["Roofline"]
+    named = [each.text for each in chart.shapes if isinstance(each, Label) and "dense" in each.text]
+    assert named == [shown["Operators"][0].rows[0][-1]] == ["layer.0–2.dense"]
+    assert table.rows[1][2:] == ["60%", "60%", "30%"]
+
+
+def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as ipykernel does
+    with Progress() as say:
+        say("Timing")
+    assert re.fullmatch(r"\[ +\d+ s\] Timing\n", capsys.readouterr().out)
 
 
 def test_repeated_blocks_are_folded_but_for_one_that_stands_out():
@@ -420,9 +451,9 @@ def test_a_section_named_after_an_earlier_one_is_a_part_of_it():
 
 def test_a_scripts_recipe_is_used_with_hotlap_run():
     record = records("my train.py")["tune"]
-    record.job.script = True
+    record.job.script, record.job.arguments = True, ["--data", "my set"]
     shown = terminal.to_text(outputs.document_of(record))
-    assert "hotlap run 'my train.py' --recipe recipe.toml" in shown
+    assert "hotlap run 'my train.py' --recipe recipe.toml -- --data 'my set'" in shown
     assert "The lines to change in the script" in shown
     assert "hotlap.apply" not in shown
 

@@ -42,11 +42,11 @@ def tuning_answer(record: Tuning) -> tuple[str, str]:
     elif best.speedup is None:
         found = f"Keep the baseline: {best.reason}."
     else:
-        found = f"Use {best.name.replace(',', ', ')} to {_saving(record, best)}{_warning(best)}."
+        found = f"Use {text.spaced(best.name)} to {_saving(record, best)}{_warning(best)}."
         estimate = whole_job_sentence(record.baseline, best)
         grounds = [f"Its steps are {_speedup(best)}.", _checks(record, best), estimate]
     if record.budget_needed:
-        purpose = "try the rest" if best and best.speedup else "be enough"
+        purpose = "cover the untried settings" if best and best.speedup else "be enough"
         grounds.append(f"A --budget of about {record.budget_needed:.0f} s should {purpose}.")
     return found, text.sentences(*grounds, _bound(record.baseline))
 
@@ -100,10 +100,7 @@ def _is_comparable(record: Comparison, row: Measured) -> bool:
 
 
 def _bound(baseline: Measured) -> str:
-    if not baseline.phases or not baseline.phases.total:
-        return ""
-    phase, share = text.largest_phase(baseline.phases)
-    return f"The baseline spends {share:.0%} of its step in {phase}."
+    return text.largest_phase_sentence("A step of the baseline", baseline.phases)
 
 
 def _speedup(row: Variant) -> str:

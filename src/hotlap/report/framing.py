@@ -19,8 +19,7 @@ _UNFINISHED = {
 def _promise(finding: Finding) -> str:
     if not (finding.gain or finding.max_gain):
         return ""
-    share = text.saving(saving(finding))
-    share = share if finding.gain else share.replace("about", "up to")
+    share = text.saving(saving(finding), at_most=not finding.gain)
     return f" {finding.recipe or 'Fixing it'} could save {share} of a step's time."
 
 

@@ -42,8 +42,10 @@ def layer_tree(profile: Profile, brief: bool) -> Table:
 
     def row(layer: Layer) -> list[Cell | str]:
         name = text.layer_name(layer.path)
+        # The page's tree has many columns, which whole paths would push out of sight.
+        short = name if brief else name.removeprefix(f"{layer.parent}.")
         cells: list[Cell | str] = [
-            Cell(name, "bad") if layer.path in hot else name,
+            Cell(short, "bad" if layer.path in hot else "", full=name),
             Cell(layer.type + (f" ({layer.block})" if layer.block else ""), "dim"),
             timed(layer.forward_seconds, layer.forward_spread),
             timed(layer.backward_seconds, layer.backward_spread),

@@ -8,6 +8,7 @@ from hotlap.recipe import label
 from hotlap.report import text
 from hotlap.report.document import Block, Cell, Document, Facts, Section, Table
 from hotlap.report.framing import framed
+from hotlap.report.layer_tables import share_cell
 from hotlap.results.models import Footprint, Node, SavedModel
 from hotlap.results.schema import Export
 
@@ -87,7 +88,7 @@ def node_sections(nodes: Sequence[Node]) -> list[Section]:
                 ", ".join(map(text.layer_name, node.layers)) or Cell("(the engine's own)", "dim"),
                 node.type,
                 text.duration(node.seconds),
-                Cell(f"{node.seconds / total:.1%}", bar=node.seconds / total),
+                share_cell(node.seconds, total),
                 Cell(node.name if only == "html" else "", "dim"),
             ]
             for node in sorted(nodes, key=lambda node: -node.seconds)[:most]

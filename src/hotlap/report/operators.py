@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from hotlap.report import text
 from hotlap.report.document import Cell, Section, Table
-from hotlap.results.profile import Operator
+from hotlap.report.repeats import folded_names
+from hotlap.results.profile import Layer, Operator
 
 _BRIEF_ROWS = 8
 _LONGEST_NAME = 52
@@ -14,16 +15,21 @@ _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
 _FUNCTOR = re.compile(r"\w*Functor\w*|\w+_kernel_cuda|\w+_kernel_impl|\w+Ops\b|cutlass_\w+")
 
 
-def operator_sections(operators: Sequence[Operator]) -> list[Section]:
+def operator_sections(operators: Sequence[Operator], layers: Sequence[Layer] = ()) -> list[Section]:
     if not operators:
         return []
     return [
-        Section("Operators", [operator_table(operators[:_BRIEF_ROWS])], only="terminal"),
-        Section("Operators", [operator_table(operators)], only="html"),
+        Section("Operators", [operator_table(operators[:_BRIEF_ROWS], layers)], only="terminal"),
+        Section("Operators", [operator_table(operators, layers)], only="html"),
     ]
 
 
-def operator_table(operators: Sequence[Operator]) -> Table:
+def operator_table(operators: Sequence[Operator], layers: Sequence[Layer] = ()) -> Table:
+    def sources(operator: Operator) -> str:
+        paths = dict.fromkeys(names.get(path, path) for path in list(operator.layers)[:3])
+        return ", ".join(map(text.layer_name, paths))
+
+    names = folded_names(layers)
     longest = max((operator.own_seconds for operator in operators), default=0) or 1
     rows: list[list[Cell | str]] = [
         [
@@ -33,7 +39,7 @@ def operator_table(operators: Sequence[Operator]) -> Table:
             f"{each.calls:,.0f}",
             Cell(text.duration(each.own_seconds), bar=each.own_seconds / longest),
             text.duration(each.total_seconds),
-            ", ".join(map(text.layer_name, list(each.layers)[:3])),
+            sources(each),
         ]
         for each in operators
     ]

@@ -34,7 +34,7 @@ def profile_document(profile: Profile) -> Document:
         *ranks_sections(profile.ranks),
         *node_sections(profile.nodes),
         *_layer_sections(profile),
-        *operator_sections(profile.operators),
+        *operator_sections(profile.operators, profile.layers),
         Section("Memory", _memory(profile)),
         Section("Roofline", _roofline(profile)),
         *([findings_section(findings, only="terminal")] if findings else []),
@@ -81,7 +81,7 @@ def _bound(profile: Profile) -> str:
     bound = _BOUNDS[limit.bound]
     if limit.share >= _BINDING:
         return f"{takes}. It is bound by {bound}."
-    return f"{takes}. The nearest limit is {bound}, and it reaches {limit.share:.0%} of that."
+    return f"{takes}. It runs at {limit.share:.0%} of the speed that {bound} would allow."
 
 
 def _heaviest_type(profile: Profile) -> str:
@@ -103,11 +103,10 @@ def _advice(profile: Profile) -> tuple[str, str]:
     top = next((finding for finding in profile.findings if finding.max_gain), None)
     if top is None:
         return "No single waste stands out; hotlap tune tries the speed-ups and checks each.", ""
-    share = text.saving(waste.share_of_job(top, _in_steps(profile)).saved)
-    share = share if top.gain else share.replace("about", "up to")
+    share = text.saving(waste.share_of_job(top, _in_steps(profile)).saved, at_most=not top.gain)
     untried = "The saving is a prediction, which has not been tried or checked."
     if top.recipe:
-        answer = f"Try {top.recipe.replace(',', ', ')}, which could save {share} of the job's time."
+        answer = f"Try {text.spaced(top.recipe)}, which could save {share} of the job's time."
         return answer, f"{top.message} {untried} hotlap tune does both."
     first, *advice = waste.sentences_of(top)
     found = "; ".join([first, *(each[0].lower() + each[1:] for each in advice)])

@@ -1,4 +1,4 @@
-"""Saying what is going on, on stderr: a live line in a terminal, plain lines in a log."""
+"""Saying what is going on: a live line in a terminal, plain lines elsewhere."""
 
 import time
 from typing import Self
@@ -12,11 +12,18 @@ from hotlap.report.text import printable
 _LOGGED_BAR_SECONDS = 30
 
 
+def _console(quiet: bool) -> Console:
+    console = Console(stderr=True, quiet=quiet)
+    if console.is_jupyter:  # where the live line needs ipywidgets, and stderr looks like an error
+        return Console(quiet=quiet, force_jupyter=False, force_terminal=False)
+    return console
+
+
 class Progress:
     """Call it with each new activity."""
 
     def __init__(self, enabled: bool = True, budget: float | None = None) -> None:
-        self._console = Console(stderr=True, quiet=not enabled)
+        self._console = _console(quiet=not enabled)
         self._began = self._last_line = time.monotonic()
         # Redrawn rarely: the display shares the cores with what is being timed.
         self._live = progress.Progress(
@@ -29,7 +36,7 @@ class Progress:
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
-            disable=not (enabled and (self._console.is_terminal or self._console.is_jupyter)),
+            disable=not (enabled and self._console.is_terminal),
         )
         self._task = self._live.add_task("Importing PyTorch", total=None)
 
@@ -55,7 +62,7 @@ class Progress:
 
     def warn(self, message: str) -> None:
         """Shown even where progress is not."""
-        console = Console(stderr=True) if self._console.quiet else self._console
+        console = _console(quiet=False) if self._console.quiet else self._console
         console.print(plain(f"hotlap: warning: {message}", "yellow"), soft_wrap=True)
 
     def line(self, message: str) -> None:

@@ -8,7 +8,7 @@ from statistics import median_low
 
 from msgspec.structs import replace
 
-from hotlap.results.profile import CallRow, Layer
+from hotlap.results.profile import CallRow, Layer, Limit
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 # A block stays apart if one of its layers takes this many times as long as in the blocks like it,
@@ -47,11 +47,23 @@ def folded(layers: Sequence[Layer]) -> list[Layer]:
         path = names.get(layer.path, layer.path)
         if earlier := merged.get(path):
             sums = {key: getattr(earlier, key) + getattr(layer, key) for key in _TIMES + _COUNTS}
-            merged[path] = replace(earlier, **sums)
+            merged[path] = replace(earlier, limit=_joint_limit(earlier, layer), **sums)
         else:
             parent = layer.parent and names.get(layer.parent, layer.parent)
             merged[path] = replace(layer, path=path, parent=parent)
     return list(merged.values())
+
+
+def _joint_limit(a: Layer, b: Layer) -> Limit | None:
+    """A share of a limit is work over time, so the joint one is a mean weighted by time."""
+    if not (a.limit and b.limit and (seconds := a.own_seconds + b.own_seconds)):
+        return a.limit or b.limit
+    shares = {
+        key: (getattr(a.limit, key) * a.own_seconds + getattr(b.limit, key) * b.own_seconds)
+        / seconds
+        for key in ("share", "compute_share", "memory_share")
+    }
+    return replace(a.limit, **shares)
 
 
 def folded_names(layers: Sequence[Layer]) -> dict[str, str]:

@@ -83,9 +83,14 @@ def times(number: float) -> str:
     return "once" if number == 1 else plural(round(number, 2), "time")
 
 
-def saving(share: float) -> str:
+def saving(share: float, at_most: bool = False) -> str:
     """Of a time. Close to the whole, a prediction's last digits mean nothing."""
-    return "nearly all" if share > 0.95 else f"about {share:.0%}"
+    return "nearly all" if share > 0.95 else f"{'up to' if at_most else 'about'} {share:.0%}"
+
+
+def spaced(recipe: str) -> str:
+    """So that a long one reads as a list, and wraps between its settings."""
+    return recipe.replace(",", ", ")
 
 
 def sentences(*parts: str) -> str:
@@ -114,6 +119,13 @@ def largest_phase(phases: Phases) -> tuple[str, float]:
     """Its name, and its share of the step."""
     name = max(PHASES, key=lambda phase: getattr(phases, phase))
     return name, getattr(phases, name) / phases.total
+
+
+def largest_phase_sentence(subject: str, phases: Phases | None) -> str:
+    if not phases or not phases.total:
+        return ""
+    name, share = largest_phase(phases)
+    return f"{subject} spends {share:.0%} of its time in {name}."
 
 
 def main_phases(phases: Phases | None) -> list[str]:

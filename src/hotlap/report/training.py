@@ -117,11 +117,5 @@ def _answer(record: Training) -> str:
     scored = [(model.name, model.score) for model in record.models if model.score]
     if files := [f"{name} {text.metric(score.name, score.value)}" for name, score in scored]:
         answer += f". From the saved files: {', '.join(files)}"
-    return text.sentences(f"{answer}.", _bound(record.epochs[-1]))
-
-
-def _bound(epoch: Epoch) -> str:
-    if not epoch.phases or not epoch.phases.total:
-        return ""
-    phase, share = text.largest_phase(epoch.phases)
-    return f"A step spends {share:.0%} of its time in {phase}."
+    bound = text.largest_phase_sentence("A step", record.epochs[-1].phases)
+    return text.sentences(f"{answer}.", bound)

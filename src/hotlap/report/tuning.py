@@ -36,8 +36,7 @@ _METHODS = {
 
 def tuning_document(record: Tuning) -> Document:
     winner = record.best if record.best and record.best.speedup else None
-    # With spaces, so that long names wrap between their settings.
-    rows = [replace(row, name=row.name.replace(",", ", ")) for row in record.variants]
+    rows = [replace(row, name=text.spaced(row.name)) for row in record.variants]
     sections = waste_of_job(record.findings, record.baseline.whole_job)
     sections += _winner_sections(record, winner) if winner else []
     if record.findings:
@@ -102,7 +101,8 @@ def _patch_blocks(patch: Patch | None) -> list[Block]:
 
 def _recipe_blocks(record: Tuning, best: Best) -> list[Block]:
     if record.job.script:
-        use = f"hotlap run {shlex.quote(record.job.target)} --recipe {RECIPE}"
+        own = ["--", *record.job.arguments] if record.job.arguments else []
+        use = shlex.join(["hotlap", "run", record.job.target, "--recipe", RECIPE, *own])
         how = "Run the script with it, unmodified:"
     else:
         use, how = f'fast = hotlap.apply("{RECIPE}", workload)', "Apply it in your own code:"

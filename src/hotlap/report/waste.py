@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from hotlap.report import charts
+from hotlap.report import charts, text
 from hotlap.report.charts.bars import Share
 from hotlap.report.document import Cell, Section, Table
 from hotlap.results.profile import Finding
@@ -58,6 +58,7 @@ def _sections(
     rows = [row for row in rows[:_MOST_ROWS] if row.saved >= _VISIBLE]
     if not rows:
         return []
+    overlap = [_OVERLAP] if len(rows) > 1 else []
     rows += [row for row in apart if row.share >= _VISIBLE]
     chart = charts.waste_chart(rows, f"Each finding's share of {whole}")
     body: list[list[Cell | str]] = [
@@ -65,9 +66,9 @@ def _sections(
         for row in rows
     ]
     table = Table(["Finding", "", "Takes", "Could save", "With"], "llrrl", body)
-    about = f"Shares of {whole}; the savings are predictions. {_OVERLAP}"
+    about = text.sentences(f"Shares of {whole}; the savings are predictions.", *overlap)
     return [
-        Section(_TITLE, [chart, _OVERLAP], "html", is_beside_answer=True),
+        Section(_TITLE, [chart, *overlap], "html", is_beside_answer=True),
         Section(_TITLE, [table.without_empty_columns(), about], "terminal", is_beside_answer=True),
     ]
 

@@ -106,18 +106,19 @@ def phase_chart(rows: Sequence[tuple[str, Phases]], shares: bool = False) -> Cha
 def waste_chart(rows: Sequence[Share], title: str) -> Chart:
     """Each as a bar within one that is the whole job, under a line that says what it is."""
     shapes = legend([("amber", "predicted saving"), ("amber-fill", "the rest of that work")])
-    x = Scale(0, 1, 0, RIGHT - 340)
+    x = Scale(0, 1, 0, RIGHT - 470)
     for index, row in enumerate(rows):
         y = 24 + _CAPTIONED_ROW * index
-        figure = f"{row.share:.0%}"
         if row.saved:
-            figure += f"; {row.fix or 'a fix'} could save {row.saved:.0%}"
+            saving = f"{text.spaced(row.fix) or 'a fix'} could save {row.saved:.0%}"
+            left = x(1) + 56
+            shapes.append(Label(left, y + 25, fitted(saving, RIGHT - left), bold=index == 0))
         shapes += [
             Label(0, y + 8, fitted(row.about, RIGHT)),
             box(0, y + 18, x(1), 14, "panel"),
             box(0, y + 18, x(row.share), 14, "amber-fill" if row.saved else "grey-fill", row.name),
             box(0, y + 18, x(row.saved), 14, "amber", row.name),
-            Label(x(1) + 10, y + 25, fitted(figure, RIGHT - x(1)), bold=index == 0),
+            Label(x(1) + 40, y + 25, f"{row.share:.0%}", anchor="end"),
         ]
     return Chart("waste", title, 24 + _CAPTIONED_ROW * len(rows), shapes)
 

@@ -8,6 +8,7 @@ from hotlap.report import text
 from hotlap.report.document import Chart
 from hotlap.report.drawing.plot import TOP, Plot
 from hotlap.report.drawing.shapes import Area, Dot, Label, Line, Point, box, text_width, triangle
+from hotlap.report.repeats import folded
 from hotlap.results.profile import Layer, Limit, Memory, Roofline
 
 _NAMED_LAYERS = 5
@@ -49,7 +50,7 @@ def roofline_chart(roofline: Roofline, layers: Sequence[Layer], hot: frozenset[s
     def place(limit: Limit) -> Point:
         return ridge * limit.compute_share / limit.memory_share, peak * limit.compute_share
 
-    ranked = sorted(layers, key=lambda layer: -layer.own_seconds)
+    ranked = sorted(folded(layers), key=lambda layer: -layer.own_seconds)
     placed = [
         (each, place(each.limit)) for each in ranked if each.limit and on_roofline(each.limit)
     ]
