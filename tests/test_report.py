@@ -23,7 +23,7 @@ from hotlap.report import charts, outputs, terminal
 from hotlap.report.document import Chart, Document, Facts, Listing, Section, Table
 from hotlap.report.drawing.palette import COLOURS
 from hotlap.report.drawing.png import to_png
-from hotlap.report.drawing.shapes import Label
+from hotlap.report.drawing.shapes import Label, fitted
 from hotlap.report.drawing.svg import to_svg
 from hotlap.report.html import to_html
 from hotlap.report.markdown import to_markdown
@@ -372,6 +372,15 @@ def test_repeated_blocks_are_named_once_on_the_roofline_and_among_operators():
     named = [each.text for each in chart.shapes if isinstance(each, Label) and "dense" in each.text]
     assert named == [shown["Operators"][0].rows[0][-1]] == ["layer.0–2.dense"]
     assert table.rows[1][2:] == ["60%", "60%", "30%"]
+
+
+def test_shortened_names_keep_whole_parts():
+    assert fitted("bert.encoder.layer.0.dense", 140) == "…layer.0.dense"
+    assert fitted("channels_last=on, cache=on", 140) == "…cache=on"
+    flame = charts.flame_chart(
+        profile_of({"a_very_long_name.layer.0": 1, "b": 9}).layers, frozenset()
+    )
+    assert "layer.0" in [each.text for each in flame.shapes if isinstance(each, Label)]
 
 
 def test_progress_in_a_notebook_is_plain_lines(monkeypatch, capsys):

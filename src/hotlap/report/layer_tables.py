@@ -43,7 +43,7 @@ def layer_tree(profile: Profile, brief: bool) -> Table:
     def row(layer: Layer) -> list[Cell | str]:
         name = text.layer_name(layer.path)
         # The page's tree has many columns, which whole paths would push out of sight.
-        short = name if brief else name.removeprefix(f"{layer.parent}.")
+        short = name if brief else text.short_layer_name(layer.path, layer.parent)
         cells: list[Cell | str] = [
             Cell(short, "bad" if layer.path in hot else "", full=name),
             Cell(layer.type + (f" ({layer.block})" if layer.block else ""), "dim"),

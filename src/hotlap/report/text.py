@@ -105,6 +105,12 @@ def layer_name(path: str) -> str:
     return path or "(model)"
 
 
+def short_layer_name(path: str, parent: str | None) -> str:
+    """For showing under its parent. An index keeps the name of its list."""
+    own = layer_name(path).removeprefix(f"{parent}.")
+    return ".".join(path.split(".")[-2:]) if own.isdigit() else own
+
+
 def metric(name: str | None, value: float | None) -> str:
     if value is None:
         return ""

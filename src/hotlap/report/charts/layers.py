@@ -84,12 +84,10 @@ def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
         name, time = text.layer_name(layer.path), text.duration(layer.seconds)
         tip = f"{name} ({layer.type}): {time}" + (", a hot spot" if is_hot else "")
         shapes.append(box(x, y, width - 1, _FLAME_ROW - 1.5, colour, tip, name))
-        last = fitted(name.removeprefix(f"{layer.parent}."), WIDTH)
-        # An index says little without the name of its list.
-        indexed = fitted(".".join(name.split(".")[-2:]), WIDTH) if last.isdigit() else last
+        last = fitted(text.short_layer_name(layer.path, layer.parent), WIDTH)
         mark = "▼" if is_hot else ""
         whole_name = fitted(name, WIDTH)
-        for choice in (f"{whole_name} · {time}", whole_name, indexed, last, ""):
+        for choice in (f"{whole_name} · {time}", whole_name, last, ""):
             if (words := f"{mark} {choice}".strip()) and text_width(words) + 5 < width:
                 shapes.append(Label(x + width / 2, y + 11, words, anchor="middle"))
                 break

@@ -1,5 +1,6 @@
 """What a chart is made of. Units are the page's pixels; colours are names in the palette."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from hotlap.report.text import printable
 WIDTH = 960
 # A generous mean, since the reader's font is unknown.
 _CHARACTER = 7.0
+# What a cut leaves of one part of a path or a recipe.
+_CUT_PART = re.compile(r"^[\w=]{0,12}(\.(?=[^\W\d])|, ?)")
 
 Point: TypeAlias = tuple[float, float]
 Anchor: TypeAlias = Literal["start", "middle", "end"]
@@ -80,4 +83,4 @@ def fitted(text: str, width: float) -> str:
     text = text[-int(width / _CHARACTER) :]
     while text and text_width(f"…{text}") > width:
         text = text[1:]
-    return f"…{text}"
+    return f"…{_CUT_PART.sub('', text)}"
