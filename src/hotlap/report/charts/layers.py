@@ -84,7 +84,7 @@ def flame_chart(layers: Sequence[Layer], hot: frozenset[str]) -> Chart:
         name, time = text.layer_name(layer.path), text.duration(layer.seconds)
         tip = f"{name} ({layer.type}): {time}" + (", a hot spot" if is_hot else "")
         shapes.append(box(x, y, width - 1, _FLAME_ROW - 1.5, colour, tip, name))
-        last = fitted(name.removeprefix(f"{layer.parent}."), WIDTH)
+        last = fitted(text.short_layer_name(layer.path, layer.parent), WIDTH)
         mark = "▼" if is_hot else ""
         whole_name = fitted(name, WIDTH)
         for choice in (f"{whole_name} · {time}", whole_name, last, ""):
