@@ -5,6 +5,7 @@ import itertools
 import pickle
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,6 +118,17 @@ def test_whisper_encodes_its_audio_once(monkeypatch):
         assert_same(model, tuned, seed, attention_mask=torch.ones(3, 40) if seed else None)
         assert len(rows) == 4 + 2
     assert settings.read_back()["encoder"].startswith("2 runs")
+
+
+def test_the_share_of_encoding_again_is_measured(monkeypatch):
+    hooks.install()
+    model, found, now = generator("whisper"), [], [0.0]
+    monkeypatch.setattr(facts, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    # Only the encoder takes any time, so its second run is half of all.
+    model.get_encoder().conv1.register_forward_hook(lambda *_: now.__setitem__(0, now[0] + 1))
+    with facts.noting(found):
+        model.generate(**prompts(model), max_new_tokens=2)
+    assert found[-1].encodes_again == 0.5
 
 
 def test_each_stretch_of_long_audio_is_encoded():

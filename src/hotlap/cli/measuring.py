@@ -164,11 +164,12 @@ def _say_where(result: "Result", arguments: Namespace, out: Path) -> None:
             lines.append(
                 f"Open:   hotlap view {shlex.quote(str(path))}" if viewable else f"Saved:  {path}"
             )
-    if isinstance(record, Tuning) and record.job.script:
+    has_recipe = isinstance(record, Tuning) and record.best and record.best.recipe
+    if has_recipe and record.job.script:
         words = [*python_words(arguments.target), "--recipe", str(out / outputs.RECIPE)]
         words += ["--", *arguments.arguments] if arguments.arguments else []
         lines.append(f"Run:    hotlap run {shlex.join(words)}")
-    elif isinstance(record, Tuning):
+    elif has_recipe:
         recipe = str(out / outputs.RECIPE)
         lines.append(f"Recipe: hotlap.apply({json.dumps(recipe, ensure_ascii=False)}, workload)")
     if getattr(record, "artifact", None) or getattr(record, "models", None):

@@ -26,9 +26,9 @@ _USUAL = {"output_attentions": False, "output_hidden_states": False, "return_dic
 
 @contextmanager
 def encoding_once(
-    model: Any, on_repeat: Callable[[], None], only_counts: bool = False
+    model: Any, on_repeat: Callable[[Forward], Any], only_counts: bool = False
 ) -> Iterator[None]:
-    """With `only_counts`, the encoder still runs each time."""
+    """`on_repeat(answer)` returns `answer()`. With `only_counts`, that runs the encoder again."""
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     if encoder is model:
         yield
@@ -41,8 +41,9 @@ def encoding_once(
             return plain(*args, **kwargs)
         given = _arguments(encoder, args, kwargs)
         if last and _same(given, last[0]):
-            on_repeat()
-            return plain(*args, **kwargs) if only_counts else map_tensors(torch.clone, last[1])
+            if only_counts:
+                return on_repeat(lambda: plain(*args, **kwargs))
+            return on_repeat(lambda: map_tensors(torch.clone, last[1]))
         given = map_tensors(torch.clone, given)
         output = plain(*args, **kwargs)
         last[:] = given, map_tensors(torch.clone, output)

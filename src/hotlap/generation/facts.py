@@ -1,5 +1,6 @@
 """What a job's generations are like, for the knobs to find their opportunities in."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from hotlap.generation.beams import copies_in
 from hotlap.generation.ctranslate.requests import Refused, request_for
 from hotlap.generation.encoding import encoding_once
 from hotlap.generation.hooks import Decoding, Generation
+from hotlap.machine import devices
 from hotlap.pytorch.tensors import count_values
 
 # About how many tokens of a prompt cost as much as one new token.
@@ -36,14 +38,14 @@ class Generating:
     engine_refuses: str
     # The beams or sampled sequences that each prompt has.
     copies: int = 1
-    # The generation ran its encoder twice on the same input.
-    encodes_again: bool = False
+    # The share of the generation's time that went on encoding the same input again.
+    encodes_again: float = 0.0
 
 
 @contextmanager
 def noting(found: list[Generating]) -> Iterator[None]:
     """Add to `found` each decoding that is made within the block."""
-    repeats: list[None] = []
+    began, repeated = time.perf_counter(), 0.0
 
     def decode(decoding: Decoding, run: Callable[[Decoding], Any]) -> Any:
         differs, refuses = (_refusal(decoding, is_exact) for is_exact in (True, False))
@@ -61,15 +63,25 @@ def noting(found: list[Generating]) -> Iterator[None]:
                 engine_differs=differs,
                 engine_refuses=refuses,
                 copies=copies_in(decoding),
-                encodes_again=bool(repeats),
+                encodes_again=repeated / (time.perf_counter() - began),
             )
         )
         return result
 
     def observe(generation: Generation, run: Callable[[], Any]) -> Any:
+        nonlocal began, repeated
+        began, repeated = time.perf_counter(), 0.0
+
+        def time_repeat(encode: Callable[[], Any]) -> Any:
+            nonlocal repeated
+            start, output = time.perf_counter(), encode()
+            devices.synchronize(generation.model.device)
+            repeated += time.perf_counter() - start
+            return output
+
         with (
             hooks.all_decoding_by(generation.model, decode),
-            encoding_once(generation.model, lambda: repeats.append(None), only_counts=True),
+            encoding_once(generation.model, time_repeat, only_counts=True),
         ):
             return run()
 

@@ -88,19 +88,23 @@ def eager_execution(situation: Situation) -> Bottleneck:
     """What running the model as one graph can save."""
     recording = situation.recording
     calls, passes = recording.call_share, memory_bound_share(situation)
+    convolutions = convolution_share(situation)
     if calls > passes:
         return Bottleneck(
             "overhead-bound",
             "The operators are so small that calling them costs much of the step. "
             "Run the model as one graph, or on larger batches.",
-            f"{recording.operators.calls:,} calls take about {calls:.0%} of the step",
+            f"{recording.operators.calls:,} calls take about {calls:.0%} of the step, "
+            f"and operators other than matrix products {passes:.0%}",
             calls + passes,
         )
     return Bottleneck(
         "unfused",
         "Each operator makes its own pass over memory. Run the model as one graph, to fuse them.",
-        f"operators other than matrix products take {passes:.0%} of the step",
-        calls + passes + convolution_share(situation),
+        f"operators other than matrix products take {passes:.0%} of the step, "
+        + (f"the convolutions that they would join {convolutions:.0%}, " if convolutions else "")
+        + f"and calling them all {calls:.0%}",
+        calls + passes + convolutions,
     )
 
 

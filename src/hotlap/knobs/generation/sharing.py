@@ -63,14 +63,15 @@ class Encoder(GenerationKnob):
     def opportunities(cls, situation: Situation) -> list[Opportunity]:
         if situation.generating is None or not situation.generating.encodes_again:
             return []
+        share = situation.generating.encodes_again * situation.recording.phase_share("forward")
         found = Bottleneck(
             "repeated-encoder",
             "The encoder runs again on the same input. Whisper does so to detect the language, "
             "unless generate is given one.",
-            "a generation encoded the same input twice",
-            situation.recording.phase_share("forward"),
+            f"encoding it again takes {share:.0%} of the step",
+            share,
         )
-        return [relieving({cls.name: "once"}, found, 0.3)]
+        return [relieving({cls.name: "once"}, found, 1.0)]
 
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
@@ -84,5 +85,6 @@ class Encoder(GenerationKnob):
             return NO_EFFECT + self.why_no_opportunity
         return f"{plural(self._reused, 'run')} of the encoder left out"
 
-    def _note_reuse(self) -> None:
+    def _note_reuse(self, answer: Callable[[], Any]) -> Any:
         self._reused += 1
+        return answer()
