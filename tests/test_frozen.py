@@ -45,14 +45,14 @@ class Net(nn.Module):
 
 
 class Pair:
-    def __init__(self, model, inputs=lambda rows: (IMAGES[rows],)):
+    def __init__(self, model, inputs=lambda rows: (IMAGES[rows],), **others):
         self.model, self.twin, self.inputs, self.said = model, copy.deepcopy(model), inputs, []
         context = Context("train", torch.device("cpu"), Path())
         context.on_fall_back = lambda _, message: self.said.append(message)
-        self.settings = Settings({"frozen": "cached"}, context)
+        self.settings = Settings({"frozen": "cached", **others}, context)
         self.settings.on_process()
         self.settings.on_model(model)
-        self.knob = self.settings.knobs[0]
+        self.knob = next(each for each in self.settings.knobs if isinstance(each, Frozen))
 
     @property
     def hits(self):
@@ -360,3 +360,16 @@ def test_a_weight_that_the_model_edits_and_the_job_puts_back():
 
 def keep(self, x):
     return x
+
+
+def test_other_kernels_leave_the_frozen_part_whole_and_still_serve_the_rest():
+    convolutions = [nn.Conv2d(3, 16, 3, stride=8), *(nn.Conv2d(16, 16, 3, 1, 1) for _ in range(3))]
+    model = nn.Sequential(*convolutions).requires_grad_(False)
+    model[-1].requires_grad_(True)
+    pair = Pair(model, dead_taps="on")
+    pair.agree(*FIRST)
+    pair.agree(*LATER)
+    assert pair.hits == len(LATER)
+    effects = pair.settings.read_back()
+    assert effects["frozen"].startswith(f"{len(IMAGES)} results kept")
+    assert effects["dead_taps"].startswith("1 convolution ")

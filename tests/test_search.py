@@ -141,6 +141,19 @@ def test_finds_a_knob_that_only_helps_after_another():
     assert sum(len(recipe) > 2 for recipe in found) <= 3, "a useless setting needs rare luck"
 
 
+def test_a_large_gain_that_another_setting_cancels_is_tried_alone_next():
+    def truth(recipe):
+        if "fused_optimizer" not in recipe:
+            return 0.1
+        return 0.15 if "allocator" in recipe else 0.04
+
+    phases = {"data": 0.01, "forward": 0.07, "backward": 0.12, "optimizer": 0.8}
+    situation = replace(CPU, recording=recording(faults=0.3, **phases))
+    record, bench = search(truth, situation=situation, exact=True)
+    assert {"fused_optimizer", "allocator"} <= bench.opened[1].keys()
+    assert bench.opened[2] == record.best.recipe == {"fused_optimizer": "on"}
+
+
 def test_a_rejected_knob_is_never_chosen():
     def truth(recipe):
         if "amp" in recipe:

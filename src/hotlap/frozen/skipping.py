@@ -15,7 +15,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 
 from hotlap.frozen.digests import row_digests
 from hotlap.frozen.graph import Node, Source, View, without_tensors
@@ -84,6 +88,13 @@ class Skipping(TorchDispatchMode):
                     self._changing.add(storage)
         finally:
             self._is_busy = False
+
+    def is_frozen(self, tensors: list[torch.Tensor]) -> bool:
+        with torch._C.DisableTorchFunction():
+            if self._has_stopped or not all(_is_usual(t) and not t.requires_grad for t in tensors):
+                return False
+            storages = map(storage_of, tensors)
+            return not any(each in self._changing or each in self._learning for each in storages)
 
     def finish(self) -> None:
         """Once the mode has ended: the outputs, and whatever the model has kept, get values."""
@@ -269,6 +280,12 @@ class Skipping(TorchDispatchMode):
         self.values.release()
         self._held.clear()
         self._sources.clear()
+
+
+def may_be_skipped(arguments: Any) -> bool:
+    """Whether a call with these is in a frozen part that is being cached."""
+    mode = _get_current_dispatch_mode()
+    return isinstance(mode, Skipping) and mode.is_frozen(list(tensors_in(arguments)))
 
 
 @contextmanager

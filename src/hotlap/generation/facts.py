@@ -75,7 +75,7 @@ def noting(found: list[Generating]) -> Iterator[None]:
         def time_repeat(encode: Callable[[], Any]) -> Any:
             nonlocal repeated
             start, output = time.perf_counter(), encode()
-            devices.synchronize(generation.model.device)
+            devices.synchronize(devices.device_of(generation.model))
             repeated += time.perf_counter() - start
             return output
 

@@ -81,8 +81,9 @@ class Candidates:
         rest = {key: value for key, value in recipe.items() if key != name}
         return rest if self.is_viable(rest) else self._filled(self.base, rest)
 
-    def bare_backends(self) -> list[tuple[Opportunity, Recipe]]:
-        found = (each for each in self.opportunities if _backend(each.settings))
+    def bare(self, backends: bool) -> list[tuple[Opportunity, Recipe]]:
+        """Each backend's opportunity, or each of the others, with its recipe that has no more."""
+        found = (each for each in self.opportunities if bool(_backend(each.settings)) == backends)
         return [(each, {**self.base, **each.settings}) for each in found]
 
     def bundles(self, is_gain: Callable[[Settings, Settings], bool]) -> Iterator[Recipe]:
@@ -90,7 +91,7 @@ class Candidates:
         others = [each.settings for each in self.opportunities if not _backend(each.settings)]
         # Exact ones first, so that where a bundle is rejected they are the ones that stay.
         others.sort(key=lambda settings: not self._is_exact(settings))
-        likely = [bare for _, bare in self.bare_backends() if is_gain(bare, self.base)]
+        likely = [bare for _, bare in self.bare(backends=True) if is_gain(bare, self.base)]
         for recipe in (self.base, *likely):
             for settings in others:
                 more = {**recipe, **settings}

@@ -16,8 +16,9 @@ _RACE_SIZE = 3
 _LIKELY_GAIN, _FAINTEST_HOPE = 0.03, 0.004
 # The same, for a gain that close calls must leave time for, and for being rid of one setting.
 _LARGE_GAIN, _SIMPLICITY = 0.1, 0.03
-# A backend that fell this far short of its promise may have been hindered by another setting.
-_SHORTFALL = 0.4
+# A setting that fell this far short of its promise may have been hindered by another, and for one
+# that removes measured work that is about as likely as not.
+_SHORTFALL, _HINDERED = 0.4, 0.5
 _SAFETY = 1.8
 # A slow recipe goes before a quick one only if it promises this many times as much.
 _FAR_BETTER = 2
@@ -151,10 +152,16 @@ class Planner:
 
     def _open(self, best: Settings) -> Iterator[Candidate]:
         candidates, gains = self._candidates, self._gains
-        retries = [
+        hopes = {
+            label(recipe): _HINDERED * promise - gains.expected(best, candidates.base)
+            for promise, recipe in self._fallen_short(backends=False)
+            if promise > _SHORTFALL
+        }
+        retries = [recipe for _, recipe in self._fallen_short(backends=True)]
+        retries += [
             recipe
-            for found, recipe in candidates.bare_backends()
-            if gains.expected(recipe, candidates.base) < math.log(found.gain) - _SHORTFALL
+            for _, recipe in candidates.bare(backends=False)
+            if hopes.get(label(recipe), 0) > 0
         ]
         recipes = [
             *retries,
@@ -171,10 +178,17 @@ class Planner:
                 continue
             if (handicap := self._handicap(recipe, best)) < math.inf:
                 improvement = gains.improvement(recipe, best, handicap - shed * _SIMPLICITY)
+                improvement = max(improvement, hopes.get(label(recipe), 0.0))
                 is_due = shed or recipe in retries or not self._tried or self._is_new(recipe)
                 slowness = max(1.0, self._costs.preparing(recipe) / SLOW_SECONDS)
                 if is_due or improvement > _FAINTEST_HOPE * slowness:
                     yield Candidate(recipe, improvement, self._costs.trial(recipe))
+
+    def _fallen_short(self, backends: bool) -> Iterator[tuple[float, Recipe]]:
+        for found, recipe in self._candidates.bare(backends):
+            promise = math.log(found.gain)
+            if self._gains.expected(recipe, self._candidates.base) < promise - _SHORTFALL:
+                yield promise, recipe
 
     def _core(self, best: Settings) -> Recipe:
         """Without all the settings that are now expected to add little."""

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from hotlap.frozen.skipping import may_be_skipped
+
 # Takes a function's arguments, and returns None to leave the call as it is.
 Rewrite = Callable[..., Any]
 Rewrites = Mapping[Callable[..., Any], Rewrite]
@@ -21,6 +23,9 @@ class Rewriting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in self.rewrites or not may_rewrite():
+            return func(*args, **kwargs)
+        # Other operators in its place would end the frozen part, and leave the rest to be computed.
+        if not torch.compiler.is_compiling() and may_be_skipped((args, kwargs)):
             return func(*args, **kwargs)
         found = self.rewrites[func](*args, **kwargs)
         return func(*args, **kwargs) if found is None else found
