@@ -1,7 +1,7 @@
 """A recipe, applied to whatever a script turns out to have, except where it has its own."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,8 @@ class Applier:
         self._withdrawn: dict[str, str] = {}
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        # The script's loaders that hold the iterator of their copy.
+        self._lent: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     @cached_property
     def settings(self) -> Settings:
@@ -116,6 +118,21 @@ class Applier:
             if tuned is not loader and loader.persistent_workers:
                 self._loaders[loader] = tuned
         return tuned
+
+    def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
+        """Lightning and scripts restart persistent workers by dropping the loader's iterator."""
+        if loader in self._lent and loader._iterator is None:
+            self._lent.remove(loader)
+            del self._loaders[loader]
+        batches = iterate(tuned := self.on_loader(loader))
+        if loader in self._loaders and getattr(tuned, "_iterator", None) is not None:
+            loader._iterator = tuned._iterator
+            self._lent.add(loader)
+        return batches
+
+    def release_loaders(self) -> None:
+        while self._lent:
+            self._lent.pop()._iterator = None
 
 
 def _set_up_already(root: nn.Module) -> set[str]:

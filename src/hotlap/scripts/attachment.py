@@ -65,6 +65,7 @@ class Attachment:
         replace(stack, nn.Module, "__call__", call)
         watch_direct_calls(stack, self.is_passive)
         patch(stack, DataLoader, "__iter__", self.outermost(self.iterate))
+        stack.callback(self.applier.release_loaders)
         patch(stack, Optimizer, "__init__", self._make_optimizer)
         for kind in (nn.Module, nn.RNNBase):
             patch(stack, kind, "__getstate__", lambda get, module: without_wrappers(get(module)))
@@ -116,7 +117,7 @@ class Attachment:
         return self.busy(run)
 
     def iterate(self, iterate: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Any:
-        return self.busy(lambda: iterate(self.applier.on_loader(loader)))
+        return self.busy(self.applier.iterate, iterate, loader)
 
     def note_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
         known = self.optimizers
