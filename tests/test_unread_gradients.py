@@ -315,3 +315,15 @@ def test_a_modules_older_kind_of_backward_hook_is_called():
 
 def test_a_batch_that_is_filled_again_before_the_update():
     agreeing(SPARSE, at("backward", lambda loop: loop.inputs.fill_(7)), make=embedder)
+
+
+@pytest.mark.parametrize("trains_from", [0, 3, 9])
+def test_batch_norm_in_a_checkpoint_updates_its_statistics_again_in_the_backward_pass(trains_from):
+    def habit(loop, moment):
+        if moment == "start":
+            loop.model[1] = norm = nn.BatchNorm1d(loop.model[0].out_features)
+            forward = norm.forward
+            norm.forward = lambda x: checkpoint(forward, x, use_reentrant=False)
+        loop.model[1].train(loop.steps >= trains_from)
+
+    assert ("were skipped" in agreeing(NEEDED, habit).effect) == (trains_from == 9)

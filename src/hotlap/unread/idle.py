@@ -100,6 +100,9 @@ class IdleGradients(watching.Listener):
                 if not kind.__module__.startswith(_PURE_FUNCTIONS):
                     self._stand_down(f"the backward pass runs Python code, in {kind.__name__}")
                     return ()
+            elif _is_batch_norm(node.__class__) and _is_run_again(node):
+                self._stand_down("a checkpoint updates batch norm's statistics a second time")
+                return ()
             elif (leaf := getattr(node, "variable", None)) is not None:
                 is_idle = leaf in self._names and id(leaf) not in held
                 (idle if is_idle and not watching.has_own_hooks(leaf) else needed).append(leaf)
@@ -143,6 +146,19 @@ class IdleGradients(watching.Listener):
                 self._say(f"computes every gradient: {reason}")
         if not self._incomplete:
             self._idle.clear()
+
+
+@cache
+def _is_batch_norm(kind: type) -> bool:
+    return "BatchNorm" in kind.__name__ and hasattr(kind, "_raw_saved_input")
+
+
+def _is_run_again(node: Any) -> bool:
+    """In training mode, by a checkpoint, which recomputes only what the backward pass asks for."""
+    if not getattr(node, "_saved_training", True):
+        return False
+    hook = node._raw_saved_input.unpack_hook
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
 
 
 @cache
