@@ -282,6 +282,11 @@ CLEARING_LAST = "opt = SGD(head)\nloss.backward()\nopt.step()\nopt.zero_grad()\n
         (CLEARING_LAST, ""),
         (CLEARING_LAST + "opt = Adam(everything)", "line 5 of job.py has `Adam(`"),
         ("opt = SGD(head)\nopt.zero_grad()\nloss.backward()\nopt.step()\nopt = Adam(all)", ""),
+        (
+            "SGD(head)\no.step()\nn += 1\n# clear\no.zero_grad()\nAdam(all)",
+            "line 6 of job.py has `Adam(`",
+        ),
+        ("SGD(head)\no.step()\nAdam(all)\nfor x in data:\n    o.zero_grad()", ""),
         ("torch.autograd.grad(y, x)  # not x.grad\nw.grad = None\nw.requires_grad", ""),
         ("if rarely:\n    log(w.grad.norm())", "line 2 of job.py has `.grad`"),
     ],

@@ -12,7 +12,8 @@ _READS = re.compile(
 )
 # In a loop that clears after its update, an optimizer made later begins by applying all that its
 # weights have gathered.
-_CLEARS_LAST = re.compile(r"\.step\(.*\n(?:.*\.(?:step|update)\(.*\n|\s*\n)*.*\.zero_grad\(")
+_IN_THE_SAME_STEP = r"(?![ \t]*(?:for|while|def)\b|.*\.backward\().*\n"
+_CLEARS_LAST = re.compile(rf"\.step\(.*\n(?:{_IN_THE_SAME_STEP})*?.*\.zero_grad\(")
 _TAKES_WEIGHTS = re.compile(
     _IN_CODE + r"(add_param_group|\b(?:SGD|\w?Adam\w*|RMSprop|Adagrad|Adadelta)\()"
 )
