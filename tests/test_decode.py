@@ -193,6 +193,25 @@ def test_a_step_that_cannot_be_replayed_runs_as_written(act, reason):
     assert reason in settings.read_back()["decode"]
 
 
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min, -torch.inf])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_masked_logits_do_not_hide_a_wrong_replay(mask, is_wrong):
+    class Masking(type(generator("llama"))):
+        def forward(self, input_ids, attention_mask=None, **kwargs):
+            output = super().forward(input_ids, attention_mask=attention_mask, **kwargs)
+            # A traced size is no int, so only the model's own step adds this.
+            shift = is_wrong and type(input_ids.shape[1]) is int
+            output.logits = output.logits + shift
+            output.logits[..., 5] = mask
+            return output
+
+    (model := generator("llama")).__class__ = Masking
+    tuned, settings = under("decode=replayed", model)
+    assert_same(model, tuned, **EVERYTHING, min_new_tokens=12, max_new_tokens=12)
+    assert bool(tally_of(settings).replayed) != is_wrong, settings.read_back()
+    assert ("differs from the model's own" in settings.read_back()["decode"]) == is_wrong
+
+
 @pytest.mark.parametrize(
     "change",
     [
