@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from hotlap.generation.own_code import runs_own_code
 from hotlap.nn.matvec import MOST_ROWS, Matrix
 from hotlap.pytorch.calls import Forward
 
@@ -20,7 +21,7 @@ def small_layers(model: nn.Module, kind: str) -> dict[nn.Module, Forward]:
 def weight_of(layer: nn.Module) -> torch.Tensor | None:
     """With a row for each output."""
     kind = type(layer)
-    if "forward" in vars(layer):
+    if "forward" in vars(layer) or runs_own_code(layer):
         return None
     if kind is nn.Linear:
         return layer.get_parameter("weight").detach()

@@ -16,6 +16,7 @@ from hotlap.engines import shelf
 from hotlap.errors import one_line
 from hotlap.generation.ctranslate.decoders import Decoder, open_decoder, vocabulary_of
 from hotlap.generation.ctranslate.requests import Refused
+from hotlap.generation.own_code import runs_own_code
 
 _KNOWN_CODE = ("transformers.", "torch.nn.")
 # In the mean log probability of a token. int8 is only asked to be the same model.
@@ -25,7 +26,8 @@ _PROBE_BOUNDS = {"float32": 5e-4, "int8": 2.0}
 def why_unconvertible(model: Any) -> str:
     """The converter reads weights by name, and would miss an adapter or a layer of the user's."""
     for name, part in model.named_modules():
-        if not type(part).__module__.startswith(_KNOWN_CODE) or "forward" in vars(part):
+        is_replaced = "forward" in vars(part) or runs_own_code(part)
+        if is_replaced or not type(part).__module__.startswith(_KNOWN_CODE):
             return f"{name or 'the model'} runs other code than that of transformers"
     if any(each.device.type != "cpu" for each in model.parameters()):
         return "it is not on the CPU"

@@ -55,6 +55,9 @@ class Decoder:
         # It counts the rest of a longer prompt as new tokens.
         if (request.fewest_tokens or request.beams > 1) and len(set(lengths)) > 1:
             raise Refused("CTranslate2 can't honour these options for prompts of several lengths")
+        # With no token to read ahead, it returns the other prompts as if it had made them.
+        if min(lengths) == 1 < max(lengths):
+            raise Refused("CTranslate2 can't honour a prompt of one token beside longer ones")
         results = self._engine.generate_batch(
             list(map(_names, request.prompts)),
             include_prompt_in_result=False,

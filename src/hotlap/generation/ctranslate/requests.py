@@ -12,6 +12,7 @@ import torch
 
 from hotlap.generation.caches import CACHE_NAMES
 from hotlap.generation.hooks import Decoding
+from hotlap.generation.regrouping import is_unset
 
 # Arguments that say nothing of what is computed.
 _BOOKKEEPING = {"use_cache", "logits_to_keep", "cache_position", "encoder_outputs", "streamer"}
@@ -92,7 +93,7 @@ def _check_arguments(decoding: Decoding) -> None:
         elif name == "decoder_attention_mask":
             _require(value is None or value.all(), "padding in the decoder's prompt")
         elif name not in (*_BOOKKEEPING, "attention_mask", "position_ids", "input_features"):
-            _require(value is None or value is False, name)
+            _require(is_unset(name, value), name)
 
 
 def _prompts(decoding: Decoding) -> list[list[int]]:
