@@ -162,6 +162,7 @@ CHANGES = {
     "double": lambda model: model.double(),
     "mode of a part": lambda model: model[1].train(),
     "forward": lambda model: setattr(model, "forward", torch.tanh),
+    "forward of a layer": lambda model: setattr(model[1], "forward", torch.tanh),
     "attribute": lambda model: setattr(model, "scale", 3.0),
 }
 
@@ -177,6 +178,14 @@ def test_the_very_next_call_follows_a_change_of_the_model(change, use):
         expected = plainly(model, X)
         torch.testing.assert_close(model(X), expected)
     assert "again" in said[0]
+
+
+def test_the_very_next_call_follows_a_patch_of_a_layers_class(use, monkeypatch):
+    model = noted()
+    use(TRACE)
+    assert share_in_pytorch(model, lambda: model(X)) < 1
+    monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: x.tanh())
+    torch.testing.assert_close(model(X), plainly(model, X))
 
 
 def test_a_model_that_the_script_has_frozen_is_left_alone(use):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from hotlap.engines.own_code import Forwards
 from hotlap.engines.shelf import digest
 from hotlap.pytorch.aliases import has_plain_memory
 from hotlap.pytorch.calls import SLOT
@@ -29,6 +30,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module, weights: bool) -> None:
         self._modules = list(model.modules())
+        self._forwards = Forwards(self._modules)
         # PyTorch's own layers have most of the attributes, and scripts seldom change those.
         watched = [
             (vars(module), name)
@@ -63,6 +65,7 @@ class ModelState:
             return (
                 list(map(dict.get, self._owners, self._names)) == self._values
                 and self._containers == self._copies
+                and self._forwards.hold()
             )
         except (RuntimeError, ValueError):  # from comparing a tensor or an array with another
             return False
@@ -106,12 +109,11 @@ class ModelState:
     def digest(self) -> str:
         """Of all of it as it is now, the same in every process. It reads every weight."""
         parts: list[object] = [part for t in self._tensors.values() for part in (t, t.device)]
-        for module in self._modules:
+        for module, forward in zip(self._modules, self._forwards.now(), strict=True):
             parts += [type(module).__qualname__, list(module._modules)]
             for name in _attributes(module):
                 parts += [name, *_described(vars(module)[name], depth=2)]
-            if not _is_builtin(module):
-                parts += _described(vars(module).get("forward"), depth=0)
+            parts += _described(tuple(forward), depth=1)
         # Copies, since a tensor that NumPy has read looks shared from then on.
         readable = (p for p in parts if not isinstance(p, torch.Tensor) or has_plain_memory(p))
         return digest(p.detach().clone() if isinstance(p, torch.Tensor) else p for p in readable)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hotlap.engines.own_code import runs_own_code
 from hotlap.generation.caches import CACHE_NAMES, cache_in, is_plain
-from hotlap.generation.own_code import runs_own_code
 from hotlap.pytorch.calls import has_hooks
 
 _UNDERSTOOD = {

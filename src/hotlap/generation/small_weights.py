@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from hotlap.generation.own_code import runs_own_code
+from hotlap.engines.own_code import runs_own_code
 from hotlap.nn.matvec import MOST_ROWS, Matrix
 from hotlap.pytorch.calls import Forward
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from hotlap.engines.model_state import ModelState
 from hotlap.generation import hooks
-from hotlap.generation.own_code import Forwards
 from hotlap.pytorch.calls import Forward
 
 T = TypeVar("T")
@@ -27,14 +26,12 @@ class Watched(Generic[T]):
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._state: ModelState | None = None
-        self._forwards = Forwards(())
         self._made: list[T] = []
         self._changes, self._making_seconds, self._changed_at = -1, 0.0, 0.0
 
     def obstacle(self) -> str:
         state = self._state
-        if not (state and state.holds() and self._forwards.hold()) or state.weights.change():
-            self._forwards = Forwards(self._model.modules())
+        if not (state and state.holds()) or state.weights.change():
             self._state, self._made = ModelState(self._model, weights=True), []
             self._changes, self._changed_at = self._changes + 1, time.monotonic()
         assert self._state

@@ -13,10 +13,10 @@ from unittest.mock import patch
 import torch
 
 from hotlap.engines import shelf
+from hotlap.engines.own_code import runs_own_code
 from hotlap.errors import one_line
 from hotlap.generation.ctranslate.decoders import Decoder, open_decoder, vocabulary_of
 from hotlap.generation.ctranslate.requests import Refused
-from hotlap.generation.own_code import runs_own_code
 
 _KNOWN_CODE = ("transformers.", "torch.nn.")
 # In the mean log probability of a token. int8 is only asked to be the same model.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 from torch import nn
@@ -15,16 +16,29 @@ def runs_own_code(part: nn.Module) -> bool:
 
 
 class Forwards:
-    """The `forward` that each of some layers has now."""
+    """The `forward` that each of some layers has, its own or its class's."""
 
     def __init__(self, parts: Iterable[nn.Module]) -> None:
         self._parts = list(parts)
-        self._found = list(map(_forward_of, self._parts))
+        self._attributes = list(map(vars, self._parts))
+        self._classes = list(set(map(type, self._parts)))
+        self._glimpsed, self._found = self._glimpse(), self.now()
 
     def hold(self) -> bool:
+        if (glimpsed := self._glimpse()) != self._glimpsed:
+            if self.now() != self._found:
+                return False
+            self._glimpsed = glimpsed
+        return True
+
+    def now(self) -> list[list[Any]]:
         """hotlap's own wrappers come and go, and don't count."""
-        before, self._found = self._found, list(map(_forward_of, self._parts))
-        return before == self._found or [*map(_bare, before)] == [*map(_bare, self._found)]
+        return [_bare(_forward_of(part)) for part in self._parts]
+
+    def _glimpse(self) -> list[Any]:
+        """Its loops run in C, since it is taken at every call."""
+        own = map(dict.get, self._attributes, repeat("forward"))
+        return [*own, *map(getattr, self._classes, repeat("forward"), repeat(None))]
 
 
 def _forward_of(part: nn.Module) -> Any:
