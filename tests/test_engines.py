@@ -16,6 +16,7 @@ import hotlap
 from hotlap import Workload
 from hotlap.engines import half_precision
 from hotlap.engines.int8 import Quantizer, Scheme
+from hotlap.engines.onnx_runtime import OnnxRuntime
 from hotlap.engines.openvino_runtime import OpenVino
 from hotlap.engines.session import Setup
 from hotlap.engines.signature import WrongCall
@@ -57,6 +58,17 @@ def test_openvino_does_not_broadcast_one_sample_into_a_file_of_fixed_size():
         assert torch.equal(session(batch)[0], -batch)
         with pytest.raises(WrongCall, match="exported for shapes"):
             session(batch[:1])
+
+
+def test_a_call_that_does_not_fit_is_explained_in_plain_words():
+    text = """<ir_version: 9, opset_import: ["" : 18]>
+    negated (float[s95, 3] x) => (float[s95, 3] y) { y = Neg(x) }"""
+    onnx.save(onnx.parser.parse_model(text), "open.onnx")
+    session = OnnxRuntime(Path("open.onnx"), Setup(torch.device("cpu")))
+    with pytest.raises(WrongCall, match=r"shapes \[any, 3\], not \[2, 4\]"):
+        session(torch.randn(2, 4))
+    with pytest.raises(WrongCall, match="float32 inputs, not float64"):
+        session(torch.randn(2, 3).double())
 
 
 class Fragile(nn.Module):

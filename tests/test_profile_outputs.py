@@ -77,6 +77,8 @@ def test_bf16_is_advice_for_speed_only_where_the_hardware_gains_by_it():
     products = {"convolutions": 0.8, "others": 0.2, "forward": 1}
     top = next(iter(found(half=3, **products).values()))
     assert (top.code, top.recipe, top.share) == ("full-precision", "amp=bf16", pytest.approx(0.8))
+    assert "amp=bf16 can change the results" in top.message
+    assert "change the results" not in found(**products)["channels-first"].message
     assert "full-precision" not in found(half=0.9, **products)
     assert "full-precision" not in found(replace(CPU, precisions={}), half=3, **products)
 

@@ -32,7 +32,16 @@ from hotlap.report.progress import Progress
 from hotlap.results.folder import read_record, write_record
 from hotlap.results.models import Artifact, Footprint, Inference, Node, SavedModel
 from hotlap.results.profile import CallRow, Operator, Phases
-from hotlap.results.schema import Best, Export, Gate, Measured, Sweep, Variant, WholeJob
+from hotlap.results.schema import (
+    Best,
+    Contribution,
+    Export,
+    Gate,
+    Measured,
+    Sweep,
+    Variant,
+    WholeJob,
+)
 from hotlap.results.training import Score, Trained
 from hotlap.stats.speedup import Speedup
 
@@ -458,11 +467,35 @@ def test_a_section_named_after_an_earlier_one_is_a_part_of_it():
     assert re.findall("<a .*>(.*)</a>", html) == ["a", "b: Speed", "c", "d"]
 
 
+def test_the_terminal_lists_only_untried_knobs_that_are_within_reach():
+    record = records("job.py")["tune"]
+    record.untried = {
+        "compile=on": "no time was left",
+        "engine": "not installed: pip install it",
+        "amp": "left out by --exact",
+        "tf32": "it needs a GPU",
+    }
+    document = outputs.document_of(record)
+    shown = terminal.to_text(document)
+    assert [why in shown for why in record.untried.values()] == [True, True, True, False]
+    assert "it needs a GPU" in to_html(document)
+
+
+def test_settings_that_were_measured_together_share_their_gain():
+    record = records("job.py")["tune"]
+    gain = record.best.speedup
+    record.best.contributions = [
+        Contribution(knob=knob, value="on", speedup=gain, method="together")
+        for knob in ("one", "two")
+    ]
+    assert "one=on, two=on" in terminal.to_text(outputs.document_of(record))
+
+
 def test_a_scripts_recipe_is_used_with_hotlap_run():
     record = records("my train.py")["tune"]
     record.job.script, record.job.arguments = True, ["--data", "my set"]
     shown = terminal.to_text(outputs.document_of(record))
-    assert "hotlap run 'my train.py' --recipe recipe.toml -- --data 'my set'" in shown
+    assert "hotlap run 'my train.py' --recipe RUN_FOLDER -- --data 'my set'" in shown
     assert "The lines to change in the script" in shown
     assert "hotlap.apply" not in shown
 

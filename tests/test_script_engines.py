@@ -415,6 +415,12 @@ def test_the_lines_for_a_script_apply_the_whole_recipe(monkeypatch):
     assert used == [(recipe, "infer")]
 
 
+def test_the_lines_for_a_script_say_how_to_cache_by_hand():
+    found = Landmarks(None, None, {"model": None})
+    lines = script_edits({"frozen": "cached", "cache": "on"}, Situation(mode="train"), found)
+    assert "run the frozen layers once" in lines and "each sample once" in lines
+
+
 def test_torchscript_trains_a_scripts_own_model():
     body = "for _ in range(99):\n    for x, y in DataLoader(data, 8): update(x, y)"
     (row,) = tiny.compare(script(body), TRACE).variants

@@ -68,7 +68,8 @@ def script_options(parser: argparse.ArgumentParser) -> None:
 
 def target_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help=_TARGET_HELP)
-    add = parser.add_argument_group("the workload").add_argument
+    about = "A script builds its own model and data: give it its own options after --."
+    add = parser.add_argument_group("the workload", about).add_argument
     add("--mode", default="train", metavar="train|infer", help="what to time (%(default)s)")
     add(
         "--data",

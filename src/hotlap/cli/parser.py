@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hotlap.cli.arguments import COMMANDS
-from hotlap.cli.options import (
-    KNOB_FLAGS,
-)
+from hotlap.cli.options import KNOB_FLAGS
 from hotlap.errors import BadInput, unknown
 from hotlap.targets.spec import MODULE, is_script
 from hotlap.version import __version__

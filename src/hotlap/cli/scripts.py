@@ -39,6 +39,8 @@ def run_script(arguments: Namespace) -> None:
         mode = tuned.mode or mode
     elif arguments.budget is not None or arguments.steps is not None or arguments.exact:
         raise BadInput("--budget, --steps and --exact are for run --tune")
+    if not recipe and (arguments.recipe or arguments.tune):
+        launch.say("the recipe is empty, so the script runs as it is written")
     command = launch.command(target, list(arguments.arguments), recipe, mode)
     if sys.platform == "win32":  # where exec leaves the console before the script is done
         sys.exit(subprocess.call(command))

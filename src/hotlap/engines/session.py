@@ -14,6 +14,7 @@ import torch
 
 from hotlap.engines import onnx_files
 from hotlap.engines.shapes import Tensors, fits, require_fit
+from hotlap.engines.signature import WrongCall
 from hotlap.engines.size_bounds import why_outside
 from hotlap.errors import HotlapError, not_installed
 from hotlap.machine import devices, limits
@@ -122,7 +123,14 @@ class Session:
             return self._run_split(tensors) if self._splits else self.run(tensors)
         except Exception:
             require_fit(self.shapes, tensors)
+            self._require_dtypes(tensors)
             raise
+
+    def _require_dtypes(self, tensors: Tensors) -> None:
+        declared = onnx_files.inputs_of(self.path) if self.path.suffix == ".onnx" else []
+        for wanted, tensor in zip(declared, tensors, strict=False):
+            if (given := str(tensor.dtype).removeprefix("torch.")) != wanted.dtype:
+                raise WrongCall(f"the model was exported for {wanted.dtype} inputs, not {given}")
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
         raise NotImplementedError

@@ -37,10 +37,13 @@ def fits(shapes: Iterable[Sequence[object]], tensors: Tensors) -> bool:
 
 def require_fit(shapes: Iterable[Sequence[object]], tensors: Tensors) -> None:
     if not fits(shapes, tensors):
-        raise WrongCall(
-            f"the model was exported for shapes {list(shapes)}, "
-            f"not {[list(tensor.shape) for tensor in tensors]}"
-        )
+        given = _listed(tensor.shape for tensor in tensors)
+        raise WrongCall(f"the model was exported for shapes {_listed(shapes)}, not {given}")
+
+
+def _listed(shapes: Iterable[Sequence[object]]) -> str:
+    sizes = ((str(size) if isinstance(size, int) else "any" for size in each) for each in shapes)
+    return " and ".join(f"[{', '.join(each)}]" for each in sizes)
 
 
 def opened(tensors: Tensors, axes: Axes) -> tuple[Tensors, Any]:

@@ -83,7 +83,17 @@ class Advisor:
             finding = self._finding(top.bottleneck, 1.0, *(e.settings for e in (top, *others)))
             finding.gain, finding.recipe = top.gain, label(top.settings)
             finding.max_gain = max(finding.max_gain or 1.0, top.gain)
+            finding.message += self._caution(top, others)
             yield finding
+
+    def _caution(self, top: Opportunity, others: list[Opportunity]) -> str:
+        def is_approximate(found: Opportunity) -> bool:
+            return "approximate" in registry.risks(found.settings, {}, self.situation.mode)
+
+        if not is_approximate(top):
+            return ""
+        exact = [f"; {label(e.settings)} keeps them" for e in others if not is_approximate(e)]
+        return f" The recipe {label(top.settings)} can change the results{''.join(exact[:1])}."
 
     def _of_phases(self) -> Iterator[Finding]:
         """A loader or an optimizer that no knob can reach is still the user's to speed up."""

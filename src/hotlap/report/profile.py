@@ -104,10 +104,10 @@ def _advice(profile: Profile) -> tuple[str, str]:
     if top is None:
         return "No single waste stands out; hotlap tune tries the speed-ups and checks each.", ""
     share = text.saving(waste.share_of_job(top, _in_steps(profile)).saved, at_most=not top.gain)
-    untried = "The saving is a prediction, which has not been tried or checked."
+    untried = "The saving is a prediction."
     if top.recipe:
         answer = f"Try {text.spaced(top.recipe)}, which could save {share} of the job's time."
-        return answer, f"{top.message} {untried} hotlap tune does both."
+        return answer, f"{top.message} {untried} hotlap tune measures it, and checks the results."
     first, *advice = waste.sentences_of(top)
     found = "; ".join([first, *(each[0].lower() + each[1:] for each in advice)])
     found = found.removesuffix(", and profile again")

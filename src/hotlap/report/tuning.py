@@ -1,6 +1,8 @@
 """The report of `tune`."""
 
+import re
 import shlex
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -19,9 +21,12 @@ from hotlap.report.variants import (
 )
 from hotlap.report.waste import waste_of_job
 from hotlap.report.whole_job import whole_job_blocks
-from hotlap.results.schema import Best, Patch, Tuning
+from hotlap.results.schema import Best, Contribution, Patch, Tuning
 
 RECIPE, PATCH = "recipe.toml", "changes.patch"
+# A report is drawn from the result alone, which doesn't know where it has been put.
+_FOLDER = "RUN_FOLDER"
+_REMEDY = re.compile(r"--\w|pip install")
 _CAVEAT = (
     "These quick looks steered the search; only the winner's figure is final. "
     "The machine's speed drifts between them, so compare speed-ups, not step times."
@@ -30,7 +35,7 @@ _CAVEAT = (
 _METHODS = {
     "left out": "against the recipe without it",
     "added": "when it was added",
-    "together": "with the others that were added at once; its own share is unknown",
+    "together": "when they were added together",
 }
 
 
@@ -48,8 +53,7 @@ def tuning_document(record: Tuning) -> Document:
         sections += [Section("What was tried", tried), *accuracy_sections(record, rows)]
     others = [row for row in rows if row.verdict == "rejected"]
     sections += changed_text_sections([winner, *others] if winner else others)
-    if record.untried:
-        sections.append(Section("Not tried", [Facts(list(record.untried.items()))]))
+    sections += _untried_sections(record.untried)
     if timed := [row for row in rows if row.speedup]:
         each = [*phase_blocks(record.baseline, rows), cost_table(record.baseline, rows)]
         sections.append(Section("Phases, costs and checks", [*each, details(timed)], only="html"))
@@ -57,16 +61,36 @@ def tuning_document(record: Tuning) -> Document:
     return framed(record, answer, sections, key_figures(record, winner), explanation)
 
 
+def _untried_sections(untried: Mapping[str, str]) -> list[Section]:
+    """Most knobs don't suit a job. The terminal lists only what a budget, flag or install adds."""
+    within_reach = {
+        name: why for name, why in untried.items() if "=" in name or _REMEDY.search(why)
+    }
+    others = [(name, why) for name, why in untried.items() if name not in within_reach]
+    return [
+        Section("Not tried", [Facts(list(within_reach.items()))] if within_reach else []),
+        Section("Knobs that don't apply", [Facts(others)] if others else [], only="html"),
+    ]
+
+
+def _contribution_rows(best: Best) -> list[tuple[str, str, str]]:
+    """Settings that were measured together share a row."""
+    groups: dict[object, list[Contribution]] = {}
+    for each in best.contributions:
+        key = text.ratio(each.speedup) if each.method == "together" else each.knob
+        groups.setdefault(key, []).append(each)
+    return [
+        (
+            ", ".join(f"{each.knob}={each.value}" for each in group),
+            text.ratio(group[0].speedup),
+            _METHODS[group[0].method],
+        )
+        for group in groups.values()
+    ]
+
+
 def _winner_sections(record: Tuning, best: Best) -> list[Section]:
     tuned = [replace(best, name="tuned")]
-    contributions = [
-        (
-            f"{each.knob}={each.value}",
-            text.ratio(each.speedup),
-            _METHODS[each.method],
-        )
-        for each in best.contributions
-    ]
     winner: list[Block] = [
         speed_table(record, tuned),
         *whole_job_blocks(record.baseline, tuned),
@@ -76,7 +100,7 @@ def _winner_sections(record: Tuning, best: Best) -> list[Section]:
         "of processes.",
         details(tuned),
     ]
-    if contributions:
+    if contributions := _contribution_rows(best):
         winner.append(Table(["Setting", "Contributes", "Measured"], "lrl", contributions))
     sections = [Section("The winner", winner), Section("The recipe", _recipe_blocks(record, best))]
     if best.code:
@@ -94,17 +118,20 @@ def _patch_blocks(patch: Patch | None) -> list[Block]:
         return []
     what = "adds a call of hotlap.use" if patch.uses_hotlap else "does this in plain PyTorch"
     return [
-        f"{PATCH} {what}. To apply it, run this in the run folder:",
-        Listing(f"patch -d {shlex.quote(patch.folder)} -p1 < {PATCH}"),
+        f"{PATCH} {what}. To apply it:",
+        Listing(f"patch -d {shlex.quote(patch.folder)} -p1 < {_FOLDER}/{PATCH}"),
     ]
 
 
 def _recipe_blocks(record: Tuning, best: Best) -> list[Block]:
     if record.job.script:
         own = ["--", *record.job.arguments] if record.job.arguments else []
-        use = shlex.join(["hotlap", "run", record.job.target, "--recipe", RECIPE, *own])
+        use = shlex.join(["hotlap", "run", record.job.target, "--recipe", _FOLDER, *own])
         how = "Run the script with it, unmodified:"
     else:
-        use, how = f'fast = hotlap.apply("{RECIPE}", workload)', "Apply it in your own code:"
+        use, how = f'fast = hotlap.apply("{_FOLDER}", workload)', "Apply it in your own code:"
+        if record.artifact:
+            use += f'\npredict = hotlap.load("{_FOLDER}")  # the saved {record.artifact.file}'
     toml = recipe.to_toml(best.recipe, record.job.mode)
-    return [Listing(toml), f"It is saved in the run folder as {RECIPE}. {how}", Listing(use)]
+    where = f"{_FOLDER} is the folder of this run. In Python, result.save(folder) makes it."
+    return [Listing(toml), how, Listing(use), where]

@@ -41,9 +41,12 @@ def speed_table(record: Comparison, rows: Sequence[Variant]) -> Table:
 def phase_blocks(baseline: Measured, rows: Sequence[Variant]) -> list[Block]:
     """Means, where the step time is a geometric mean, so the total may be a little higher."""
     timed = [(name, row.phases) for name, row in named(baseline, rows) if row.phases]
-    body = [[name, *text.main_phases(each), text.duration(each.total)] for name, each in timed]
-    headers = ["Variant", "Data", "Forward", "Backward", "Optimizer", "Total"]
-    table = Table(headers, "lrrrrr", body).without_empty_columns()
+    body = [
+        [name, *text.main_phases(each), *map(text.duration, (each.other or None, each.total))]
+        for name, each in timed
+    ]
+    headers = ["Variant", "Data", "Forward", "Backward", "Optimizer", "Other", "Total"]
+    table = Table(headers, "lrrrrrr", body).without_empty_columns()
     return [charts.phase_chart(timed), table] if timed else []
 
 

@@ -3,15 +3,14 @@
 import ast
 from collections.abc import Mapping
 
+from hotlap.knobs.plain_code import code_parts
 from hotlap.knobs.situation import Situation
 from hotlap.pytorch.places import Place
 from hotlap.recipe import Value, label
 from hotlap.scripts.changes import changes_for
 from hotlap.scripts.landmarks import Landmarks
 
-_USE = (
-    "# Near the top. It takes each model at its first call, and leaves to PyTorch what it can't do:"
-)
+_USE = "# Near the top. It applies the recipe to each model when that is first called:"
 
 
 def use_lines(recipe: Mapping[str, Value], situation: Situation) -> list[str]:
@@ -21,7 +20,7 @@ def use_lines(recipe: Mapping[str, Value], situation: Situation) -> list[str]:
 def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landmarks) -> str:
     changes, edits = changes_for(recipe, situation, found), []
     if changes is None:
-        return "\n".join([_USE, *use_lines(recipe, situation), ""])
+        return "\n".join([_USE, *use_lines(recipe, situation), *_by_hand(recipe, situation), ""])
     if changes.process:
         imports = [f"import {name}" for name in changes.imports]
         edits.append(["# After the script's own settings:", *imports, *changes.process])
@@ -45,6 +44,14 @@ def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landm
     if changes.is_scaled:
         edits += _scaler_edits(situation.device, found)
     return "\n\n".join("\n".join(lines) for lines in edits) + "\n" if edits else ""
+
+
+def _by_hand(recipe: Mapping[str, Value], situation: Situation) -> list[str]:
+    """The advice of those knobs that can only describe how to do without hotlap."""
+    parts = [(*each.process, *each.model) for each in code_parts(recipe, situation)]
+    comments = [lines for lines in parts if lines and all(line.startswith("#") for line in lines)]
+    advice = [lines for lines in comments if "hotlap" not in lines[0]]
+    return [line for lines in advice for line in ("", *lines)]
 
 
 def _give(place: Place | None, whom: str, arguments: Mapping[str, str]) -> list[str]:

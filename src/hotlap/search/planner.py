@@ -130,7 +130,7 @@ class Planner:
         for each in filter(self._is_untried, self._candidates.opportunities):
             recipe = self._candidates.with_added(best, each.settings)
             if not self._candidates.is_viable(recipe):
-                reason = "it doesn't go with the best recipe, or a part of it has failed"
+                reason = "it needs or clashes with another setting, or a part of it has failed"
             elif self._handicap(recipe, best) == math.inf:
                 reason = f"its start-up would not pay back within {self._job_steps:,} steps"
             else:

@@ -102,7 +102,7 @@ def _accuracy_notes(bench: ProcessBench) -> list[str]:
     if bench.description.situation.generating:
         return ["Variants were held to the baseline's texts, and not to a metric of your own."]
     if bench.description.job.script:
-        return [f"{ACCURACY_UNCHECKED}: variants were held to the script's outputs and loss."]
+        return [f"{ACCURACY_UNCHECKED}: hotlap doesn't compute the script's own metric."]
     if evaluation is None:
         return [f"{ACCURACY_UNCHECKED}: there is no labelled val_data that a metric fits."]
     if not evaluation.trained:

@@ -63,7 +63,7 @@ class DataCache(Knob):
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
         advice = (
-            f"# cache={value} has no short form: decode, resize or tokenize each sample once,",
+            f"# For cache={value} by hand, decode, resize or tokenize each sample once,",
             "# before the first epoch, and leave only the random transforms in __getitem__.",
         )
         return Code(process=advice)

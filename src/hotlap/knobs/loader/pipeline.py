@@ -70,7 +70,7 @@ class Pipeline(Knob):
     @classmethod
     def code(cls, value: Value, situation: Situation) -> Code:
         advice = (
-            "# pipeline=batched has no short form: keep the images decoded, as one uint8 tensor,",
+            "# For pipeline=batched by hand, keep any images decoded, as one uint8 tensor,",
             "# and crop, flip and normalise each batch at once instead of each image.",
             "# Index a TensorDataset's tensors with a whole batch's indices.",
         )

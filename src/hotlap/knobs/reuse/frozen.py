@@ -26,7 +26,7 @@ _LEAST_SHARE = 0.05
 _SAVED = 0.85
 _LEAST_BOUND = 1e-3
 _ADVICE = """\
-# Run the frozen layers once, in eval mode, and train the rest on what they gave:
+# By hand, run the frozen layers once, in eval mode, and train the rest on what they gave:
 #     with torch.no_grad():
 #         pairs = [(backbone(inputs), target) for inputs, target in loader]
 #     features = torch.utils.data.TensorDataset(*map(torch.cat, zip(*pairs)))
