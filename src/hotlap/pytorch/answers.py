@@ -23,11 +23,10 @@ NEAREST, STILL_NEAR = 5, 10
 # Of the spread of all scores. Two that are closer are as good as tied.
 _CLEAR_LEAD = 0.1
 _MOST_COMPARED = 2048
-_PICKING = re.compile(
-    r"arg(max|sort)|topk|\.max\((dim|axis|-?1|([^()\n]|\([^()\n]*\))+,)", re.IGNORECASE
-)
-# These count only in the script itself: beside it is the model, whose attention has a softmax.
-_PROBABILITIES = re.compile(r"softmax|cross_?entropy", re.IGNORECASE)
+_PICKING = re.compile(r"argmax|topk|\.max\((dim|axis|-?1|([^()\n]|\([^()\n]*\))+,)", re.IGNORECASE)
+# These count only in the script itself. Beside it are a model, whose attention has a softmax, and
+# helpers that sort neighbours.
+_HINTS = re.compile(r"softmax|cross_?entropy|argsort", re.IGNORECASE)
 
 
 def script_picks_classes() -> bool:
@@ -36,7 +35,7 @@ def script_picks_classes() -> bool:
     Agreement of classes is the stricter of the two, so it is assumed if there is no code to read.
     """
     source = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    if not source.is_file() or _PROBABILITIES.search(source.read_text(errors="replace")):
+    if not source.is_file() or _HINTS.search(source.read_text(errors="replace")):
         return True
     folder, loaded = source.resolve().parent, (Path(file).resolve() for file in users_modules())
     beside = (file for file in loaded if file.is_relative_to(folder) and file.is_file())

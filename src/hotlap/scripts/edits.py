@@ -49,8 +49,7 @@ def script_edits(recipe: Mapping[str, Value], situation: Situation, found: Landm
 def _by_hand(recipe: Mapping[str, Value], situation: Situation) -> list[str]:
     """The advice of those knobs that can only describe how to do without hotlap."""
     parts = [(*each.process, *each.model) for each in code_parts(recipe, situation)]
-    comments = [lines for lines in parts if lines and all(line.startswith("#") for line in lines)]
-    advice = [lines for lines in comments if "hotlap" not in lines[0]]
+    advice = [lines for lines in parts if lines and "by hand" in lines[0].lower()]
     return [line for lines in advice for line in ("", *lines)]
 
 

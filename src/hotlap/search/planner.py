@@ -155,7 +155,7 @@ class Planner:
         hopes = {
             label(recipe): _HINDERED * promise - gains.expected(best, candidates.base)
             for promise, recipe in self._fallen_short(backends=False)
-            if promise > _SHORTFALL
+            if promise > _SHORTFALL and recipe not in self._tried
         }
         retries = [recipe for _, recipe in self._fallen_short(backends=True)]
         retries += [

@@ -157,7 +157,7 @@ def _is_run_again(node: Any) -> bool:
     """In training mode, by a checkpoint, which recomputes only what the backward pass asks for."""
     if not getattr(node, "_saved_training", True):
         return False
-    hook = node._raw_saved_input.unpack_hook
+    hook = getattr(node._raw_saved_input, "unpack_hook", None)  # which older versions lack
     return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
 
 
