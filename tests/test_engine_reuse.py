@@ -1,6 +1,7 @@
 """Running a batch in pieces, and reusing what an earlier run exported."""
 
 import copy
+import gc
 import subprocess
 import sys
 import threading
@@ -122,6 +123,19 @@ def test_a_fingerprint_leaves_out_what_the_first_call_imports(monkeypatch):
     model = tiny.Function(lambda _, x: x * __import__("imported_late").SCALE)
     first, second = (fingerprint(model, [torch.randn(2, 8)]) for _ in range(2))
     assert first == second is not None
+
+
+def test_a_fingerprint_leaves_out_what_the_garbage_collector_runs():
+    model, threshold = nn.ReLU(), gc.get_threshold()
+    expected = fingerprint(model, [torch.randn(2, 8)])
+    gc.callbacks.append(lambda *_: None)
+    gc.set_threshold(1)
+    try:
+        assert fingerprint(model, [torch.randn(2, 8)]) == expected is not None
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
+    assert gc.isenabled()
 
 
 def test_the_shelf_drops_what_is_damaged_or_oldest_and_may_be_read_only(monkeypatch):

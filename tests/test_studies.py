@@ -129,7 +129,7 @@ def test_transfer(monkeypatch):
     assert "resnet50 is not pretrained here" in page
     assert timed(steps["Speed-ups"]) == ["torchscript=script"]
     assert list(verdicts(steps["Speed-ups"]).values()).count("unavailable") == 3
-    assert "Variant Data Forward Backward Optimizer Total" in shown
+    assert "Variant Data Forward Backward Optimizer Other Total" in shown
     trained = steps["Fine-tuning"]["result"]
     assert trained["optimizer"] == "Adam"
     for score in (trained["initial"], trained["score"]):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from hotlap.basics.collection import without_collection
 from hotlap.engines.shapes import Tensors
 from hotlap.engines.shelf import digest
 
@@ -28,7 +29,8 @@ def fingerprint(model: nn.Module, tensors: Tensors) -> str | None:
     operators = _Operators(tensors)
     called = _Called()
     try:
-        with torch.no_grad(), operators:
+        # The collector would run other code's finalizers and callbacks at some point of the call.
+        with torch.no_grad(), without_collection(), operators:
             sys.setprofile(called.note)
             try:
                 outputs = model(*tensors)

@@ -1,6 +1,5 @@
 """Capturing kernels as a CUDA graph, and leaving the process usable when that fails."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +8,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+from hotlap.basics.collection import without_collection
 
 # The allocator of pinned memory goes on referring to a graph whose capture CUDA gave up.
 _VOIDED: list[torch.cuda.CUDAGraph] = []
@@ -23,7 +24,8 @@ class Graph:
         """A graph that always runs `after` another shares its memory."""
         self._pool: Any = after._pool if after else torch.cuda.graph_pool_handle()
         self._graph, self._device = torch.cuda.CUDAGraph(), device
-        with on_capture_stream(device), _without_collection(), _own_workspace():
+        # Collecting an earlier graph would void the capture.
+        with on_capture_stream(device), without_collection(), _own_workspace():
             # A loader's thread may pin memory meanwhile, which the default mode forbids.
             self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -96,18 +98,6 @@ def _refusing_to_wait() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Freeing an earlier graph would void the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
