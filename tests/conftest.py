@@ -18,6 +18,10 @@ if torch.cuda.is_available():  # they would start CUDA, after which no worker ca
     PRELOADED = []
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # for the tensors that a test module draws as it is imported
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():

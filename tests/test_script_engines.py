@@ -200,13 +200,21 @@ def wide():
     return Noted(nn.Linear(8, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 3)).eval()
 
 
+def assert_follows_edit(model, weight):
+    """An engine adds its 2,048 products in another order, which is far less than the edit does."""
+    before = plainly(model, X)
+    weight.data[3, 5] = 1000
+    after = plainly(model, X)
+    assert (after - before).abs().max() > 1
+    torch.testing.assert_close(model(X), after, rtol=1e-4, atol=1e-4)
+
+
 def test_an_engine_follows_an_edit_of_one_weight_through_a_view_of_the_job(use):
     model = wide()
     views = model.state_dict()
     said = use("engine=onnxruntime")
     assert share_in_pytorch(model, lambda: model(X)) < 0.5
-    views["1.weight"].data[3, 5] = 1000
-    torch.testing.assert_close(model(X), plainly(model, X))
+    assert_follows_edit(model, views["1.weight"])
     assert share_in_pytorch(model, lambda: model(X)) < 0.5
     assert ["again" in message for message in said] == [True]
 
@@ -218,8 +226,7 @@ def test_an_engine_runs_and_guards_weights_that_are_mapped_from_safetensors(use)
     said = use("engine=onnxruntime")
     assert share_in_pytorch(model, lambda: model(X)) < 0.5
     assert said == []
-    model[1].weight.data[3, 5] = 1000
-    torch.testing.assert_close(model(X), plainly(model, X))
+    assert_follows_edit(model, model[1].weight)
 
 
 def test_large_weights_that_numpy_can_write_are_left_to_pytorch(use, monkeypatch):
